@@ -1,0 +1,3 @@
+from hvdctr.cli.main import main
+
+main()

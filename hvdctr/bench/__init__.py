@@ -1,0 +1,1 @@
+"""Runs the bundled workloads and reports on them."""

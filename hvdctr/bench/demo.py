@@ -1,0 +1,68 @@
+"""`hvdctr demo`: the whole job on one machine."""
+
+import io
+import re
+import sys
+from dataclasses import dataclass, replace
+from importlib import resources
+from typing import Any
+
+from hvdctr import runtimes
+from hvdctr.cluster.fleet import Fleet
+from hvdctr.cluster.hosts import LOCAL
+from hvdctr.cluster.keys import Keys
+from hvdctr.cluster.ssh import Ssh
+from hvdctr.cluster.workerplan import WorkerOptions
+from hvdctr.cluster.workers import Starter
+from hvdctr.core import report
+from hvdctr.core.errors import HvdctrError
+from hvdctr.images.resolve import resolve
+from hvdctr.launch.request import Job
+from hvdctr.launch.run import run
+from hvdctr.node.facts import choose_runtime
+
+RANKS = 2
+
+
+@dataclass(frozen=True)
+class Outcome:
+    runtime: str
+    losses: tuple[float, ...]
+
+
+class _Tee(io.BytesIO):
+    def write(self, data: Any) -> int:
+        sys.stdout.buffer.write(data)
+        sys.stdout.buffer.flush()
+        return super().write(data)
+
+
+def demo(image_name: str, runtime: str) -> Outcome:
+    ssh = Ssh()
+    ssh.command(LOCAL)  # refuse now, and not after the build, if there is no ssh
+    runtime = choose_runtime(list(runtimes.AUTO_ORDER) if runtime == "auto" else [runtime])
+    image = None if runtime == "none" else resolve(image_name)
+    program = resources.files("hvdctr.workloads").joinpath("demo.py").read_text("utf-8")
+    keys, output = Keys.generate(), _Tee()
+    with Fleet(ssh) as fleet:
+        report.note(f"starting {RANKS} workers with {runtime}")
+        # Two ranks cannot share a GPU under NCCL, and the model is too small to want one.
+        starter = Starter(fleet, image, keys, WorkerOptions(runtime, gpu_count=0), tied=True)
+        workers = [each.worker for each in starter.start_all([replace(LOCAL, slots=1)] * RANKS, port=0)]
+        report.note(f"training on the workers at ports {' and '.join(str(each.port) for each in workers)}")
+        streams = {"stdout": output, "stderr": sys.stderr.buffer}
+        status = run(fleet, Job(("python3", "-c", program)), workers, lambda: keys, streams=streams)
+    return Outcome(runtime, _checked_losses(status, output.getvalue().decode(errors="replace")))
+
+
+def _checked_losses(status: int, output: str) -> tuple[float, ...]:
+    fix = "see the ranks' output above; the demo needs an image with TensorFlow 2 and Horovod"
+    if status:
+        raise HvdctrError(f"the training ended with status {status}", fix)
+    losses = tuple(float(loss) for loss in re.findall(r"epoch +\d+ +loss (\S+)", output))
+    if not losses or not losses[-1] < losses[0]:
+        raise HvdctrError("the loss did not fall", fix)
+    weights = re.findall(r"sum of weights (\S+)", output)
+    if len(weights) != RANKS or len(set(weights)) != 1:
+        raise HvdctrError("the ranks ended with different weights", fix)
+    return losses

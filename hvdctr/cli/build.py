@@ -1,0 +1,65 @@
+"""hvdctr build"""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from hvdctr.cli import options
+from hvdctr.core.errors import UsageError
+
+
+def build(
+    recipe: Annotated[
+        str | None,
+        typer.Argument(help="cpu (the default), ngc-tf1, ngc-tf2 or a YAML file. After -f: the context folder."),
+    ] = None,
+    file: Annotated[
+        Path | None, typer.Option("-f", "--file", metavar="DOCKERFILE", help="Build this Dockerfile.")
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option("-o", "--output", metavar="FILE.sqsh", help="Write it here, not in the store.")
+    ] = None,
+    tag: Annotated[str | None, typer.Option("-t", "--tag", metavar="NAME", help="The image's name.")] = None,
+    base: Annotated[str | None, typer.Option(metavar="SOURCE", help="Build on this image instead.")] = None,
+    settings: Annotated[
+        list[str] | None,
+        typer.Option("--set", "--build-arg", metavar="NAME=VALUE", help="Set a parameter, as in tag=21.06-tf1-py3."),
+    ] = None,
+    builder: Annotated[
+        Literal["auto", "docker", "rootless", "enroot", "bwrap"],
+        typer.Option(help="What runs the steps. rootless: enroot, or else bwrap."),
+    ] = "auto",
+    compression: options.Compression = "zstd",
+    no_cache: Annotated[bool, typer.Option("--no-cache", help="Run every step again.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Replace the file that -o names.")] = False,
+    print_dockerfile: Annotated[
+        bool, typer.Option("--print-dockerfile", help="Print the recipe as a Dockerfile, and build nothing.")
+    ] = False,
+    verbose: Annotated[bool, typer.Option("-v", "--verbose", help="Show the steps' output.")] = False,
+    dry_run: options.DryRun = False,
+    as_json: options.Json = False,
+) -> None:
+    """Build an image from a recipe or a Dockerfile, and print the path of its squashfs file."""
+    from hvdctr.images import build as building
+    from hvdctr.images import dockerfile, steps, store
+    from hvdctr.images.recipe import load
+
+    given = options.variables(settings or [])
+    wishes = building.BuildOptions(tag, output, base, given, builder, compression, no_cache, force, verbose)
+    if print_dockerfile:
+        if file:
+            raise UsageError("--print-dockerfile is for recipes", "leave out -f")
+        return print(dockerfile.render(load(recipe or "cpu"), base, given), end="")
+    fields: dict[str, object]
+    if file:
+        name = building.dockerfile_name(file, wishes)
+        fields = {"name": name, "builder": "docker", "dockerfile": str(file)}
+    else:
+        plan = building.plan(recipe or "cpu", wishes)
+        name, titles = plan.name, [steps.title(step) for step in plan.recipe.file.steps]
+        fields = {"name": name, "builder": plan.builder, "base": str(plan.base), "steps": titles}
+    if dry_run:
+        return options.print_fields(fields | {"path": str(output or store.file_for(name))}, as_json)
+    record = building.build_dockerfile(file, Path(recipe) if recipe else None, wishes) if file else building.build(plan)
+    return options.print_record(record, as_json)

@@ -1,0 +1,69 @@
+"""The `hvdctr` command, and the one place where errors become messages and exit statuses."""
+
+import signal
+import sys
+import textwrap
+from typing import Annotated, Any
+
+import typer
+
+from hvdctr import __version__
+from hvdctr.cli import build, demo, keys, launch, workers
+from hvdctr.core import report
+from hvdctr.core.errors import HostErrors, HvdctrError, from_os_error
+
+app = typer.Typer(
+    name="hvdctr",
+    help="From a TensorFlow+Horovod container image to a running multi-node training job.",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+)
+app.command()(demo.demo)
+app.command()(build.build)
+app.add_typer(keys.app, name="keys")
+app.command()(workers.start_worker)
+app.command()(workers.stop_worker)
+app.command(add_help_option=False, context_settings=launch.UNPARSED)(launch.launch)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"hvdctr {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def _print_error(error: HvdctrError) -> None:
+    for each in error.errors if isinstance(error, HostErrors) else [error]:
+        detail = textwrap.indent(each.detail, "  | ", lambda _: True)
+        report.note("\n".join(filter(None, (f"error: {each}", detail, each.fix and f"  fix: {each.fix}"))))
+
+
+def _terminate(number: int, _frame: Any) -> None:
+    sys.exit(128 + number)  # as an exception, so that temporary files and containers are removed
+
+
+def main() -> None:
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, _terminate)
+    try:
+        app()
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    except HvdctrError as error:
+        _print_error(error)
+        sys.exit(error.exit_status)
+    except OSError as error:
+        _print_error(from_os_error(error))
+        sys.exit(1)

@@ -1,0 +1,1 @@
+"""Hosts, and what we keep on them: connections, keys, images and workers."""

@@ -1,0 +1,67 @@
+"""Many hosts at once: bounded fan-out, failures grouped, and connections that all get closed."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from hvdctr.cluster import connection, ssh
+from hvdctr.cluster.connection import Connection, Unreachable
+from hvdctr.cluster.hosts import Host
+from hvdctr.core.errors import HostErrors, HvdctrError
+from hvdctr.core.parallel import run_all
+from hvdctr.node.folders import HOME_VARIABLE
+
+FAN_OUT = 32
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def on_each(items: Sequence[Item], work: Callable[[Item], Result]) -> list[Result]:
+    """One host's failure does not stop the others, so that the user learns of all of them in one run."""
+
+    def attempt(item: Item) -> Result | HvdctrError:
+        try:
+            return work(item)
+        except HvdctrError as error:
+            return error
+
+    outcomes = run_all(attempt, items, FAN_OUT)
+    if errors := [outcome for outcome in outcomes if isinstance(outcome, HvdctrError)]:
+        raise HostErrors(errors)
+    return [outcome for outcome in outcomes if not isinstance(outcome, HvdctrError)]
+
+
+class Fleet:
+    """Owns connections, for the length of a `with` block."""
+
+    def __init__(self, client: ssh.Ssh) -> None:
+        self.ssh = client
+        self._connections: list[Connection] = []
+
+    def __enter__(self) -> "Fleet":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for each in self._connections:
+            each.hang_up()
+        for each in self._connections:
+            each.close()
+
+    def open(self, label: str, argv: Sequence[str]) -> Connection:
+        opened = Connection(label, argv)
+        self._connections.append(opened)
+        opened.start(self.ssh.timeout)
+        return opened
+
+    def to_host(self, host: Host) -> Connection:
+        """An agent on the host itself, outside any container."""
+        if host.is_local:
+            return self.open(host.label, connection.local_command())
+        try:
+            opened = self.open(host.label, self.ssh.command(host))
+        except Unreachable as failure:
+            raise ssh.explain(host, failure.detail) from None
+        if home := os.environ.get(HOME_VARIABLE):
+            opened.call("folders.adopt_home", home=os.path.abspath(home))
+        return opened

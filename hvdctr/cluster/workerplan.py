@@ -1,0 +1,184 @@
+"""What a worker is, worked out from the user's wishes and a node's facts. Nothing here touches a machine."""
+
+import hashlib
+import re
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from hvdctr import runtimes
+from hvdctr.cluster.keys import Keys, fingerprint
+from hvdctr.core.errors import HvdctrError
+from hvdctr.core.shell import exports
+from hvdctr.images.config import ImageConfig
+from hvdctr.node.keys import AUTHORIZED, HOST_KEY
+from hvdctr.runtimes.spec import Command, ContainerSpec, Gpu, Mount, Node
+
+SHARED = "/run/hvdctr"  # where a container sees its worker's files
+NO_SSHD = "hvdctr-no-sshd"
+# Mounting the current folder there would hide the image's own.
+_SYSTEM_FOLDER = re.compile(r"/(dev|etc|opt|proc|run|sys|var)?|(/usr(/local)?)?(/s?bin|/lib|/lib64|/share)?")
+
+
+@dataclass(frozen=True)
+class WorkerOptions:
+    runtime: str = "auto"
+    mounts: tuple[Mount, ...] = ()
+    env: Mapping[str, str] = field(default_factory=dict)
+    folder: str | None = None  # the user's current folder, mounted on the nodes that have it
+    workdir: str | None = None  # where logins start; by default that folder, or else the image's
+    gpu_count: int | None = None
+    gpu_ids: tuple[str, ...] | None = None
+
+    @property
+    def host_paths(self) -> list[str]:
+        return [mount.source for mount in self.mounts] + ([self.folder] if self.folder else [])
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The mounts and the working folder on one node."""
+
+    mounts: tuple[Mount, ...]
+    workdir: str | None
+
+
+@dataclass(frozen=True)
+class WorkerPlan:
+    command: Command
+    files: Mapping[str, str]  # for the folder that the container sees
+
+
+def choose_gpus(options: WorkerOptions, node: Node) -> tuple[Gpu, ...]:
+    if options.gpu_ids is not None:
+        named = {name: gpu for gpu in node.gpus for name in (str(gpu.index), gpu.uuid)}
+        for missing in (name for name in options.gpu_ids if name not in named):
+            have = ", ".join(str(gpu.index) for gpu in node.gpus) or "none"
+            raise HvdctrError(f"there is no GPU {missing}", f"give --gpu-ids from those that nvidia-smi lists: {have}")
+        return tuple(dict.fromkeys(named[name] for name in options.gpu_ids))
+    if (options.gpu_count or 0) > len(node.gpus):
+        fact = f"--gpus asks for {options.gpu_count}, and nvidia-smi lists {len(node.gpus)}"
+        raise HvdctrError(fact, "ask for fewer, or check the NVIDIA driver there")
+    return node.gpus[: options.gpu_count]
+
+
+def choose_layout(options: WorkerOptions, node: Node, missing: list[str]) -> Layout:
+    for mount in (mount for mount in options.mounts if mount.source in missing):
+        raise HvdctrError(f"there is no {mount.source} to mount", "make it on this host, or leave that --mount out")
+    folder = None if options.folder in missing else options.folder
+    if node.runtime == "none":
+        return Layout((), options.workdir or folder)
+    if folder is None or _SYSTEM_FOLDER.fullmatch(folder):
+        return Layout(options.mounts, options.workdir)
+    covered = any(
+        f"{folder}/".startswith(f"{mount.target}/") and mount.source == mount.target for mount in options.mounts
+    )
+    taken = any(mount.target == folder for mount in options.mounts)
+    return Layout(options.mounts + (() if covered or taken else (Mount(folder, folder),)), options.workdir or folder)
+
+
+def settings(options: WorkerOptions, node: Node, layout: Layout, image_digest: str, keys: Keys) -> dict[str, str]:
+    """What must be equal for a running worker to be the one that is asked for."""
+    assert keys.host
+    return {
+        "image": image_digest,
+        "runtime": node.runtime,
+        "mounts": " ".join(sorted(map(str, layout.mounts))),
+        "working folder": layout.workdir or "",
+        "variables": hashlib.sha256(repr(sorted(options.env.items())).encode()).hexdigest(),
+        "GPUs": ",".join(gpu.uuid for gpu in choose_gpus(options, node)),
+        "keys": f"{fingerprint(keys.authorized)} {fingerprint(keys.host.public)}",
+    }
+
+
+def plan(
+    options: WorkerOptions,
+    node: Node,
+    layout: Layout,
+    folder: str,
+    port: int,
+    root: str,
+    config: ImageConfig,
+    unlimited_memlock: bool,
+) -> WorkerPlan:
+    """`folder` is the worker's folder on the node, and `root` is the staged image."""
+    in_place = node.runtime == "none"
+    shared = f"{folder}/shared" if in_place else SHARED
+    spec = ContainerSpec(
+        name=f"hvdctr-{node.uid}-{port}",
+        root=root,
+        command=("/bin/sh", f"{shared}/enter"),
+        scratch=folder,
+        image_env=config.environment,
+        home=f"{shared}/home",
+        mounts=(*layout.mounts, Mount(f"{folder}/shared", SHARED)),
+        gpus=choose_gpus(options, node),
+        unlimited_memlock=unlimited_memlock,
+    )
+    # The user's variables may be secrets, so they go through a private file and not through the runtime's arguments.
+    own = {} if in_place else {"HOME": spec.home, "USER": node.user, "LOGNAME": node.user}
+    variables = {**own, **options.env, "HVDCTR_WORKER": str(port)}
+    files = {
+        "home/": "",
+        "enter": _enter_script(shared, variables, in_place),
+        "start": _start_script(shared, layout.workdir or config.workdir or "/"),
+        "login": _login_script(shared),
+        "sshd_config": _sshd_config(shared, port),
+    }
+    return WorkerPlan(runtimes.command_for(spec, node), files)
+
+
+def _enter_script(shared: str, variables: Mapping[str, str], in_place: bool) -> str:
+    start = shlex.quote(f"{shared}/start")
+    # NGC images choose their CUDA compatibility library in the file that BASH_ENV names.
+    through_bash = f"""[ -z "$BASH_ENV" ] || [ ! -x /bin/bash ] || exec /bin/bash -c 'exec /bin/sh "$0"' {start}\n"""
+    return f"{exports(variables)}{'' if in_place else through_bash}exec /bin/sh {start}\n"
+
+
+def _start_script(shared: str, workdir: str) -> str:
+    """Without PAM a login gets none of the container's variables, so they are saved here for the login script."""
+    return f"""\
+shared={shlex.quote(shared)}
+sshd=$(PATH=$PATH:/usr/local/sbin:/usr/sbin:/sbin command -v sshd) || {{ echo {NO_SSHD} >&2; exit 127; }}
+cd {shlex.quote(workdir)} || exit
+[ "$(id -u)" != 0 ] || mkdir -p /run/sshd
+unset SSH_AUTH_SOCK SSH_CLIENT SSH_CONNECTION SSH_TTY OLDPWD SHLVL
+export PWD
+export -p >"$shared/environment"
+exec "$sshd" -De -f "$shared/sshd_config"
+"""
+
+
+def _login_script(shared: str) -> str:
+    return f"""\
+. {shlex.quote(f"{shared}/environment")}
+cd "$PWD" 2>/dev/null
+[ -n "$SSH_ORIGINAL_COMMAND" ] || exec "$(command -v bash || echo /bin/sh)"
+set -- "$SSH_ORIGINAL_COMMAND"
+unset SSH_ORIGINAL_COMMAND
+exec /bin/sh -c "$1"
+"""
+
+
+def _sshd_config(shared: str, port: int) -> str:
+    return f"""\
+Port {port}
+HostKey "{shared}/{HOST_KEY}"
+AuthorizedKeysFile "{shared.replace("%", "%%")}/{AUTHORIZED}"
+ForceCommand /bin/sh {shlex.quote(f"{shared}/login")}
+PidFile none
+StrictModes no
+UsePAM no
+UseDNS no
+AuthenticationMethods publickey
+PasswordAuthentication no
+ChallengeResponseAuthentication no
+PermitRootLogin prohibit-password
+DisableForwarding yes
+PermitTunnel no
+PermitUserRC no
+PrintMotd no
+MaxStartups 100
+ClientAliveInterval 60
+ClientAliveCountMax 10
+"""

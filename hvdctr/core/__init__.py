@@ -1,0 +1,1 @@
+"""Errors, messages and files: what every other package needs."""

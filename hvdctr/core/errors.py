@@ -1,0 +1,28 @@
+"""The errors that a user can act on. Anything else that reaches the top is a bug, and keeps its traceback."""
+
+from collections.abc import Sequence
+
+from hvdctr.node.errors import HvdctrError, from_os_error
+
+__all__ = ["HostErrors", "HvdctrError", "UsageError", "from_os_error"]
+
+
+class UsageError(HvdctrError):
+    """The command line itself is wrong."""
+
+    exit_status = 2
+
+
+class HostErrors(HvdctrError):
+    """Failures on several hosts. Hosts that failed alike are named together."""
+
+    def __init__(self, errors: Sequence[HvdctrError]) -> None:
+        hosts: dict[tuple[str, str | None, str], list[str]] = {}
+        for error in errors:
+            hosts.setdefault((error.fact, error.fix, error.detail), []).extend([error.host] if error.host else [])
+        self.errors = [
+            HvdctrError(fact, fix, ", ".join(dict.fromkeys(names)) or None, detail)
+            for (fact, fix, detail), names in hosts.items()
+        ]
+        first = self.errors[0]
+        super().__init__(first.fact, first.fix, first.host, first.detail)

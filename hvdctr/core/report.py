@@ -1,0 +1,71 @@
+"""Progress, notes and warnings. They go to stderr; stdout is for results."""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+Advance = Callable[[int], None]
+
+_lock = threading.RLock()
+_bars: "Progress | None" = None
+
+
+def note(text: str) -> None:
+    with _lock:
+        sys.stderr.write(text + "\n")
+        sys.stderr.flush()
+
+
+def warn(text: str, fix: str | None = None) -> None:
+    note(f"warning: {text}" + (f"\n  fix: {fix}" if fix else ""))
+
+
+def size_text(size: float) -> str:
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if size >= scale:
+            return f"{size / scale:.{1 if size < 10 * scale else 0}f} {unit}"
+    return f"{size:.0f} B"
+
+
+@contextlib.contextmanager
+def progress(label: str, total: int | None) -> Iterator[Advance]:
+    """A bar that counts bytes, if stderr is a terminal. Several threads may each show one."""
+    global _bars
+    if not sys.stderr.isatty():
+        yield lambda _: None
+        return
+    with _lock:
+        bars = _bars = _bars or _start_bars()
+        task = bars.add_task(label, total=total)
+    try:
+        yield lambda count: bars.advance(task, count)
+    finally:
+        with _lock:
+            bars.remove_task(task)
+            if not bars.tasks:
+                bars.stop()
+                _bars = None
+
+
+def _start_bars() -> "Progress":
+    from rich import progress as columns
+    from rich.console import Console
+
+    bars = columns.Progress(
+        columns.TextColumn("{task.description}", markup=False),
+        columns.BarColumn(),
+        columns.DownloadColumn(),
+        columns.TransferSpeedColumn(),
+        columns.TimeRemainingColumn(),
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+        refresh_per_second=5,
+    )
+    bars.start()
+    return bars

@@ -1,0 +1,1 @@
+"""Image sources, the squashfs writer, the store, recipes and builders."""

@@ -1,0 +1,84 @@
+"""From a source's layers to a squashfs file."""
+
+import contextlib
+import io
+import os
+import tarfile
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from hvdctr.core import report
+from hvdctr.core.errors import HvdctrError
+from hvdctr.images import etcfiles, layercache, limits, segment, sqshwriter
+from hvdctr.images.compress import COMPRESSORS, Compressor
+from hvdctr.images.config import ImageInfo
+from hvdctr.images.layercache import LayerCache, blamed_on
+from hvdctr.images.merge import Tree
+from hvdctr.images.segment import DamagedSegment, Segment
+from hvdctr.images.source import Layer, Source
+from hvdctr.node.files import atomic_file, require_space
+
+_TYPICAL_RATIO = 3  # of a layer's tar stream to its compressed form
+
+
+def convert(source: Source, output: Path, compression: str = "zstd", for_enroot: bool = True) -> None:
+    """Write the image, replacing any file there. Without `for_enroot`, nothing is added to the layers' own tree."""
+    if len(source.layers) > limits.LAYERS:
+        raise limits.exceeded(f"the image, with {len(source.layers):,} layers,", limits.LAYERS, "layers")
+    compressor = COMPRESSORS[compression]
+    with contextlib.ExitStack() as opened:
+        cache = LayerCache(compressor, opened)
+        for _ in range(len(source.layers) + 1):
+            missing = cache.missing(source.layers)
+            _check_space(missing, list(cache.segments.values()), output, compression)
+            cache.fill(missing)
+            try:
+                return _assemble(source, cache, output, compressor, for_enroot)
+            except DamagedSegment as damage:
+                report.warn("a cached layer was damaged; reading it again")
+                cache.discard(damage.args[0])
+    raise HvdctrError(f"files written to {layercache.folder()} do not read back", "check that disk")
+
+
+def _check_space(missing: Sequence[Layer], cached: Sequence[Segment], output: Path, compression: str) -> None:
+    packed = sum(layer.size if layer.compressed else layer.size // _TYPICAL_RATIO for layer in missing)
+    packed *= _TYPICAL_RATIO if compression == "none" else 1
+    image = packed + sum(each.size for each in cached)
+    if output.parent.stat().st_dev == layercache.folder().stat().st_dev:
+        require_space(output.parent, image + packed, "the image with its cached layers")
+    else:
+        require_space(output.parent, image, "the image")
+        require_space(layercache.folder(), packed, "the layer cache")
+
+
+def _assemble(source: Source, cache: LayerCache, output: Path, compressor: Compressor, for_enroot: bool) -> None:
+    segments = [cache.segments[layer.key] for layer in source.layers]
+    if sum(each.entry_count for each in segments) > limits.ENTRIES:
+        raise limits.exceeded("the image", limits.ENTRIES, "entries")
+    tree = Tree()
+    for layer, each in zip(source.layers, segments, strict=True):
+        with blamed_on(layer.name):
+            tree.apply(each.load_index(), each)
+    with tempfile.TemporaryFile(dir=layercache.folder()) as scratch:
+        if for_enroot:
+            with ThreadPoolExecutor(1) as pool, blamed_on("the image"):
+                segment.pack(iter([_etc_layer(source.info)]), scratch, compressor, pool, 1, limits.unpacked_bytes(0))
+                segments.append(Segment(scratch))
+                tree.make_directory(os.fsencode(source.info.config.workdir))
+                tree.apply(segments[-1].load_index(), segments[-1])
+        total = sum(each.size for each in set(segments))
+        with atomic_file(output) as stream, report.progress(f"writing {output.name}", total) as advance:
+            sqshwriter.write(tree.root, segments, stream, compressor, advance)
+
+
+def _etc_layer(info: ImageInfo) -> bytes:
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w") as tar:
+        for path, text in etcfiles.render(info).items():
+            content = text.encode(errors="replace")
+            member = tarfile.TarInfo(path)
+            member.size = len(content)
+            tar.addfile(member, io.BytesIO(content))
+    return buffer.getvalue()

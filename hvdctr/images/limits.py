@@ -1,0 +1,22 @@
+"""The limits on what an image may hold. Each is far above any real image; docs/images.md lists them."""
+
+from hvdctr.core.errors import HvdctrError
+
+LAYERS = 256
+ENTRIES = 5_000_000
+DOCUMENT_BYTES = 16 << 20  # a manifest, an index or a config
+HEADER_BYTES = 1 << 20  # the extended header, or sparse map, of one entry
+PATH_BYTES = 4095
+NAME_BYTES = 255
+# A layer may unpack to this allowance, plus this many times its stored size.
+EXPANSION_ALLOWANCE = 16 << 30
+EXPANSION_RATIO = 200
+STREAM_BYTES = 1 << 40  # an archive from a pipe or from the Docker daemon, whose stored size is unknown
+
+
+def unpacked_bytes(stored: int) -> int:
+    return EXPANSION_ALLOWANCE + EXPANSION_RATIO * stored
+
+
+def exceeded(what: str, limit: int, unit: str) -> HvdctrError:
+    return HvdctrError(f"{what} is past the limit of {limit:,} {unit}", "check that this is the image you mean")

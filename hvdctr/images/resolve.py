@@ -1,0 +1,44 @@
+"""What the user means by IMAGE: a squashfs file, a stored image, a recipe, or any source."""
+
+import re
+
+from hvdctr.core.errors import HvdctrError, UsageError
+from hvdctr.images import recipe, reference, sources, store
+from hvdctr.images.reference import DaemonImage, FileImage, RegistryImage
+from hvdctr.images.store import LocalImage
+
+
+def default_name() -> str:
+    """The image to use when none is named: the only one there is."""
+    names = [record.name for record in store.records()]
+    if not names:
+        raise HvdctrError("there is no image to start", "run `hvdctr build cpu`, or name one with --image")
+    if len(names) > 1:
+        raise UsageError("there are several images", f"choose one with --image: {', '.join(names)}")
+    return names[0]
+
+
+def resolve(text: str) -> LocalImage:
+    """The image's file, which is built or imported first if it has to be."""
+    if record := store.find(text):
+        return record.open()
+    if text in recipe.bundled() or text.lower().endswith((".yaml", ".yml")):
+        from hvdctr.images import build
+
+        return build.build(build.plan(text, build.BuildOptions())).open()
+    found = reference.parse(text)
+    if isinstance(found, FileImage) and sources.is_squashfs(found.path):
+        return LocalImage.at(found.path)
+    from hvdctr.images import daemon, importing
+
+    if isinstance(found, RegistryImage):
+        if daemon.has_image(text):
+            found = DaemonImage(text)
+        elif not re.search("[:/]", text):  # more likely a slip than a name on Docker Hub
+            known = ", ".join(sorted({*recipe.bundled(), *(record.name for record in store.records())}))
+            raise HvdctrError(f"there is no image {text!r}", f"name a .sqsh file, docker://{text}, or one of: {known}")
+        else:
+            for record in store.records():  # as with Docker, an image that is here is not pulled again
+                if record.source == str(found) and record.path.exists():
+                    return record.open()
+    return importing.import_image(found, None).open()

@@ -1,0 +1,35 @@
+"""An image as every source presents it: a record, and layers that are read only if they are not cached."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from hvdctr.images.config import ImageInfo
+
+CHUNK = 1 << 20
+
+
+@dataclass(frozen=True)
+class Layer:
+    key: str  # a digest that fixes the layer's content: one of the two below, or one that we computed ourselves
+    size: int  # as stored
+    read: Callable[[], Iterator[bytes]]  # a tar stream, compressed or not
+    digest: str | None = None  # to be verified, of the bytes as stored
+    diff_id: str | None = None  # to be verified, of the tar stream
+    compressed: bool = True  # only for estimating the space needed
+
+    @property
+    def name(self) -> str:
+        return "layer " + (self.digest or self.key).partition(":")[2][:12]
+
+
+@dataclass(frozen=True)
+class Source:
+    info: ImageInfo
+    layers: tuple[Layer, ...]
+
+
+def file_chunks(path: Path) -> Iterator[bytes]:
+    with path.open("rb", buffering=0) as stream:
+        while chunk := stream.read(CHUNK):
+            yield chunk

@@ -1,0 +1,135 @@
+"""The images that the user has built or imported, by name.
+
+Each has a record, DATA/images/NAME.json. Its file lies beside the record, or wherever the user asked for it.
+"""
+
+import json
+import re
+import time
+import urllib.parse
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict
+
+from hvdctr.core import report
+from hvdctr.core.errors import HvdctrError, UsageError
+from hvdctr.images import etcfiles
+from hvdctr.images.config import ImageInfo
+from hvdctr.node import folders
+from hvdctr.node.files import write_file
+from hvdctr.node.squashfs import Image
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class LocalImage:
+    """A squashfs file on this machine, ready to be staged."""
+
+    name: str
+    path: Path
+    info: ImageInfo
+    docker_id: str | None = None  # the Docker image that it was made from, which a daemon that has it can start
+
+    @classmethod
+    def at(cls, path: Path, name: str | None = None, docker_id: str | None = None) -> "LocalImage":
+        with Image(str(path)) as image:
+            return cls(name or path.name, path.absolute(), etcfiles.recover(image), docker_id)
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    format: int = FORMAT
+    name: str
+    file: str  # absolute, or relative to the store
+    created: int
+    source: str
+    digest: str
+    compression: str
+    docker_id: str | None = None
+
+    @property
+    def path(self) -> Path:
+        return folder() / self.file
+
+    @property
+    def in_store(self) -> bool:
+        return not Path(self.file).is_absolute()
+
+    def open(self) -> LocalImage:
+        if not self.path.exists():
+            raise HvdctrError(
+                f"the image {self.name} was at {self.path}, which is gone",
+                f"name the file where it is now, or make it again from {self.source}",
+            )
+        image = LocalImage.at(self.path, self.name)
+        # The file may have been replaced since, and then the Docker image is no longer its twin.
+        return LocalImage.at(self.path, self.name, self.docker_id) if image.info.digest == self.digest else image
+
+
+def folder() -> Path:
+    return folders.data() / "images"
+
+
+def check_name(name: str) -> str:
+    if not re.fullmatch(r"\w[\w.+:/@-]{0,127}", name, re.ASCII) or name.endswith(".sqsh"):
+        raise UsageError(f"{name!r} cannot name an image", "use up to 128 letters, digits and . _ - + : /")
+    return name
+
+
+def _stem(name: str) -> str:
+    return urllib.parse.quote(name, safe="+")[-240:]
+
+
+def file_for(name: str) -> Path:
+    """Where the store keeps the file of this name, if it keeps it itself."""
+    return folder() / f"{_stem(name)}.sqsh"
+
+
+def add(name: str, path: Path, info: ImageInfo, compression: str, docker_id: str | None = None) -> Record:
+    path = path.absolute()
+    record = Record(
+        name=name,
+        file=path.name if path == file_for(name) else str(path),
+        created=int(time.time()),
+        source=info.source,
+        digest=info.digest,
+        compression=compression,
+        docker_id=docker_id,
+    )
+    write_file(folder() / f"{_stem(name)}.json", json.dumps(record.model_dump(), indent=1).encode(), 0o666)
+    return record
+
+
+def _read(path: Path) -> Record:
+    try:
+        document = json.loads(path.read_bytes())
+        if document["format"] > FORMAT:
+            raise HvdctrError(f"the record {path} was written by a newer hvdctr", "upgrade hvdctr")
+        return Record.model_validate(document)
+    except (ValueError, KeyError, TypeError):
+        raise HvdctrError(f"the record {path} is damaged", "remove that file; the image itself is unharmed") from None
+
+
+def find(name: str) -> Record | None:
+    path = folder() / f"{_stem(name)}.json"
+    return _read(path) if path.is_file() else None
+
+
+def records() -> list[Record]:
+    found = []
+    for path in sorted(folder().glob("*.json")):
+        try:
+            found.append(_read(path))
+        except HvdctrError as error:
+            report.warn(error.fact, error.fix)
+    return found
+
+
+def remove(record: Record) -> None:
+    """Forget an image. A file outside the store is the user's, and stays."""
+    if record.in_store:
+        record.path.unlink(missing_ok=True)
+    (folder() / f"{_stem(record.name)}.json").unlink(missing_ok=True)

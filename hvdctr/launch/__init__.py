@@ -1,0 +1,1 @@
+"""Turns running workers and a command into an MPI job."""

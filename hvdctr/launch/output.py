@@ -1,0 +1,64 @@
+"""A job's output, with every line tagged by its rank."""
+
+import re
+import time
+from collections.abc import Callable, Mapping
+from typing import BinaryIO
+
+HOLD_SECONDS = 0.2  # how long the start of a line waits for its end
+_LONGEST_HELD = 1 << 16
+_BREAK = re.compile(rb"(\n|\r(?!\n))(?!\Z)")
+
+Writer = tuple[int | None, str]  # a rank, or None for mpirun itself; and "stdout" or "stderr"
+
+
+class Printer:
+    """Lines of different ranks never mix. A line that stays unfinished, such as a progress bar, is shown anyway."""
+
+    def __init__(self, streams: Mapping[str, BinaryIO], reword: Callable[[bytes], bytes] = bytes) -> None:
+        self._streams = streams
+        self._reword = reword  # for mpirun's own messages
+        self._held: dict[Writer, tuple[bytes, float]] = {}
+        self._open: tuple[Writer, bytes] | None = None  # who left the last line unfinished, and its last byte
+
+    @property
+    def holding(self) -> bool:
+        return bool(self._held)
+
+    def feed(self, writer: Writer, data: bytes) -> None:
+        held, since = self._held.pop(writer, (b"", time.monotonic()))
+        data = held + data
+        end = len(data) if len(data) > _LONGEST_HELD and b"\n" not in data else data.rfind(b"\n") + 1
+        self._write(writer, data[:end])
+        if end < len(data):
+            self._held[writer] = (data[end:], time.monotonic() if end else since)
+
+    def release(self, older_than: float = HOLD_SECONDS) -> None:
+        for writer, (data, since) in list(self._held.items()):
+            if time.monotonic() - since >= older_than:
+                del self._held[writer]
+                self._write(writer, data)
+
+    def finish(self) -> None:
+        self.release(0)
+        self._end_line()
+
+    def _end_line(self) -> None:
+        if self._open:
+            self._emit(self._open[0], b"\n")
+            self._open = None
+
+    def _write(self, writer: Writer, data: bytes) -> None:
+        if not data:
+            return
+        rank = writer[0]
+        tag, data = (b"", self._reword(data)) if rank is None else (b"[%d] " % rank, data)
+        if self._open and self._open[0] != writer:
+            self._end_line()
+        fresh = self._open is None or (self._open[1] == b"\r" and not data.startswith(b"\n"))
+        self._emit(writer, tag * fresh + _BREAK.sub(rb"\1" + tag, data))
+        self._open = None if data.endswith(b"\n") else (writer, data[-1:])
+
+    def _emit(self, writer: Writer, data: bytes) -> None:
+        self._streams[writer[1]].write(data)
+        self._streams[writer[1]].flush()

@@ -1,0 +1,100 @@
+"""Running a job on workers that are up."""
+
+import re
+import shlex
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import BinaryIO
+
+from hvdctr.cluster import network
+from hvdctr.cluster.fleet import Fleet, on_each
+from hvdctr.cluster.hosts import LOCAL
+from hvdctr.cluster.keys import Keys
+from hvdctr.cluster.login import Worker
+from hvdctr.core import report
+from hvdctr.core.errors import HvdctrError
+from hvdctr.launch import layout, mpirun, sites
+from hvdctr.launch.output import Printer
+from hvdctr.launch.request import Job
+from hvdctr.launch.sites import Site
+from hvdctr.launch.watch import watch
+
+
+def run(
+    fleet: Fleet,
+    job: Job,
+    workers: Sequence[Worker],
+    find_keys: Callable[[], Keys],
+    in_place: bool = False,
+    streams: Mapping[str, BinaryIO] | None = None,
+) -> int:
+    """Returns the job's exit status. In place, mpirun runs here, and a local first host needs no worker."""
+    wanted = job.workdir or job.folder or "/"
+    found: list[Site] = []
+    if in_place:
+        local_first = workers[0].host.resolves_here()
+        found.append(sites.in_place(fleet, workers[0].host if local_first else replace(LOCAL, slots=0), wanted))
+        workers = workers[local_first:]
+    keys = find_keys() if workers else None
+    found += sites.at_workers(fleet, workers, keys, wanted) if keys else []
+
+    placements = layout.place([(site.label, site.slots) for site in found], job.ranks)
+    layout.warn_of_idle(placements)
+    counts = [len(each.ranks) for each in placements if each.ranks or not each.slots]
+    used = found[: len(counts)]  # ranks fill the hosts in order, so the idle ones are last
+    on_each(used, lambda site: _require_programs(site, needs_ssh=site is used[0] and len(used) > 1))
+    workdirs = _workdirs(job, used)
+    chosen = network.choose([site.member for site in used], [site.connection for site in used])
+
+    def prepare(index: int) -> mpirun.Peer:
+        site, interface = used[index], chosen.interfaces[index]
+        daemon_command = site.connection.call(
+            "job.prepare",
+            slots=counts[index],
+            rank_script=mpirun.rank_script(job.command, job.env, workdirs[index], interface.name),
+            program=job.command[0],
+            workdir=workdirs[index],
+            path=job.env.get("PATH"),
+        )
+        address = str(interface.address.ip)
+        return mpirun.Peer(mpirun.alias(index), address, site.port or 0, site.user, site.host_keys, daemon_command)
+
+    peers = on_each(range(len(used)), prepare)[1:]
+    argv = mpirun.command(counts, str(chosen.subnet), all(site.rdma for site in used))
+    if job.verbose:
+        for site, interface, workdir in zip(used, chosen.interfaces, workdirs, strict=True):
+            report.note(f"{site.label}: {interface.address} on {interface.name}, in {workdir}")
+        report.note(f"{used[0].label}: {shlex.join(argv)}")
+    for site in used[1:]:
+        site.connection.request("job.run", mpirun=None, files={})
+    files = mpirun.login_files(peers, keys.identity.private) if peers and keys and keys.identity else {}
+    used[0].connection.request("job.run", mpirun=argv, files=files)
+    printer = Printer(streams or {"stdout": sys.stdout.buffer, "stderr": sys.stderr.buffer}, _with_real_names(used))
+    return watch([site.connection for site in used], printer)
+
+
+def _require_programs(site: Site, needs_ssh: bool) -> None:
+    if "mpirun" in site.missing_programs:
+        raise HvdctrError("there is no mpirun on the container's PATH", "use an image with Open MPI", site.label)
+    if needs_ssh and "ssh" in site.missing_programs:
+        fix = "add it: `hvdctr build ngc-tf2 --base IMAGE` installs OpenSSH on any Debian or Ubuntu image"
+        raise HvdctrError("the container has no ssh client, which mpirun needs to reach the others", fix, site.label)
+
+
+def _workdirs(job: Job, used: Sequence[Site]) -> list[str]:
+    wanted = job.workdir or job.folder
+    blind = [site for site in used if not site.has_workdir]
+    if blind and job.workdir:
+        fix = f"start the worker with --mount {job.workdir}, or change --workdir"
+        raise HvdctrError(f"the worker has no folder {job.workdir}", fix, ", ".join(site.label for site in blind))
+    for folder in dict.fromkeys(site.start_folder for site in blind):
+        hosts = ", ".join(site.label for site in blind if site.start_folder == folder)
+        report.note(f"{hosts}: the worker does not see {wanted}, so its ranks run in {folder}")
+    return [wanted if wanted and site.has_workdir else site.start_folder for site in used]
+
+
+def _with_real_names(used: Sequence[Site]) -> Callable[[bytes], bytes]:
+    names = {mpirun.alias(index).encode(): site.label.encode() for index, site in enumerate(used) if index}
+    pattern = re.compile(mpirun.ALIAS.encode() + rb"\d+")
+    return lambda text: pattern.sub(lambda alias: names.get(alias[0], alias[0]), text)

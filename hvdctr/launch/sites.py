@@ -1,0 +1,62 @@
+"""The places where a job's ranks run: a connection into each container, and what was found there."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from ipaddress import IPv4Interface
+
+from hvdctr.cluster import connection, login
+from hvdctr.cluster.connection import Connection
+from hvdctr.cluster.fleet import Fleet, on_each
+from hvdctr.cluster.hosts import Host
+from hvdctr.cluster.keys import Keys
+from hvdctr.cluster.login import Worker
+from hvdctr.cluster.network import Interface, Member
+
+
+@dataclass(frozen=True)
+class Site:
+    connection: Connection
+    slots: int
+    port: int | None  # None for the container that we are in
+    host_keys: tuple[str, ...]
+    member: Member
+    user: str
+    rdma: bool
+    has_workdir: bool
+    start_folder: str
+    missing_programs: tuple[str, ...]
+
+    @property
+    def label(self) -> str:
+        return self.connection.host
+
+
+def at_workers(fleet: Fleet, workers: Sequence[Worker], keys: Keys, workdir: str) -> list[Site]:
+    def reach(worker: Worker) -> Site:
+        made = login.log_in(fleet, worker, keys)
+        return _survey(made.connection, worker.host.slots, worker.port, made.host_keys, workdir)
+
+    return on_each(workers, reach)
+
+
+def in_place(fleet: Fleet, host: Host, workdir: str) -> Site:
+    return _survey(fleet.open(host.label, connection.local_command()), host.slots, None, (), workdir)
+
+
+def _survey(link: Connection, slots: int | None, port: int | None, host_keys: tuple[str, ...], workdir: str) -> Site:
+    found = link.call("job.survey", in_place=port is None, workdir=workdir)
+    interfaces = (
+        Interface(each["name"], IPv4Interface(each["address"]), each["speed"]) for each in found["interfaces"]
+    )
+    return Site(
+        connection=link,
+        slots=(found["gpus"] or 1) if slots is None else slots,
+        port=port,
+        host_keys=host_keys,
+        member=Member(link.host, found["stack"], tuple(interfaces)),
+        user=found["user"],
+        rdma=found["rdma"],
+        has_workdir=found["has_workdir"],
+        start_folder=found["start_folder"],
+        missing_programs=tuple(found["missing_programs"]),
+    )

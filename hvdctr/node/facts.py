@@ -1,0 +1,155 @@
+"""What the launcher needs to know about a node before it can plan for it."""
+
+import glob
+import os
+import pwd
+import re
+import shutil
+import subprocess
+from typing import Any, Callable, Dict, List, Optional, Tuple
+
+from . import folders
+from .errors import HvdctrError
+from .session import Session
+
+_PROBE_SECONDS = 20
+_SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_DRIVER_LIBRARY = re.compile(r"^\s*(lib(?:cuda|cudadebugger|nvidia-[\w-]+)\.so[.\d]*) \(.*64.*\) => (.+)$", re.M)
+_USER_NAMESPACES = (
+    "ask an administrator to allow unprivileged user namespaces "
+    "(sysctl user.max_user_namespaces; on Ubuntu, kernel.apparmor_restrict_unprivileged_userns=0)"
+)
+
+
+def find_program(name: str) -> Optional[str]:
+    return shutil.which(name) or shutil.which(name, path=_SYSTEM_PATH)
+
+
+def _probe(name: str, *arguments: str) -> Tuple[bool, str]:
+    """Whether a program ran well, with its output or else its last complaint."""
+    program = find_program(name)
+    if not program:
+        return False, "not installed"
+    try:
+        done = subprocess.run(
+            [program, *arguments], stdout=subprocess.PIPE, stderr=subprocess.PIPE, timeout=_PROBE_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        return False, f"no answer within {_PROBE_SECONDS} s"
+    if done.returncode == 0:
+        return True, os.fsdecode(done.stdout)
+    return False, (os.fsdecode(done.stderr or done.stdout).strip().splitlines() or ["it failed"])[-1]
+
+
+def _docker_problem() -> Optional[str]:
+    works, said = _probe("docker", "version", "--format", "{{.Server.Version}}")
+    return None if works else said
+
+
+def _enroot_problem() -> Optional[str]:
+    if not find_program("enroot"):
+        return "not installed"
+    if os.getuid() == 0 or not find_program("enroot-nsenter"):
+        return None
+    works, said = _probe("enroot-nsenter", "--user", "--mount", "true")
+    return None if works else said
+
+
+def _bwrap_problem() -> Optional[str]:
+    works, said = _probe("bwrap", "--ro-bind", "/", "/", "true")
+    return None if works else said
+
+
+_RUNTIMES: Dict[str, Tuple[Callable[[], Optional[str]], str]] = {
+    "docker": (_docker_problem, "start the Docker daemon, and ask an administrator to add you to the docker group"),
+    "enroot": (_enroot_problem, _USER_NAMESPACES),
+    "bwrap": (_bwrap_problem, _USER_NAMESPACES),
+}
+
+
+def choose_runtime(candidates: List[str]) -> str:
+    """The first of these runtimes that works here."""
+    problems = []
+    fix = "install Docker, enroot or bubblewrap (apt install bubblewrap), and choose among them with --runtime"
+    for name in candidates:
+        if name == "none":
+            return name
+        check, remedy = _RUNTIMES[name]
+        problem = check()
+        if problem is None:
+            return name
+        problems.append(f"{name}: {problem}")
+        if problem != "not installed":
+            fix = remedy
+    fact = "no container runtime works" if len(candidates) > 1 else f"the {candidates[0]} runtime does not work"
+    raise HvdctrError(fact, fix, detail="\n".join(problems))
+
+
+def in_container() -> bool:
+    if any(map(os.path.exists, ("/.dockerenv", "/run/.containerenv", "/.singularity.d"))):
+        return True
+    if "KUBERNETES_SERVICE_HOST" in os.environ or "HVDCTR_WORKER" in os.environ:
+        return True
+    # enroot and bwrap leave no mark, but the root that they make is a folder of another file system, or a FUSE mount.
+    with open("/proc/self/mountinfo", errors="replace") as stream:
+        roots = [line.split() for line in stream if line.split()[4] == "/"]
+    if not roots:
+        return False
+    kind = roots[-1][roots[-1].index("-") + 1]
+    return kind.startswith(("fuse", "overlay")) or (roots[-1][3] != "/" and kind != "btrfs")
+
+
+def gpus() -> List[Dict[str, Any]]:
+    works, said = _probe("nvidia-smi", "--query-gpu=index,uuid", "--format=csv,noheader")
+    rows = re.findall(r"^(\d+), *(\S+)", said, re.M) if works else []
+    return [{"index": int(index), "uuid": uuid} for index, uuid in rows]
+
+
+def rdma_devices() -> List[str]:
+    return sorted(path for path in glob.glob("/dev/infiniband/*") if not os.path.isdir(path))
+
+
+def user_name() -> str:
+    try:
+        return pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:
+        raise HvdctrError(
+            f"user {os.getuid()} has no entry in /etc/passwd, and ssh refuses to work without one",
+            "start the container with the host's /etc/passwd and /etc/group mounted in it",
+        ) from None
+
+
+def _driver_files() -> Dict[str, str]:
+    """The NVIDIA driver's files by name, for the runtime that has no hook to bring them in."""
+    found = dict(_DRIVER_LIBRARY.findall(_probe("ldconfig", "-p")[1]))
+    found["nvidia-smi"] = find_program("nvidia-smi")
+    return found
+
+
+def node(runtimes: List[str]) -> Dict[str, Any]:
+    """The fields of hvdctr.runtimes.spec.Node."""
+    runtime = choose_runtime(runtimes)
+    found = gpus()
+    security = _probe("docker", "info", "--format", "{{.SecurityOptions}}")[1] if runtime == "docker" else ""
+    return {
+        "runtime": runtime,
+        "program": find_program(runtime) or "",
+        "rootless_docker": "name=rootless" in security,
+        "user": user_name(),
+        "uid": os.getuid(),
+        "gid": os.getgid(),
+        "groups": sorted(set(os.getgroups()) - {os.getgid()}),
+        "architecture": os.uname().machine,
+        "gpus": found,
+        "driver_files": _driver_files() if found and runtime == "bwrap" else {},
+        "rdma_devices": rdma_devices(),
+        "mellanox": bool(glob.glob("/sys/bus/pci/drivers/mlx?_core/*/infiniband_verbs/*")),
+    }
+
+
+def survey(session: Session, runtimes: List[str], paths: List[str]) -> Dict[str, Any]:
+    return {
+        "node": node(runtimes),
+        "run_folder": str(folders.run()),
+        "missing": [path for path in paths if not os.path.exists(path)],
+    }

@@ -1,0 +1,90 @@
+"""Files that appear whole or not at all, locks, and the removal of trees."""
+
+import contextlib
+import errno
+import fcntl
+import os
+import shutil
+from pathlib import Path
+from typing import BinaryIO, Iterator, Mapping
+
+from .errors import HvdctrError
+
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+
+
+@contextlib.contextmanager
+def atomic_file(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
+    """Write a file that takes its name only if the block ends well.
+
+    Where the file system allows it the file has no name until then, so even SIGKILL leaves nothing behind.
+    """
+    temporary = path.with_name(f".{os.urandom(8).hex()}.partial")
+    try:
+        fd, named = os.open(str(path.parent), os.O_TMPFILE | os.O_RDWR, mode), False
+    except (OSError, AttributeError):
+        fd, named = os.open(str(temporary), os.O_CREAT | os.O_EXCL | os.O_RDWR, mode), True
+    try:
+        with os.fdopen(fd, "w+b") as stream:
+            yield stream
+            stream.flush()
+            if not named:
+                # The unused src_dir_fd makes Python call linkat, which alone can follow the /proc link.
+                os.link(f"/proc/self/fd/{fd}", str(temporary), src_dir_fd=fd, follow_symlinks=True)
+        os.replace(str(temporary), str(path))
+    except BaseException as error:
+        with contextlib.suppress(OSError):
+            temporary.unlink()
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT) and not error.filename:
+            error.filename = str(path)
+        raise
+
+
+def write_file(path: Path, content: bytes, mode: int = 0o600) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with atomic_file(path, mode) as stream:
+        stream.write(content)
+
+
+def write_private(folder: Path, files: Mapping[str, str]) -> None:
+    """Write texts that only the user can read. A name that ends in a slash makes an empty folder."""
+    for name, text in files.items():
+        if name.endswith("/"):
+            (folder / name).mkdir(mode=0o700, parents=True, exist_ok=True)
+        else:
+            write_file(folder / name, os.fsencode(text))
+
+
+@contextlib.contextmanager
+def locked(path: Path, shared: bool = False) -> Iterator[None]:
+    """Hold a lock file. Where there are no locks (Lustre mounted without flock), atomic renames must do."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a+") as stream:
+        try:
+            fcntl.flock(stream, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
+        except OSError as error:
+            if error.errno not in _NO_LOCKS:
+                raise
+        yield
+
+
+def remove_tree(path: Path) -> None:
+    """Remove a folder of ours if it is there, read-only folders inside it too."""
+    shutil.rmtree(str(path), ignore_errors=True)
+    if not path.exists():
+        return
+    path.chmod(0o700)
+    for parent, names, _ in os.walk(str(path)):
+        for folder in (os.path.join(parent, name) for name in names):
+            if not os.path.islink(folder):
+                os.chmod(folder, 0o700)
+    shutil.rmtree(str(path))
+
+
+def require_space(folder: Path, needed: int, purpose: str) -> None:
+    free = shutil.disk_usage(str(folder)).free
+    if free < needed:
+        raise HvdctrError(
+            f"{folder} has {free / 1e6:,.0f} MB free, and {purpose} needs about {needed / 1e6:,.0f} MB",
+            "free some space there, or use a larger disk (HVDCTR_HOME moves the store and the caches)",
+        )

@@ -1,0 +1,126 @@
+"""Getting an image onto this node, in the form that its runtime needs. Everything is named by the file's digest."""
+
+import contextlib
+import hashlib
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Iterator, Optional
+
+from . import folders, unpack
+from .errors import HvdctrError
+from .facts import find_program
+from .files import atomic_file, locked, remove_tree, require_space, write_file
+from .session import Session
+from .squashfs import Image
+
+DOCKER_REPOSITORY = "hvdctr-staged"
+
+
+def digest_of(path: str) -> str:
+    """A file's SHA-256, remembered for as long as the file is unchanged."""
+    with open(path, "rb") as stream:
+        found = os.fstat(stream.fileno())
+        key = repr((os.path.realpath(path), found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns))
+        memo = folders.cache() / "digests" / hashlib.sha256(os.fsencode(key)).hexdigest()
+        with contextlib.suppress(FileNotFoundError):
+            known = memo.read_text()
+            if len(known) == 64:
+                return known
+        digest = hashlib.sha256()
+        for chunk in iter(lambda: stream.read(1 << 20), b""):
+            digest.update(chunk)
+    write_file(memo, digest.hexdigest().encode())
+    return digest.hexdigest()
+
+
+def stage(session: Session, runtime: str, digest: str, path: str, size: int, docker_id: Optional[str]) -> str:
+    """Returns what the runtime starts from: a Docker image's name, or the folder of an unpacked tree.
+
+    `path` is where the launcher has the file. This node may see it there too; if not, it asks for it.
+    """
+    if runtime == "docker":
+        name = f"{DOCKER_REPOSITORY}:{digest[:32]}"
+        if docker_id and _docker_has(docker_id):
+            return docker_id
+        if not _docker_has(name):
+            with locked(folders.run() / "locks" / digest):
+                if not _docker_has(name):
+                    with _opened(session, digest, path, size) as image:
+                        session.emit("step", text="loading the image into Docker")
+                        docker_import(image, name)
+        return name
+    tree = folders.cache() / "trees" / digest
+    if not tree.is_dir():
+        with locked(tree.with_suffix(".lock")):
+            if not tree.is_dir():
+                with _opened(session, digest, path, size) as image:
+                    session.emit("step", text="unpacking the image")
+                    _unpack(image, tree)
+    return str(tree)
+
+
+@contextlib.contextmanager
+def _opened(session: Session, digest: str, path: str, size: int) -> Iterator[Image]:
+    if not (os.access(path, os.R_OK) and os.path.getsize(path) == size and digest_of(path) == digest):
+        copy = folders.cache() / "staged" / f"{digest}.sqsh"
+        with locked(copy.with_suffix(".lock")):
+            if not copy.exists():
+                _receive(session, copy, digest, size)
+        path = str(copy)
+    with Image(path) as image:
+        yield image
+
+
+def _receive(session: Session, copy: Path, digest: str, size: int) -> None:
+    require_space(copy.parent, size, "the image")
+    received = hashlib.sha256()
+    with atomic_file(copy, 0o600) as stream:
+        for chunk in session.upload():
+            received.update(chunk)
+            stream.write(chunk)
+        if received.hexdigest() != digest:
+            raise HvdctrError("the image changed while it was being sent", "wait until it is complete, and try again")
+
+
+def _unpack(image: Image, tree: Path) -> None:
+    for leftover in tree.parent.glob(f"{tree.name}.partial-*"):
+        remove_tree(leftover)
+    partial = Path(tempfile.mkdtemp(prefix=f"{tree.name}.partial-", dir=str(tree.parent)))
+    tree.parent.chmod(0o700)  # the trees hold set-user-id programs that are now this user's
+    try:
+        unpack.to_tree(image, partial)
+        partial.rename(tree)
+    finally:
+        remove_tree(partial)
+
+
+def _docker_has(name: str) -> bool:
+    command = [find_program("docker") or "docker", "image", "inspect", "--format", "{{.Id}}", name]
+    return subprocess.call(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) == 0
+
+
+def docker_import(image: Image, name: str) -> None:
+    with tempfile.TemporaryFile() as said:
+        command = [find_program("docker") or "docker", "import", "-", name]
+        docker = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=said, stderr=said, bufsize=1 << 20)
+        assert docker.stdin
+        try:
+            docker.stdin.writelines(unpack.to_tar(image))
+        except BrokenPipeError:
+            pass
+        except BaseException:
+            docker.kill()  # before its input ends, or it would take half an image for a whole one
+            raise
+        finally:
+            with contextlib.suppress(BrokenPipeError):
+                docker.stdin.close()
+            docker.wait()
+        if docker.returncode:
+            said.seek(0)
+            raise HvdctrError(
+                "Docker could not load the image",
+                "see that its data folder has room (`docker system df`)",
+                detail=os.fsdecode(said.read()).strip(),
+            )

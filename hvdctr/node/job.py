@@ -1,0 +1,210 @@
+"""One worker's part in a job: its private folder, its ranks' output and, on the primary, mpirun."""
+
+import contextlib
+import os
+import select
+import shlex
+import shutil
+import subprocess
+import tempfile
+import time
+import tty
+from pathlib import Path
+from typing import Any, Dict, List, Optional
+
+from . import facts, network
+from .errors import HvdctrError
+from .files import remove_tree, write_private
+from .kept import STOP_SECONDS, hold_lifeline, keeper_command
+from .session import Session
+
+# Under any of these, mpirun would ask the scheduler to start its daemons, and the container has no srun.
+_SCHEDULER_PREFIXES = ("SLURM_", "PBS_", "LSB_", "PE_HOSTFILE")
+_LOGIN_VARIABLES = ("HOME", "USER", "LOGNAME", "HOSTNAME", "PWD")
+
+
+def _container_environment(in_place: bool) -> Dict[str, str]:
+    """The variables that the container was started with, which a login to a stock sshd does not get."""
+    found = dict(os.environ)
+    if in_place or "HVDCTR_WORKER" in found:
+        return found
+    entries = []
+    with contextlib.suppress(OSError):  # where enroot keeps the image's ENV
+        entries += os.fsdecode(Path("/etc/environment").read_bytes()).splitlines()
+    if os.path.exists("/.dockerenv"):
+        with contextlib.suppress(OSError):
+            entries += os.fsdecode(Path("/proc/1/environ").read_bytes()).split("\0")
+    for name, equals, value in (entry.partition("=") for entry in entries):
+        if equals and name.isidentifier() and name not in _LOGIN_VARIABLES:
+            found[name] = value[1:-1] if len(value) > 1 and value[0] == value[-1] == '"' else value
+    return found
+
+
+def survey(session: Session, in_place: bool, workdir: str) -> Dict[str, Any]:
+    """The fields of hvdctr.launch.sites.Site."""
+    environment = session.state["environment"] = _container_environment(in_place)
+    os.environ["PATH"] = environment.get("PATH", os.defpath)
+    visible = environment.get("CUDA_VISIBLE_DEVICES")
+    return {
+        "user": facts.user_name(),
+        "gpus": len(facts.gpus()) if visible is None else len([each for each in visible.split(",") if each]),
+        "rdma": bool(facts.rdma_devices()),
+        "stack": network.stack_identity(),
+        "interfaces": network.interfaces(),
+        "has_workdir": os.path.isdir(workdir),
+        "start_folder": os.getcwd(),
+        "missing_programs": [name for name in ("mpirun", "ssh") if not shutil.which(name)],
+    }
+
+
+class _Output:
+    """A stream of one local rank, or of mpirun itself."""
+
+    def __init__(self, fd: int, stream: str, rank_file: Optional[int]) -> None:
+        self.fd = fd
+        self.stream = stream
+        self._rank_file = rank_file
+        self._rank: Optional[int] = None
+        os.set_blocking(fd, False)
+
+    def fileno(self) -> int:
+        return self.fd
+
+    def forward(self, session: Session) -> bool:
+        try:
+            data = os.read(self.fd, 1 << 16)
+        except BlockingIOError:
+            return False
+        if self._rank is None and self._rank_file is not None:
+            self._rank = int(os.pread(self._rank_file, 32, 0))
+        session.emit("output", data, rank=self._rank, stream=self.stream)
+        return True
+
+
+class _Job:
+    """Ranks write to this agent directly: mpirun's --tag-output drops lines when many short ones come at once."""
+
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.folder = self._private_folder(None)
+        self.shared_memory = self._private_folder("/dev/shm" if os.access("/dev/shm", os.W_OK) else None)
+        self.lifeline = session.cleanup.enter_context(hold_lifeline(self.folder / "lifeline"))
+        self.outputs: List[_Output] = []
+        self.mpirun: Optional[subprocess.Popen[bytes]] = None
+        session.cleanup.callback(self._end, False)
+
+    def _private_folder(self, parent: Optional[str]) -> Path:
+        folder = Path(tempfile.mkdtemp(prefix="hvdctr-job-", dir=parent))
+        self.session.cleanup.callback(remove_tree, folder)
+        return folder
+
+    def open_outputs(self, local_rank: int) -> None:
+        # We hold the writing ends too, so a stream never ends: it is drained when the job has.
+        rank_file = os.open(str(self.folder / f"rank.{local_rank}"), os.O_CREAT | os.O_RDONLY, 0o600)
+        for stream in ("stdout", "stderr"):
+            path = self.folder / f"{stream}.{local_rank}"
+            terminal = _open_terminal(path) if stream == "stdout" else None
+            self.outputs.append(_Output(_open_fifo(path) if terminal is None else terminal, stream, rank_file))
+
+    def keeper(self, name: str, argv: List[str], linger: bool) -> List[str]:
+        environment = self.session.state["environment"]
+        kept = {key: value for key, value in environment.items() if not key.startswith(_SCHEDULER_PREFIXES)}
+        return keeper_command(
+            self.folder,
+            name,
+            argv=argv,
+            env=dict(
+                kept,
+                HVDCTR_JOB=str(self.folder),
+                HVDCTR_JOB_SHM=str(self.shared_memory),
+                HVDCTR_JOB_TMPDIR=tempfile.gettempdir(),
+                TMPDIR=str(self.folder),  # so that Open MPI's session files go when the job does
+            ),
+            cwd=str(self.folder),
+            lifeline=str(self.folder / "lifeline"),
+            linger=linger,
+            remove=[str(self.folder), str(self.shared_memory)],
+        )
+
+    def run(self, mpirun: Optional[List[str]]) -> Optional[int]:
+        if mpirun:
+            read_end, write_end = os.pipe()
+            self.outputs.append(_Output(read_end, "stderr", None))
+            command = self.keeper("mpirun", mpirun, linger=False)
+            self.mpirun = subprocess.Popen(command, stdout=write_end, stderr=write_end, start_new_session=True)
+        while self.mpirun is None or self.mpirun.poll() is None:
+            if self._forward([self.session.incoming], 0.02 if self.mpirun else None):
+                break
+        self._end(True)
+        return self.mpirun.returncode if self.mpirun else None
+
+    def _forward(self, also: List[int], timeout: Optional[float]) -> bool:
+        """Pass on what output there is, and say whether one of the other descriptors is readable."""
+        watched: List[Any] = [*self.outputs, *also]
+        ready = select.select(watched, [], [], timeout)[0]
+        for output in self.outputs:
+            if output in ready:
+                output.forward(self.session)
+        return any(fd in ready for fd in also)
+
+    def _end(self, with_output: bool) -> None:
+        """End the job's processes on this worker, and wait until they have gone."""
+        if self.lifeline.closed:
+            return
+        # The keeper is the lifeline's last reader. It removes the FIFO before it exits, so keep a handle on that.
+        lifeline = f"/proc/self/fd/{os.open(f'/proc/self/fd/{self.lifeline.fileno()}', os.O_PATH)}"
+        self.lifeline.close()
+        deadline = time.monotonic() + STOP_SECONDS
+        while _has_reader(lifeline) and time.monotonic() < deadline:
+            if with_output:
+                self._forward([], 0.01)
+            else:
+                time.sleep(0.01)
+        while with_output and [output for output in self.outputs if output.forward(self.session)]:
+            pass
+
+
+def _open_terminal(link: Path) -> Optional[int]:
+    """Like mpirun, give a rank a terminal for its stdout: C programs then write line by line."""
+    try:
+        ours, theirs = os.openpty()
+        link.symlink_to(os.ttyname(theirs))
+    except OSError:
+        return None
+    tty.setraw(theirs)
+    return ours
+
+
+def _open_fifo(path: Path) -> int:
+    os.mkfifo(str(path), 0o600)
+    return os.open(str(path), os.O_RDWR)
+
+
+def _has_reader(fifo: str) -> bool:
+    try:
+        os.close(os.open(fifo, os.O_WRONLY | os.O_NONBLOCK))
+    except OSError:
+        return False
+    return True
+
+
+def prepare(session: Session, slots: int, rank_script: str, program: str, workdir: str, path: Optional[str]) -> str:
+    """Get ready for ranks. Returns the remote command that starts Open MPI's daemon, whose line it reads on stdin."""
+    if slots and not shutil.which(os.path.join(workdir, program) if "/" in program else program, path=path):
+        if os.path.isfile(os.path.join(workdir, program)):
+            fix = f"put its interpreter first (python {program}), or make it executable and write ./{program}"
+        else:
+            fix = "check its spelling; it must be in the image, or in a folder that the worker has mounted"
+        raise HvdctrError(f"the worker cannot run {program!r}", fix)
+    job = session.state["job"] = _Job(session)
+    write_private(job.folder, {"rank": rank_script})
+    for local_rank in range(slots):
+        job.open_outputs(local_rank)
+    return "exec " + " ".join(map(shlex.quote, job.keeper("daemon", ["/bin/sh", "-s"], linger=True)))
+
+
+def run(session: Session, mpirun: Optional[List[str]], files: Dict[str, str]) -> Optional[int]:
+    """Forward output until mpirun exits, where it runs here, or until the launcher closes its side."""
+    job: _Job = session.state["job"]
+    write_private(job.folder, files)
+    return job.run(mpirun)

@@ -1,0 +1,40 @@
+"""What several runtimes set up in the same way."""
+
+from hvdctr.runtimes.spec import ContainerSpec, Mount
+
+
+def account_files(user: str, uid: int, gid: int, home: str) -> dict[str, str]:
+    """/etc files for a container with one user, since ssh and sshd refuse to work for a nameless one.
+
+    The shadow file is empty because sshd turns away a user whose namesake in the image is locked, as `ubuntu` is.
+    """
+    users = {user: f"{uid}:{gid}::{home}:/bin/sh"}
+    users.setdefault("root", "0:0::/root:/bin/sh")
+    users.setdefault("sshd", "65533:65534::/run/sshd:/bin/false")
+    users.setdefault("nobody", "65534:65534::/:/bin/false")
+    groups = {0: "root", 65534: "nogroup"}
+    groups.setdefault(gid, user)
+    return {
+        "passwd": "".join(f"{name}:*:{entry}\n" for name, entry in users.items()),
+        "group": "".join(f"{name}:*:{number}:\n" for number, name in groups.items()),
+        "shadow": "",
+    }
+
+
+def etc_mounts(spec: ContainerSpec, *names: str) -> list[Mount]:
+    return [Mount(f"{spec.scratch}/{name}", f"/etc/{name}", read_only=True) for name in names]
+
+
+def nvidia_hook_env(spec: ContainerSpec) -> dict[str, str]:
+    """What NVIDIA's hook reads. NGC images ask for all GPUs, and so do not start on a node without any."""
+    if not spec.gpus:
+        return {"NVIDIA_VISIBLE_DEVICES": "void"}
+    return {
+        "NVIDIA_VISIBLE_DEVICES": ",".join(gpu.uuid for gpu in spec.gpus),
+        "NVIDIA_DRIVER_CAPABILITIES": spec.image_env.get("NVIDIA_DRIVER_CAPABILITIES") or "compute,utility",
+    }
+
+
+def cuda_env(spec: ContainerSpec) -> dict[str, str]:
+    """Where no hook hides the other GPUs' devices, CUDA is told to overlook them."""
+    return {"CUDA_VISIBLE_DEVICES": ",".join(gpu.uuid for gpu in spec.gpus)}

@@ -1,0 +1,32 @@
+"""Docker, through its command: nodes have no SDK."""
+
+from hvdctr.runtimes.common import account_files, etc_mounts, nvidia_hook_env
+from hvdctr.runtimes.spec import Command, ContainerSpec, Node
+
+_STACK_BYTES = 64 << 20  # what NGC images recommend
+
+
+def command(spec: ContainerSpec, node: Node) -> Command:
+    # Under rootless Docker the container's root is the user, and any other id is a stranger to the host.
+    uid, gid, groups = (0, 0, ()) if node.rootless_docker else (node.uid, node.gid, node.groups)
+    argv = [node.program, "run", "--rm", "--init", "--pull=never", "--no-healthcheck", "--log-driver=none"]
+    argv += [f"--name={spec.name}", "--network=host", "--ipc=host", "--userns=host", "--security-opt=label=disable"]
+    argv += [f"--user={uid}:{gid}", *(f"--group-add={group}" for group in groups)]
+    if spec.unlimited_memlock:
+        argv += ["--ulimit=memlock=-1", f"--ulimit=stack={_STACK_BYTES}"]
+    if spec.gpus:
+        argv.append("--gpus=" + _csv("device=" + ",".join(gpu.uuid for gpu in spec.gpus)))
+    if node.rdma_devices:
+        argv += ["--cap-add=IPC_LOCK", *(f"--device={device}" for device in node.rdma_devices)]
+    argv += [f"--env={name}={value}" for name, value in {**spec.image_env, **nvidia_hook_env(spec)}.items()]
+    files = account_files(node.user, uid, gid, spec.home)
+    for mount in spec.ordered_mounts + etc_mounts(spec, *files):
+        fields = ["type=bind", f"source={mount.source}", f"target={mount.target}"] + ["readonly"] * mount.read_only
+        argv.append("--mount=" + ",".join(map(_csv, fields)))
+    argv += ["--workdir=/", f"--entrypoint={spec.command[0]}", spec.root, *spec.command[1:]]
+    return Command(tuple(argv), files=files, stop=(node.program, "rm", "--force", "--volumes", spec.name))
+
+
+def _csv(field: str) -> str:
+    """Docker reads --mount and --gpus as CSV."""
+    return '"' + field.replace('"', '""') + '"' if any(mark in field for mark in ',"\n') else field

@@ -1,0 +1,213 @@
+import json
+import os
+import signal
+
+import pytest
+
+from tests.cluster.conftest import need_runtime
+from tests.harness.cluster import HOME, UID, eventually
+from tests.harness.command import refused
+
+NVIDIA_SMI = """#!/bin/sh
+[ "$*" = "--query-gpu=index,uuid --format=csv,noheader" ] || exit 2
+printf '0, GPU-aaaa\\n1, GPU-bbbb\\n2, GPU-cccc\\n'
+"""
+
+
+def record(host, port=12345):
+    return json.loads(host.path(f"/tmp/hvdctr-{UID}/workers/{port}/record.json").read_text())
+
+
+def test_starting_twice_is_harmless(cluster, start):
+    start("-H a")
+    before = record(cluster["a"])
+
+    again = start("-H a,b --json")
+    other = start("-H a --env NEW=1", status=1)
+
+    assert [row["started"] for row in json.loads(again.stdout)["workers"]] == [False, True]
+    refused(other, "a: the worker that runs on port 12345 differs in: variables", "stop-worker -H a --port 12345")
+    assert record(cluster["a"]) == before
+
+
+def test_two_starts_at_once_give_one_worker(cluster, login, cpu_image):
+    line = f"hvdctr start-worker -H a --runtime {need_runtime(cluster, 'bwrap')} --image {cpu_image}"
+
+    done = login.run("sh", "-c", f"{line} & {line} & wait", cwd="work")
+
+    assert sorted(done.stdout.splitlines()) == [
+        f"a: worker {s} on port 12345 (bwrap)" for s in ("already running", "ready")
+    ]
+
+
+def test_a_node_starts_its_own_worker_with_keys_that_it_was_sent(cluster, login, start):
+    start("-H b")  # only to get the image there
+    login.hvdctr("stop-worker -H b")
+    login.hvdctr("keys distribute -H b")
+    node = cluster["b"]
+    image = next(node.path(".cache/hvdctr/staged").glob("*.sqsh")).name
+
+    node.hvdctr(f"start-worker --runtime bwrap --image {HOME}/.cache/hvdctr/staged/{image}", cwd="work")
+
+    assert sorted(path.name for path in node.path(".config/hvdctr/keys").glob("[!.]*")) == [
+        "authorized_keys",
+        "format",
+        "ssh_host_ed25519_key",
+    ]
+    assert login.hvdctr("launch -H b hostname", cwd="work").stdout == "[0] b\n"
+    refused(node.hvdctr("launch true", status=1), "there is no private key")
+
+
+def test_distribute_does_not_overwrite_keys_that_a_host_made(cluster, login):
+    cluster["a"].hvdctr("keys init")
+    theirs = cluster["a"].path(".config/hvdctr/keys/id_ed25519").read_text()
+
+    refused(login.hvdctr("keys distribute -H a,b", status=1), "a: ", "holds another private key", "--force")
+    done = login.hvdctr("keys distribute -H a,b --force")
+
+    assert done.stdout == "a: keys installed\nb: has these keys already\n"
+    assert cluster["a"].path(".config/hvdctr/keys/old-1/id_ed25519").read_text() == theirs
+
+
+def test_mounts_and_variables_reach_the_ranks_unchanged(cluster, login, start, runtime):
+    folder = 'work/odd, "name" $x\\'
+    value = "two\nlines, 'quoted' \"twice\" $HOME ${HOME} `id` s3cret"
+    cluster["a"].write(f"{folder}/file", "content")
+
+    start("-H a --env TOKEN --mount", f"{HOME}/{folder}:/my data:ro", runtime=runtime, env={"TOKEN": value})
+
+    script = "import json, os; print(json.dumps([os.environ['TOKEN'], open('/my data/file').read()]))"
+    assert json.loads(login.hvdctr("launch -H a python -c", script, cwd="work").stdout[4:]) == [value, "content"]
+    assert "Read-only" in login.hvdctr("launch -H a touch '/my data/new'", cwd="work", status=1).stderr
+    assert not cluster["a"].running("s3cret")
+    if runtime == "docker":
+        assert "s3cret" not in cluster["a"].run("docker", "inspect", f"hvdctr-{UID}-12345").stdout
+
+
+def test_a_worker_has_the_hosts_shared_memory(cluster, login, start, runtime):
+    start("-H a", runtime=runtime)
+
+    login.hvdctr("launch -H a touch /dev/shm/seen", cwd="work")
+
+    cluster["a"].path("/dev/shm/seen").unlink()
+
+
+def test_root_can_run_a_worker(cluster, login, start, runtime):
+    start("-H a", runtime=runtime, root=True, cwd="/")
+
+    assert login.hvdctr("launch -H a id -u", root=True, cwd="/").stdout == "[0] 0\n"
+
+
+def test_stop_ends_everything_in_the_worker(cluster, login, start, runtime):
+    start("-H a,b", runtime=runtime)
+    with login.started("hvdctr", "launch", "-H", "a,b", "sh", "-c", "echo up; sleep 600", cwd="work") as job:
+        assert "up" in job.stdout.readline()
+        eventually(lambda: cluster["b"].running("sleep 600"))
+
+        login.hvdctr("stop-worker -H b")
+
+        assert not cluster["b"].running("hvdctr", "orted", "sleep")
+        assert job.wait(30) != 0
+        assert "error: b: the connection was lost" in job.stderr.read()
+    assert login.hvdctr("stop-worker -H b").stdout == "b: no worker of yours runs on port 12345\n"
+
+
+def test_a_worker_whose_keeper_was_killed_can_be_started_again(cluster, login, start, runtime):
+    start("-H a", runtime=runtime)
+    cluster["a"].run("kill", "-9", record(cluster["a"])["keeper"].split()[0])
+
+    assert "ready" in start("-H a", runtime=runtime).stdout
+
+    assert len(cluster["a"].running("sshd -De -f /run/hvdctr")) == 1
+
+
+def test_stop_spares_a_process_that_has_the_workers_old_pid(cluster, login):
+    node = cluster["a"]
+    with node.started("sleep", "600") as stranger:
+        pid = eventually(lambda: next(iter(node.running("sleep 600")), None))
+        stale = f"{pid} 1 another-boot pid:[1]"
+        node.run("mkdir", "-pm700", f"/tmp/hvdctr-{UID}")
+        node.write(
+            f"/tmp/hvdctr-{UID}/workers/12345/record.json", json.dumps({"format": 1, "keeper": stale, "stop": []})
+        )
+        node.write(f"/tmp/hvdctr-{UID}/workers/12345/child", stale)
+
+        assert "no worker of yours" in login.hvdctr("stop-worker -H a").stdout
+
+        assert stranger.poll() is None
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+def test_a_foreground_worker_ends_with_the_command(cluster, login, cpu_image, ending):
+    line = ["hvdctr", "start-worker", "-H", "a", "--foreground", "--runtime", need_runtime(cluster, "bwrap")]
+    with login.started(*line, "--image", cpu_image, cwd="work") as command:
+        assert "ready" in command.stdout.readline()
+
+        os.kill(command.inner, ending)
+
+        assert command.wait(30) == (130 if ending == signal.SIGINT else -signal.SIGKILL)
+    eventually(lambda: not cluster["a"].running("hvdctr"), 15)
+
+
+def test_gpus_are_chosen_from_what_the_host_has(cluster, login, start):
+    cluster["a"].install("nvidia-smi", NVIDIA_SMI)
+    try:
+        refused(start("-H a --gpus 4", status=1), "a: --gpus asks for 4, and nvidia-smi lists 3")
+        refused(start("-H a --gpu-ids 1,7", status=1), "a: there is no GPU 7", "0, 1, 2")
+        start("-H a --gpu-ids 2,0")
+        done = login.hvdctr("launch -H a sh -c 'echo $CUDA_VISIBLE_DEVICES $(command -v nvidia-smi)'", cwd="work")
+    finally:
+        (cluster["a"].folder / "bin/nvidia-smi").unlink()
+
+    # A host without slots has one for each GPU.
+    expected = [f"[{rank}] GPU-cccc,GPU-aaaa /usr/local/nvidia/bin/nvidia-smi" for rank in (0, 1)]
+    assert sorted(done.stdout.splitlines()) == expected
+
+
+def test_a_taken_port(cluster, start):
+    with cluster["b"].started("python3", "-um", "http.server", "12345") as server:
+        server.stdout.readline()
+
+        done = start("-H a,b", status=1)
+
+    refused(done, "error: b: port 12345 is taken", "--port")
+
+
+def test_hosts_that_fail_alike_are_named_together(start):
+    refused(start("-H a,b --mount /nowhere", status=1), "error: a, b: there is no /nowhere to mount")
+
+
+def test_a_missing_working_folder(start):
+    refused(start("-H a --workdir /nowhere", status=1), "a: the working folder does not exist in the container")
+
+
+def test_an_image_without_sshd(cluster, login, bare_image, runtime):
+    done = login.hvdctr(f"start-worker -H a --runtime {runtime} --image {bare_image}", status=1)
+
+    refused(done, "a: the image has no sshd", "hvdctr build")
+    assert not list(cluster["a"].path(f"/tmp/hvdctr-{UID}/workers").iterdir())
+
+
+def test_no_runtime(cluster, login, cpu_image):
+    broken = ("docker", "enroot-nsenter", "bwrap")
+    for name in broken:
+        cluster["a"].install(name, f"#!/bin/sh\necho '{name}: not allowed here' >&2; exit 1\n")
+    try:
+        done = login.hvdctr(f"start-worker -H a --image {cpu_image}", status=1)
+    finally:
+        for name in broken:
+            (cluster["a"].folder / "bin" / name).unlink()
+
+    refused(done, "a: no container runtime works", "bwrap: not allowed here")
+
+
+@pytest.mark.parametrize(
+    ("host", "words"),
+    [
+        ("nowhere", "ssh does not know this name"),
+        ("nobody@a", "ssh was not let in"),
+        ("10.213.7.99", "cannot reach it"),
+    ],
+)
+def test_a_host_that_cannot_be_logged_in_to(start, host, words):
+    refused(start(f"-H {host}", status=1), f"error: {host}: ", words)

@@ -1,0 +1,70 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from hvdctr.images import bootstrap
+from tests.harness import cluster, needs
+from tests.harness.command import hvdctr
+
+pytest.register_assert_rewrite("tests.harness")
+
+# Built images are kept between runs, since the CPU image takes minutes.
+CACHE = Path(os.environ.get("HVDCTR_TEST_CACHE") or Path.home() / ".cache/hvdctr-tests")
+SLOW_FIXTURES = {"built", "hosts", "online_host"}
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if SLOW_FIXTURES & set(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    """Every test has an empty HVDCTR_HOME, and none of the user's logins."""
+    monkeypatch.setenv("HVDCTR_HOME", str(tmp_path / "hvdctr"))
+    monkeypatch.setenv("ENROOT_CONFIG_PATH", str(tmp_path / "enroot"))
+    monkeypatch.delenv("NGC_API_KEY", raising=False)
+    return tmp_path / "hvdctr"
+
+
+@pytest.fixture(scope="session")
+def built():
+    """Builds a recipe with whichever builder this machine has, and gives the path of the image."""
+    needs.need(any(map(needs.has_runtime, ("docker", "enroot", "bwrap"))), "no container runtime works here")
+    needs.need(bootstrap.available_tool(), "a base image needs mmdebstrap or debootstrap: tests use no public registry")
+
+    def build(recipe):
+        done = hvdctr("build --json", recipe, env={"HVDCTR_HOME": str(CACHE / "home")})
+        return Path(json.loads(done.stdout)["path"])
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def cpu_image(built):
+    return built("cpu")
+
+
+@pytest.fixture(scope="session")
+def bare_image(built):
+    """Debian's base system: no Python and no sshd."""
+    return built(Path(__file__).with_name("data") / "bare.yaml")
+
+
+@pytest.fixture(scope="session")
+def hosts(tmp_path_factory, cpu_image, bare_image):
+    """`login`, where the user sits and the images are; and the nodes `a` and `b`, which see none of its files.
+
+    On b, python3 is Python 3.6 if this machine has one.
+    """
+    needs.need(not cluster.unavailable(), cluster.unavailable() or "")
+    docker = needs.has_runtime("docker") and bool(cluster.find("dockerd"))
+    with cluster.Cluster(tmp_path_factory.mktemp("cluster"), ["login", "a", "b"]) as made:
+        made.has_docker = docker
+        made.add("login", exposed=[cpu_image.parent])
+        made.add("a", docker=docker)
+        made.add("b", docker=docker, python=needs.python36())
+        yield made

@@ -1,0 +1,3 @@
+version: 1
+description: Debian's base system alone
+bootstrap: bookworm

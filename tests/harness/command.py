@@ -1,0 +1,30 @@
+"""Running hvdctr on this machine, as a user would."""
+
+import os
+import shlex
+import subprocess
+import sys
+
+HVDCTR = [sys.executable, "-m", "hvdctr"]
+
+
+def hvdctr(line, *more, status=0, env=None, **options):
+    """With `status=None`, any exit status will do. A traceback never does."""
+    argv = [*HVDCTR, *shlex.split(line), *map(str, more)]
+    done = subprocess.run(argv, capture_output=True, text=True, env=os.environ | (env or {}), **options)
+    assert status in (None, done.returncode), f"hvdctr {line} gave {done.returncode}:\n{done.stdout}{done.stderr}"
+    assert 'hvdctr/cli/main.py", line' not in done.stderr, done.stderr
+    return done
+
+
+def refused(done, *words):
+    """Assert that a command failed with a cause and a fix, and with these words among them."""
+    assert done.returncode in (1, 2), done.stdout + done.stderr
+    for each in ("error: ", "\n  fix: ", *words):
+        assert each in done.stderr, done.stderr
+
+
+def output(*argv, **options):
+    done = subprocess.run(list(map(str, argv)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
