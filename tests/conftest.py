@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -8,11 +9,12 @@ from hvdctr.images import bootstrap
 from tests.harness import cluster, needs
 from tests.harness.command import hvdctr
 
-pytest.register_assert_rewrite("tests.harness")
-
 # Built images are kept between runs, since the CPU image takes minutes.
 CACHE = Path(os.environ.get("HVDCTR_TEST_CACHE") or Path.home() / ".cache/hvdctr-tests")
 SLOW_FIXTURES = {"built", "hosts", "online_host"}
+
+# A run that was started in the background ignores Ctrl-C, and so would every command that the tests send it to.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):

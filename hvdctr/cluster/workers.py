@@ -116,6 +116,8 @@ class Starter:
                     command=asdict(plan.command),
                     files={**plan.files, **key_files},
                     settings=settings,
+                    tree=root if node.runtime in ("enroot", "bwrap") else None,
+                    mounts=[[mount.source, mount.target] for mount in layout.mounts],
                     tied=self._tied,
                     timeout=self._fleet.ssh.timeout,
                 )

@@ -30,14 +30,13 @@ def run(
     streams: Mapping[str, BinaryIO] | None = None,
 ) -> int:
     """Returns the job's exit status. In place, mpirun runs here, and a local first host needs no worker."""
-    wanted = job.workdir or job.folder or "/"
     found: list[Site] = []
     if in_place:
         local_first = workers[0].host.resolves_here()
-        found.append(sites.in_place(fleet, workers[0].host if local_first else replace(LOCAL, slots=0), wanted))
+        found.append(sites.in_place(fleet, workers[0].host if local_first else replace(LOCAL, slots=0), job))
         workers = workers[local_first:]
     keys = find_keys() if workers else None
-    found += sites.at_workers(fleet, workers, keys, wanted) if keys else []
+    found += sites.at_workers(fleet, workers, keys, job) if keys else []
 
     placements = layout.place([(site.label, site.slots) for site in found], job.ranks)
     layout.warn_of_idle(placements)
@@ -88,7 +87,7 @@ def _workdirs(job: Job, used: Sequence[Site]) -> list[str]:
     if blind and job.workdir:
         fix = f"start the worker with --mount {job.workdir}, or change --workdir"
         raise HvdctrError(f"the worker has no folder {job.workdir}", fix, ", ".join(site.label for site in blind))
-    for folder in dict.fromkeys(site.start_folder for site in blind):
+    for folder in dict.fromkeys(site.start_folder for site in blind if wanted and site.start_folder != wanted):
         hosts = ", ".join(site.label for site in blind if site.start_folder == folder)
         report.note(f"{hosts}: the worker does not see {wanted}, so its ranks run in {folder}")
     return [wanted if wanted and site.has_workdir else site.start_folder for site in used]

@@ -11,6 +11,7 @@ from hvdctr.cluster.hosts import Host
 from hvdctr.cluster.keys import Keys
 from hvdctr.cluster.login import Worker
 from hvdctr.cluster.network import Interface, Member
+from hvdctr.launch.request import Job
 
 
 @dataclass(frozen=True)
@@ -31,20 +32,22 @@ class Site:
         return self.connection.host
 
 
-def at_workers(fleet: Fleet, workers: Sequence[Worker], keys: Keys, workdir: str) -> list[Site]:
+def at_workers(fleet: Fleet, workers: Sequence[Worker], keys: Keys, job: Job) -> list[Site]:
     def reach(worker: Worker) -> Site:
         made = login.log_in(fleet, worker, keys)
-        return _survey(made.connection, worker.host.slots, worker.port, made.host_keys, workdir)
+        return _survey(made.connection, worker.host.slots, worker.port, made.host_keys, job)
 
     return on_each(workers, reach)
 
 
-def in_place(fleet: Fleet, host: Host, workdir: str) -> Site:
-    return _survey(fleet.open(host.label, connection.local_command()), host.slots, None, (), workdir)
+def in_place(fleet: Fleet, host: Host, job: Job) -> Site:
+    return _survey(fleet.open(host.label, connection.local_command()), host.slots, None, (), job)
 
 
-def _survey(link: Connection, slots: int | None, port: int | None, host_keys: tuple[str, ...], workdir: str) -> Site:
-    found = link.call("job.survey", in_place=port is None, workdir=workdir)
+def _survey(link: Connection, slots: int | None, port: int | None, host_keys: tuple[str, ...], job: Job) -> Site:
+    found = link.call(
+        "job.survey", in_place=port is None, workdir=job.workdir or job.folder or "/", named=bool(job.workdir)
+    )
     interfaces = (
         Interface(each["name"], IPv4Interface(each["address"]), each["speed"]) for each in found["interfaces"]
     )

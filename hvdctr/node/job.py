@@ -12,7 +12,7 @@ import tty
 from pathlib import Path
 from typing import Any, Dict, List, Optional
 
-from . import facts, network
+from . import facts, mountpoints, network
 from .errors import HvdctrError
 from .files import remove_tree, write_private
 from .kept import STOP_SECONDS, hold_lifeline, keeper_command
@@ -40,8 +40,8 @@ def _container_environment(in_place: bool) -> Dict[str, str]:
     return found
 
 
-def survey(session: Session, in_place: bool, workdir: str) -> Dict[str, Any]:
-    """The fields of hvdctr.launch.sites.Site."""
+def survey(session: Session, in_place: bool, workdir: str, named: bool) -> Dict[str, Any]:
+    """The fields of hvdctr.launch.sites.Site. `named`: the user asked for this working folder."""
     environment = session.state["environment"] = _container_environment(in_place)
     os.environ["PATH"] = environment.get("PATH", os.defpath)
     visible = environment.get("CUDA_VISIBLE_DEVICES")
@@ -51,7 +51,8 @@ def survey(session: Session, in_place: bool, workdir: str) -> Dict[str, Any]:
         "rdma": bool(facts.rdma_devices()),
         "stack": network.stack_identity(),
         "interfaces": network.interfaces(),
-        "has_workdir": os.path.isdir(workdir),
+        "has_workdir": os.path.isdir(workdir)
+        and (named or in_place or os.access(workdir, os.W_OK) or mountpoints.is_mounted(workdir)),
         "start_folder": os.getcwd(),
         "missing_programs": [name for name in ("mpirun", "ssh") if not shutil.which(name)],
     }

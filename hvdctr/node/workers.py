@@ -17,7 +17,7 @@ import time
 from pathlib import Path
 from typing import Any, ContextManager, Dict, List, Optional
 
-from . import folders, keeper
+from . import folders, keeper, mountpoints
 from .errors import HvdctrError
 from .files import locked, remove_tree, write_private
 from .kept import STOP_SECONDS, hold_lifeline, keeper_command
@@ -95,6 +95,8 @@ def start(
     command: Dict[str, Any],
     files: Dict[str, str],
     settings: Dict[str, str],
+    tree: Optional[str],
+    mounts: List[List[str]],
     tied: bool,
     timeout: float,
 ) -> None:
@@ -108,6 +110,8 @@ def start(
     try:
         write_private(folder / "shared", files)
         write_private(folder, command["files"])
+        if tree:
+            mountpoints.clear_the_way(tree, mounts)
         if tied:
             undo.enter_context(hold_lifeline(folder / "lifeline"))
         process = _spawn(folder, command, tied)

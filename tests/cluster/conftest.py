@@ -49,7 +49,7 @@ def start(cluster, cpu_image):
         need_runtime(cluster, runtime)
         options.setdefault("cwd", "work")
         return cluster["login"].hvdctr(
-            f"start-worker --runtime {runtime} {line}", "--image", cpu_image, *more, **options
+            f"start-worker --runtime {runtime} {line}", *more, "--image", cpu_image, **options
         )
 
     return start

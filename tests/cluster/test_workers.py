@@ -211,3 +211,15 @@ def test_no_runtime(cluster, login, cpu_image):
 )
 def test_a_host_that_cannot_be_logged_in_to(start, host, words):
     refused(start(f"-H {host}", status=1), f"error: {host}: ", words)
+
+
+def test_mount_points_that_an_earlier_worker_left_do_no_harm(cluster, login, start):
+    for host in (login, cluster["a"]):
+        host.write("work/first/inner/file", "found")
+    start(f"-H a --mount {HOME}/work/allreduce.py:/point", runtime="enroot", cwd="work/first")
+    login.hvdctr("stop-worker -H a")
+
+    start(f"-H a --mount {HOME}/work/first:/point", runtime="enroot", cwd="work/first/inner")
+
+    assert login.hvdctr("launch -H a cat file /point/inner/file", cwd="work/first/inner").stdout == "[0] foundfound\n"
+    assert "does not see" in login.hvdctr("launch -H a true", cwd="work/first").stderr

@@ -112,7 +112,7 @@ class Host:
         return found
 
     def running(self, *words):
-        return {pid: line for pid, line in self.processes().items() if any(word in line for word in words)}
+        return {pid: line for pid, line in self.processes().items() if pid != 1 and any(word in line for word in words)}
 
     def stop(self):
         """Ending a host's first process ends all of it."""

@@ -1,0 +1,201 @@
+import json
+import os
+import secrets
+import signal
+import ssl
+import subprocess
+
+import pytest
+
+from hvdctr.images import bootstrap, recipe
+from hvdctr.images.buildlog import BuildLog
+from hvdctr.images.store import LocalImage
+from hvdctr.node.squashfs import Image
+from tests.harness import cluster, needs, trees
+from tests.harness.command import HVDCTR, hvdctr, output, refused
+
+pytestmark = pytest.mark.slow
+
+RECIPE = """\
+steps:
+  - env:
+      GREETING: it's "quoted" \\$5
+      PATH: /opt/tool/bin:$PATH
+  - copy: {from: tool, to: /opt/tool}
+  - copy: {from: note.txt, to: /opt}
+  - run: |
+      hello > /opt/said
+      rm -r /usr/share/doc /bin/dmesg
+      chown 12:34 /opt/said
+      ln /opt/said /opt/again
+"""
+
+
+@pytest.fixture(params=["docker", "enroot", "bwrap"])
+def builder(request):
+    needs.runtime(request.param)
+    return request.param
+
+
+@pytest.fixture
+def context(tmp_path):
+    (tmp_path / "tool/bin").mkdir(parents=True)
+    (tmp_path / "tool/bin/hello").write_text('#!/bin/sh\necho "$GREETING"\n')
+    (tmp_path / "tool/bin/hello").chmod(0o755)
+    (tmp_path / "note.txt").write_text(secrets.token_hex())  # so that no earlier run's step is found in Docker
+    (tmp_path / "mine.yaml").write_text(RECIPE)
+    return tmp_path
+
+
+@pytest.fixture(autouse=True)
+def no_docker_images_left():
+    def listed():
+        return set(output("docker", "images", "--format={{.Repository}}:{{.Tag}}").split())
+
+    before = listed() if needs.has_runtime("docker") else None
+    yield
+    made = [name for name in listed() - before if name.startswith("hvdctr")] if before is not None else []
+    if made:
+        subprocess.run(["docker", "rmi", *made], capture_output=True)
+
+
+def test_steps_run_and_are_cached(builder, bare_image, context):
+    line = f"build mine.yaml --builder {builder} --base {bare_image}"
+
+    image = hvdctr(line, cwd=context).stdout.strip()
+
+    assert trees.text(image, "/opt/again") == 'it\'s "quoted" $5\n'
+    assert trees.text(image, "/opt/note.txt") == (context / "note.txt").read_text()
+    assert LocalImage.at(context / image).info.config.env["PATH"].startswith("/opt/tool/bin:/usr/local/sbin:")
+    assert LocalImage.at(context / image).info.config.cmd == ("bash",)
+    changed = trees.contents(image).keys() ^ trees.contents(bare_image).keys()
+    expected = {"opt/tool/bin/hello", "opt/note.txt", "opt/said", "opt/again", "usr/bin/dmesg"}
+    assert {path for path in changed if not path.startswith("usr/share/doc/")} == expected
+    assert "took" not in hvdctr(line, cwd=context).stderr
+    (context / "note.txt").write_text(secrets.token_hex())
+    steps = [line for line in hvdctr(line, cwd=context).stderr.splitlines() if line.startswith("step")]
+    assert [line.endswith("(cached)") for line in steps[1:]] == [True, False, False]
+
+
+def test_steps_get_the_hosts_proxy_and_cas_and_the_image_keeps_neither(builder, bare_image, tmp_path):
+    password, mark = secrets.token_hex(), secrets.token_hex()
+    (tmp_path / "ca.pem").write_text(f"# {mark}\n" + open(ssl.get_default_verify_paths().cafile).read())  # noqa: SIM115
+    (tmp_path / "net.yaml").write_text(
+        f'steps:\n  - run: echo {secrets.token_hex()} $https_proxy; head -1 "$PIP_CERT"\n'
+    )
+    env = {
+        "HTTPS_PROXY": f"http://me:{password}@127.0.0.1:9",
+        "https_proxy": "",
+        "SSL_CERT_FILE": str(tmp_path / "ca.pem"),
+    }
+
+    done = hvdctr(
+        f"build net.yaml -v --compression none --builder {builder} --base {bare_image}", cwd=tmp_path, env=env
+    )
+
+    kept = (tmp_path / done.stdout.strip()).read_bytes()
+    if builder == "docker":
+        kept += subprocess.run(["docker", "save", "hvdctr/net"], capture_output=True, check=True).stdout
+    for secret in (password, mark):
+        assert secret in done.stderr
+        assert secret.encode() not in kept
+    with Image(done.stdout.strip()) as image:
+        assert image.find("/.hvdctr-build") is None
+
+
+def test_a_failed_step_shows_its_output(builder, bare_image, tmp_path):
+    (tmp_path / "bad.yaml").write_text(
+        "steps:\n  - run: |\n      echo the reason\n      (exit 3)\n      echo not this\n"
+    )
+
+    done = hvdctr(f"build bad.yaml -o x.sqsh --builder {builder} --base {bare_image}", cwd=tmp_path, status=1)
+
+    refused(done, "step 1/1: run echo the reason", "failed with status 3", "  | the reason\n  fix")
+    assert not (tmp_path / "x.sqsh").exists()
+
+
+def test_ctrl_c_ends_a_step(builder, bare_image, tmp_path, home):
+    seconds = f"600.{secrets.randbelow(10**9)}"
+    (tmp_path / "long.yaml").write_text(f"steps:\n  - run: setsid -f sleep {seconds}; echo going; sleep {seconds}\n")
+    argv = [*HVDCTR, "build", tmp_path / "long.yaml", "-v", "--builder", builder, "--base", bare_image]
+    with subprocess.Popen(argv, stderr=subprocess.PIPE, text=True) as build:
+        assert "going\n" in build.stderr
+
+        build.send_signal(signal.SIGINT)
+
+        assert build.wait(30) == 130
+    assert not [pid for pid in os.listdir("/proc") if pid.isdigit() and seconds in _command_line(pid)]
+    assert not list(home.glob("cache/builds/*"))
+
+
+def _command_line(pid):
+    try:
+        with open(f"/proc/{pid}/cmdline") as stream:
+            return stream.read()
+    except OSError:
+        return ""
+
+
+def test_the_rendered_dockerfile_builds_the_same_files(bare_image, context):
+    needs.runtime("docker")
+    (context / "empty.yaml").write_text("steps: []")
+    hvdctr(f"build empty.yaml -t hvdctr-test-base --base {bare_image}", cwd=context)
+    (context / "Dockerfile").write_text(
+        hvdctr("build mine.yaml --print-dockerfile --base hvdctr-test-base", cwd=context).stdout
+    )
+
+    by_recipe = hvdctr("build mine.yaml --base hvdctr-test-base", cwd=context).stdout.strip()
+    by_dockerfile = json.loads(hvdctr("build -f Dockerfile -o x.sqsh -t hvdctr-test-mine --json", cwd=context).stdout)
+
+    assert by_dockerfile["path"] == str(context / "x.sqsh")
+    assert trees.contents(context / "x.sqsh") == trees.contents(by_recipe)
+    assert LocalImage.at(context / "x.sqsh").info.config == LocalImage.at(context / by_recipe).info.config
+
+
+@pytest.fixture(scope="module")
+def online_host(tmp_path_factory, bare_image):
+    """A host on the machine's own network, with an ordinary user and no Docker."""
+    needs.need(not cluster.unavailable(), cluster.unavailable() or "")
+    with cluster.Cluster(tmp_path_factory.mktemp("online"), []) as made:
+        yield made.add("builder")
+
+
+@pytest.mark.parametrize("runtime", ["enroot", "bwrap"])
+def test_an_ordinary_user_builds_an_apt_step_without_docker(online_host, runtime):
+    needs.runtime(runtime)
+    needs.program("mmdebstrap")
+    online_host.write("sshd.yaml", "bootstrap: bookworm\nsteps:\n  - apt: [openssh-server]\n")
+    online_host.run("rm", "-rf", ".cache/hvdctr/steps")
+
+    done = online_host.hvdctr(f"build sshd.yaml --builder {runtime} -o {runtime}.sqsh")
+
+    files = trees.contents(online_host.path(f"{runtime}.sqsh"))
+    assert "apt openssh-server\n" in done.stderr
+    assert "usr/sbin/sshd" in files
+    assert b"\nsshd:" in files["etc/passwd"]
+    assert cluster.USER.encode() not in files["etc/passwd"]
+    assert not [path for path in files if "ssh_host_" in path or "enroot" in path or path == ".lock"]
+    assert files["etc/resolv.conf"] == files["etc/hostname"] == b""
+
+
+def test_debootstrap_serves_where_mmdebstrap_is_missing():
+    needs.root("debootstrap")
+    needs.program("debootstrap")
+
+    names = output("tar", "-tf", bootstrap.base_tar("bookworm", "debootstrap", BuildLog(False), fresh=False)).split()
+
+    assert "./usr/bin/apt-get" in names
+    assert not [name for name in names if name.endswith(".deb") or name.startswith("./proc/1")]
+
+
+def test_the_cpu_image_has_gloo_and_no_ssh_key(cpu_image):
+    with Image(str(cpu_image)) as image:
+        paths = [path for path, _ in image.walk()]
+        library = next(path for path in paths if b"horovod/tensorflow/mpi_lib" in path)
+        compiled = b"".join(image.content(image.find(os.fsdecode(library))))
+
+    assert b"GlooController" in compiled
+    assert b"MPIController" in compiled
+    assert b"usr/sbin/sshd" in paths
+    assert not [path for path in paths if path.startswith((b"etc/ssh/ssh_host_", b"root/.ssh/"))]
+    assert "horovod==0.28.1" in recipe.load("cpu").file.steps[-1].pip.packages

@@ -1,0 +1,60 @@
+import json
+import random
+
+import pytest
+
+from hvdctr.cli import flags
+from hvdctr.cli.launch import FLAGS
+from hvdctr.core.errors import UsageError
+from tests.harness.command import hvdctr, refused
+
+
+def test_the_plan_shows_each_hosts_ranks():
+    plan = json.loads(hvdctr("launch --dry-run --json -np 3 -H a:2,b:2 -p 6655 python train.py -np 9 --help").stdout)
+
+    assert plan["hosts"] == [{"host": "a", "slots": 2, "ranks": [0, 1]}, {"host": "b", "slots": 2, "ranks": [2]}]
+    assert (plan["port"], plan["command"]) == (6655, ["python", "train.py", "-np", "9", "--help"])
+
+
+def test_the_plan_names_variables_without_their_values():
+    done = hvdctr("launch --dry-run -x TOKEN=s3cret -- true")
+
+    assert "TOKEN" in done.stdout
+    assert "s3cret" not in done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("-Host a true", "there is no option -Host"),
+        ("-np 4 -H a:2 b:2 true", "-H a:2,b:2"),
+        ("-np 5 -H a:2,b:2 true", "only 4 slots"),
+        ("-np four true", "-np is 'four'"),
+        ("-np -H a true", "-np lacks a value"),
+        ("-H a", "there is no command"),
+        ("-x NOT_SET_ANYWHERE true", "is not set here"),
+    ],
+)
+def test_bad_usage(line, words):
+    refused(hvdctr(f"launch {line}", status=2), words)
+
+
+def test_the_help_lists_every_flag():
+    words = hvdctr("launch --help").stdout.replace(",", " ").split()
+
+    assert all(spelling in words for flag in FLAGS for spelling in flag.spellings.split())
+
+
+def test_the_command_is_always_an_untouched_tail_of_the_line():
+    chance, read = random.Random(6), 0
+    words = ["-np", "2", "-H", "--verbose", "--port=1", "--", "python", "-x", "", "a b", "-", "--json=1"]
+    for _ in range(5000):
+        line = chance.choices(words, k=chance.randint(0, 6))
+        try:
+            command = list(flags.parse(FLAGS, line).command)
+        except UsageError:
+            continue
+        read += 1
+        assert line[len(line) - len(command) :] == command
+        assert list(flags.parse(FLAGS, ["--verbose", "run", *line]).command) == ["run", *line]
+    assert read > 1000

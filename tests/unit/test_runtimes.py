@@ -1,0 +1,65 @@
+"""The command lines for hardware that the test machines lack."""
+
+from dataclasses import replace
+
+import pytest
+
+from hvdctr.core.errors import UsageError
+from hvdctr.runtimes import command_for
+from hvdctr.runtimes.spec import ContainerSpec, Gpu, Mount, Node
+
+GPUS = (Gpu(0, "GPU-a"), Gpu(1, "GPU-b"))
+NGC = ContainerSpec("w", "/trees/ngc", ("true",), "/s", image_env={"NVIDIA_VISIBLE_DEVICES": "all", "PATH": "/bin"})
+
+
+def node(runtime, **more):
+    return Node(runtime, runtime, "me", 1000, 100, groups=(27,), **more)
+
+
+def test_docker_gets_gpus_rdma_memlock_and_shared_memory():
+    devices = ("/dev/infiniband/rdma_cm", "/dev/infiniband/uverbs0")
+
+    argv = command_for(replace(NGC, gpus=GPUS), node("docker", gpus=GPUS, rdma_devices=devices)).argv
+
+    assert {'--gpus="device=GPU-a,GPU-b"', "--env=NVIDIA_VISIBLE_DEVICES=GPU-a,GPU-b"} < set(argv)
+    assert {"--cap-add=IPC_LOCK", *(f"--device={each}" for each in devices)} < set(argv)
+    assert {"--ulimit=memlock=-1", "--ulimit=stack=67108864", "--ipc=host", "--network=host"} < set(argv)
+    assert {"--user=1000:100", "--group-add=27"} < set(argv)
+
+
+def test_under_rootless_docker_the_user_is_the_containers_root():
+    command = command_for(NGC, node("docker", rootless_docker=True))
+
+    assert "--user=0:0" in command.argv
+    assert command.files["passwd"].startswith("me:*:0:0:")
+
+
+def test_enroots_hooks_are_asked_for_gpus_and_rdma():
+    env = command_for(replace(NGC, gpus=GPUS[1:]), node("enroot", gpus=GPUS, mellanox=True)).env
+
+    assert (env["NVIDIA_VISIBLE_DEVICES"], env["NVIDIA_DRIVER_CAPABILITIES"]) == ("GPU-b", "compute,utility")
+    assert env["MELLANOX_VISIBLE_DEVICES"] == "all"
+
+
+def test_an_ngc_image_asks_for_no_gpu_on_a_node_without_one():
+    assert command_for(NGC, node("enroot")).env["NVIDIA_VISIBLE_DEVICES"] == "void"
+    assert "--env=NVIDIA_VISIBLE_DEVICES=void" in command_for(NGC, node("docker")).argv
+
+
+def test_bwrap_mounts_the_driver():
+    machine = node("bwrap", gpus=GPUS, driver_files={"libcuda.so.1": "/usr/lib/libcuda.so.1"})
+
+    line = " ".join(command_for(replace(NGC, gpus=GPUS[:1]), machine).argv)
+
+    assert "--ro-bind /usr/lib/libcuda.so.1 /usr/local/nvidia/lib64/libcuda.so.1" in line
+    assert "--setenv LD_LIBRARY_PATH /usr/local/nvidia/lib64" in line
+    assert "--setenv CUDA_VISIBLE_DEVICES GPU-a" in line
+
+
+def test_mounts():
+    assert Mount.parse("/data/") == Mount("/data", "/data")
+    assert Mount.parse("/data:ro") == Mount("/data", "/data", True)
+    assert Mount.parse("/a b:/c/../d:RO") == Mount("/a b", "/d", True)
+    for text in ("", "/a:b", "/a:/b:/c", "/a:/"):
+        with pytest.raises(UsageError):
+            Mount.parse(text)
