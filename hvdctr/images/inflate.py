@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import zstandard
-from isal import igzip_lib, isal_zlib
+from isal import igzip_lib
 
 from hvdctr.images.source import CHUNK
 
 _SNIFF = 10
+_ERRORS: Any = (igzip_lib.IsalError, zstandard.ZstdError, lzma.LZMAError)
 
 
 class Damaged(Exception):
@@ -41,7 +42,7 @@ def inflated(chunks: Iterator[bytes]) -> Iterator[bytes]:
             yield from _zstd(whole)
         else:
             yield from _members(whole, _DECOMPRESSORS[kind])
-    except (isal_zlib.error, zstandard.ZstdError, lzma.LZMAError) as error:
+    except _ERRORS as error:
         raise Damaged(f"its {kind} data is damaged ({error})") from None
 
 
