@@ -75,7 +75,7 @@ def launch(context: typer.Context) -> None:
 
 def _path(given: flags.Parsed, key: str) -> Path | None:
     text = given.text(key)
-    return Path(text).expanduser() if text else None
+    return Path(os.path.expanduser(text)) if text else None
 
 
 def _job(given: flags.Parsed) -> "Job":

@@ -74,6 +74,7 @@ def start_worker(
     all_here = all(host.is_local for host in targets)
     if runtime == "auto" and not image and all_here and facts.in_container() and facts.find_program("sshd"):
         runtime = "none"
+        report.note("this is a container, so sshd runs in it (--runtime none)")
     if runtime == "none" and image:
         raise UsageError("--runtime none starts no image", "leave out --image, or choose another runtime")
     wishes = worker_options(runtime, mount or [], env or [], workdir, gpus, gpu_ids)

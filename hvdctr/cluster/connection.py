@@ -19,7 +19,7 @@ from hvdctr.core.errors import HvdctrError
 from hvdctr.node import wire
 
 NO_PYTHON = "hvdctr-no-python"
-_CLOSE_SECONDS = 15.0
+CLOSE_SECONDS = 15.0
 
 Events = Callable[[wire.Message, bytes], None]
 
@@ -141,14 +141,14 @@ class Connection:
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_WR)
 
-    def close(self) -> None:
+    def close(self, patience: float = CLOSE_SECONDS) -> None:
         """Hang up, and wait until the agent has cleaned up."""
         if self._complaints.closed:
             return
         self.hang_up()
         try:
             with contextlib.suppress(OSError):
-                self._socket.settimeout(_CLOSE_SECONDS)
+                self._socket.settimeout(max(patience, 0))
                 while self._process.poll() is None and self._socket.recv(1 << 16):
                     pass
         finally:

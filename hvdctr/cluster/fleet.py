@@ -1,6 +1,7 @@
 """Many hosts at once: bounded fan-out, failures grouped, and connections that all get closed."""
 
 import os
+import time
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -45,8 +46,9 @@ class Fleet:
     def __exit__(self, *_: object) -> None:
         for each in self._connections:
             each.hang_up()
+        deadline = time.monotonic() + connection.CLOSE_SECONDS
         for each in self._connections:
-            each.close()
+            each.close(deadline - time.monotonic())
 
     def open(self, label: str, argv: Sequence[str]) -> Connection:
         opened = Connection(label, argv)

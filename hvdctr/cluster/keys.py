@@ -7,6 +7,7 @@ import base64
 import hashlib
 import os
 import pwd
+import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -65,22 +66,29 @@ def default_folder() -> Path:
 
 
 def fingerprint(public: str) -> str:
-    blob = next((word for word in public.split() if word.startswith("AAAA")), "")
-    digest = hashlib.sha256(base64.b64decode(blob + "==")).digest()
+    digest = hashlib.sha256(_blob(public)).digest()
     return "SHA256:" + base64.b64encode(digest).decode().rstrip("=")
+
+
+def _blob(public: str) -> bytes:
+    """The first key in a list of public keys; empty if there is none."""
+    found = re.search(r"(?<!\S)AAAA(?:[A-Za-z0-9+/]{4})*(?:[A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?(?!\S)", public)
+    return base64.b64decode(found[0]) if found else b""
 
 
 def find(ssh_dir: Path | None) -> Keys | None:
     """The keys in the named folder, or in ours."""
     folder = ssh_dir or default_folder()
-    if os.path.isdir(folder) and not os.access(folder, os.R_OK | os.X_OK):
-        raise HvdctrError(f"you cannot read the key folder {folder}", "check its owner and its mode")
+    if os.path.exists(folder) and not (folder.is_dir() and os.access(folder, os.R_OK | os.X_OK)):
+        raise HvdctrError(f"{folder} is not a folder that you can read", "check the path, its owner and its mode")
     if (folder / FORMAT_FILE).is_file() and read_text(folder / FORMAT_FILE, "key format").strip() != FORMAT:
         raise HvdctrError(f"the keys in {folder} were written by a newer hvdctr", "upgrade hvdctr")
     identity = next((KeyPair.read(folder / name) for name in _IDENTITIES if (folder / name).is_file()), None)
     if identity is None and not (folder / AUTHORIZED).is_file():
         return None
     authorized = identity.public if identity else read_text(folder / AUTHORIZED, "key list")
+    if not _blob(authorized):
+        raise HvdctrError(f"{folder / AUTHORIZED} holds no whole key", "remove it, and distribute the keys again")
     host = KeyPair.read(folder / HOST_KEY) if (folder / HOST_KEY).is_file() else None
     return Keys(identity, authorized, host, folder, chosen=ssh_dir is not None)
 

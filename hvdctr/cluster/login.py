@@ -36,7 +36,7 @@ def log_in(fleet: Fleet, worker: Worker, keys: Keys) -> Login:
     pin = folders.state() / "pins" / urllib.parse.quote(f"{worker.host.name.lower()}:{worker.port}", safe=":")
     pinned = pin.read_text().splitlines() if keys.chosen and pin.exists() else None
     trusted = ([" ".join(keys.host.public.split()[:2])] if keys.host else []) + (pinned or [])
-    may_pin = keys.chosen and pinned is None
+    may_pin = keys.chosen and (pinned is None or not trusted)
     try:
         try:
             login = _attempt(fleet, worker, keys, trusted)
@@ -45,12 +45,14 @@ def log_in(fleet: Fleet, worker: Worker, keys: Keys) -> Login:
                 raise
             login = _attempt(fleet, worker, keys, [])
         if may_pin:
-            write_file(pin, "".join(f"{key}\n" for key in login.host_keys).encode())
-            if list(login.host_keys) != trusted:
+            # An empty pin says that a worker of ours was here, so that a stranger is not taken for a first use.
+            new = [key for key in login.host_keys if key not in trusted]
+            write_file(pin, "".join(f"{key}\n" for key in new).encode())
+            if new:
                 report.note(f"{worker.host.label}: pinned the host key of the sshd on port {worker.port}")
         return login
     except Unreachable as failure:
-        raise _explain(worker, failure.detail, pin if pinned else None) from None
+        raise _explain(worker, failure.detail, None if pinned is None else pin) from None
 
 
 def _attempt(fleet: Fleet, worker: Worker, keys: Keys, trusted: list[str]) -> Login:
@@ -71,7 +73,7 @@ def _attempt(fleet: Fleet, worker: Worker, keys: Keys, trusted: list[str]) -> Lo
             "HostKeyAlias": _ALIAS,
             "UserKnownHostsFile": ssh.path_option(folder / "known"),
             "GlobalKnownHostsFile": "/dev/null",
-            "StrictHostKeyChecking": "yes" if trusted else "accept-new",
+            "StrictHostKeyChecking": "yes" if trusted else "no",
             "CheckHostIP": "no",
             "UpdateHostKeys": "no",
             "HashKnownHosts": "no",

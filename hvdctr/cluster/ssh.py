@@ -1,7 +1,9 @@
 """The user's own OpenSSH client: its command line, and what its failures mean."""
 
+import functools
 import re
 import shutil
+import subprocess
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +20,6 @@ _OURS = {
     "ClearAllForwardings": "yes",
     "ForwardX11": "no",
     "PermitLocalCommand": "no",
-    "RemoteCommand": "none",
     "ServerAliveInterval": "15",
     "ServerAliveCountMax": "40",
 }
@@ -38,6 +39,8 @@ class Ssh:
             raise HvdctrError(f"there is no ssh configuration at {self.config}", "check the path after --ssh-config")
         patience = max(1, round(min(self.timeout, max(_CONNECT_SECONDS, self.timeout / 3))))
         settings = {**(options or {}), **_OURS, "ConnectTimeout": str(patience)}
+        if _version(program) >= (7, 6):  # the first with this option, which would clash with our command
+            settings["RemoteCommand"] = "none"
         argv = [
             program,
             "-T",
@@ -51,6 +54,12 @@ class Ssh:
             host.name,
             connection.remote_command(),
         ]
+
+
+@functools.cache
+def _version(program: str) -> tuple[int, ...]:
+    found = re.search(r"OpenSSH_(\d+)\.(\d+)", subprocess.run([program, "-V"], capture_output=True, text=True).stderr)
+    return tuple(map(int, found.groups())) if found else ()
 
 
 def path_option(path: Path) -> str:

@@ -50,16 +50,23 @@ class WorkerPlan:
 
 
 def choose_gpus(options: WorkerOptions, node: Node) -> tuple[Gpu, ...]:
+    if node.gpu_problem and options.gpu_count != 0:
+        fix = "have the NVIDIA driver mended (a reboot often does it), or pass --gpus 0 to run without GPUs"
+        raise HvdctrError("nvidia-smi cannot list the GPUs", fix, detail=node.gpu_problem)
+    named = {name: gpu for gpu in node.gpus for name in (str(gpu.index), gpu.uuid)}
     if options.gpu_ids is not None:
-        named = {name: gpu for gpu in node.gpus for name in (str(gpu.index), gpu.uuid)}
         for missing in (name for name in options.gpu_ids if name not in named):
             have = ", ".join(str(gpu.index) for gpu in node.gpus) or "none"
             raise HvdctrError(f"there is no GPU {missing}", f"give --gpu-ids from those that nvidia-smi lists: {have}")
         return tuple(dict.fromkeys(named[name] for name in options.gpu_ids))
-    if (options.gpu_count or 0) > len(node.gpus):
-        fact = f"--gpus asks for {options.gpu_count}, and nvidia-smi lists {len(node.gpus)}"
-        raise HvdctrError(fact, "ask for fewer, or check the NVIDIA driver there")
-    return node.gpus[: options.gpu_count]
+    allowed, limit = node.gpus, "nvidia-smi lists"
+    if node.cuda_visible_devices is not None:  # on a shared machine, the others are other people's
+        names = [name.strip() for name in node.cuda_visible_devices.split(",")]
+        allowed, limit = tuple(named[name] for name in names if name in named), "CUDA_VISIBLE_DEVICES allows"
+    if (options.gpu_count or 0) > len(allowed):
+        fact = f"--gpus asks for {options.gpu_count}, and {limit} {len(allowed)}"
+        raise HvdctrError(fact, "ask for fewer, or name them with --gpu-ids")
+    return allowed[: options.gpu_count]
 
 
 def choose_layout(options: WorkerOptions, node: Node, missing: list[str]) -> Layout:
@@ -117,6 +124,8 @@ def plan(
     )
     # The user's variables may be secrets, so they go through a private file and not through the runtime's arguments.
     own = {} if in_place else {"HOME": spec.home, "USER": node.user, "LOGNAME": node.user}
+    if not in_place:
+        own["HVDCTR_MOUNTS"] = "\n".join(mount.target for mount in layout.mounts)
     variables = {**own, **options.env, "HVDCTR_WORKER": str(port)}
     files = {
         "home/": "",
@@ -129,10 +138,21 @@ def plan(
 
 
 def _enter_script(shared: str, variables: Mapping[str, str], in_place: bool) -> str:
-    start = shlex.quote(f"{shared}/start")
-    # NGC images choose their CUDA compatibility library in the file that BASH_ENV names.
-    through_bash = f"""[ -z "$BASH_ENV" ] || [ ! -x /bin/bash ] || exec /bin/bash -c 'exec /bin/sh "$0"' {start}\n"""
-    return f"{exports(variables)}{'' if in_place else through_bash}exec /bin/sh {start}\n"
+    if in_place:
+        return f"{exports(variables)}exec /bin/sh {shlex.quote(f'{shared}/start')}\n"
+    # NGC images choose their CUDA compatibility library in the file that BASH_ENV names. It records the choice as a
+    # link in the folder _CUDA_COMPAT_PATH, so in a read-only image it is given a folder that it can write to.
+    return f"""\
+{exports(variables)}\
+compat=${{_CUDA_COMPAT_PATH:-/usr/local/cuda/compat}}
+if [ -d "$compat/lib.real" ] && [ ! -w "$compat" ]; then
+    mkdir {shared}/compat && ln -s "$compat/lib.real" {shared}/compat/
+    export _CUDA_COMPAT_PATH={shared}/compat
+    export LD_LIBRARY_PATH="{shared}/compat/lib${{LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}}"
+fi
+[ -z "$BASH_ENV" ] || [ ! -x /bin/bash ] || exec /bin/bash -c 'exec /bin/sh {shared}/start'
+exec /bin/sh {shared}/start
+"""
 
 
 def _start_script(shared: str, workdir: str) -> str:

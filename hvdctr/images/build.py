@@ -10,9 +10,10 @@ from hvdctr.images import bootstrap, daemon, dockerbuild, recipe, reference, roo
 from hvdctr.images.buildlog import BuildLog
 from hvdctr.images.config import DEFAULT_PATH, ImageConfig, ImageInfo, oci_architecture
 from hvdctr.images.importing import check_output, write_image
+from hvdctr.images.manifests import digest_of
 from hvdctr.images.recipe import Recipe
 from hvdctr.images.reference import DaemonImage, FileImage, Reference, RegistryImage
-from hvdctr.images.source import Source
+from hvdctr.images.source import Layer, Source, tar_of
 from hvdctr.images.store import Record
 from hvdctr.node import facts
 from hvdctr.runtimes.spec import Node
@@ -121,7 +122,7 @@ def build(plan: BuildPlan) -> Record:
             source = rootless.build(
                 base, steps.plan(plan.recipe, base.info.config), label, plan.node, log, options.fresh
             )
-            return write_image(source, plan.name, options.output, options.compression)
+            return write_image(_without_host_keys(source), plan.name, options.output, options.compression)
     with daemon.connected() as api:
         if isinstance(plan.base, Bootstrap):
             image = dockerbuild.base_from_source(api, plan.base.source(log, options.fresh), log)
@@ -162,4 +163,11 @@ def _from_daemon(image: str, label: str, name: str, options: BuildOptions) -> Re
         dockerbuild.tag(api, image, options.name or f"hvdctr/{name}")
     with sources.opened(DaemonImage(image)) as source:
         labelled = Source(source.info.model_copy(update={"source": label}), source.layers)
-        return write_image(labelled, name, options.output, options.compression, docker_id=image)
+        return write_image(_without_host_keys(labelled), name, options.output, options.compression, docker_id=image)
+
+
+def _without_host_keys(source: Source) -> Source:
+    """A recipe's steps remove ssh host keys as they go. This removes those of a Dockerfile, or of an untouched base."""
+    kinds = ("dsa", "ecdsa", "ed25519", "rsa")
+    tar = tar_of({f"etc/ssh/.wh.ssh_host_{kind}_key{end}": "" for kind in kinds for end in ("", ".pub")})
+    return Source(source.info, (*source.layers, Layer(digest_of(tar), len(tar), lambda: iter([tar]))))

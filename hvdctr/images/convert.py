@@ -1,9 +1,7 @@
 """From a source's layers to a squashfs file."""
 
 import contextlib
-import io
 import os
-import tarfile
 import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,11 +11,10 @@ from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
 from hvdctr.images import etcfiles, layercache, limits, segment, sqshwriter
 from hvdctr.images.compress import COMPRESSORS, Compressor
-from hvdctr.images.config import ImageInfo
 from hvdctr.images.layercache import LayerCache, blamed_on
 from hvdctr.images.merge import Tree
 from hvdctr.images.segment import DamagedSegment, Segment
-from hvdctr.images.source import Layer, Source
+from hvdctr.images.source import Layer, Source, tar_of
 from hvdctr.node.files import atomic_file, require_space
 
 _TYPICAL_RATIO = 3  # of a layer's tar stream to its compressed form
@@ -64,21 +61,12 @@ def _assemble(source: Source, cache: LayerCache, output: Path, compressor: Compr
     with tempfile.TemporaryFile(dir=layercache.folder()) as scratch:
         if for_enroot:
             with ThreadPoolExecutor(1) as pool, blamed_on("the image"):
-                segment.pack(iter([_etc_layer(source.info)]), scratch, compressor, pool, 1, limits.unpacked_bytes(0))
+                segment.pack(
+                    iter([tar_of(etcfiles.render(source.info))]), scratch, compressor, pool, 1, limits.unpacked_bytes(0)
+                )
                 segments.append(Segment(scratch))
                 tree.make_directory(os.fsencode(source.info.config.workdir))
                 tree.apply(segments[-1].load_index(), segments[-1])
         total = sum(each.size for each in set(segments))
         with atomic_file(output) as stream, report.progress(f"writing {output.name}", total) as advance:
             sqshwriter.write(tree.root, segments, stream, compressor, advance)
-
-
-def _etc_layer(info: ImageInfo) -> bytes:
-    buffer = io.BytesIO()
-    with tarfile.open(fileobj=buffer, mode="w") as tar:
-        for path, text in etcfiles.render(info).items():
-            content = text.encode(errors="replace")
-            member = tarfile.TarInfo(path)
-            member.size = len(content)
-            tar.addfile(member, io.BytesIO(content))
-    return buffer.getvalue()

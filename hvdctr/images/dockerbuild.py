@@ -6,8 +6,6 @@ CA bundle only by copying it into a layer; here it lies in a folder that is gone
 
 import contextlib
 import hashlib
-import io
-import os
 import tarfile
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -25,7 +23,7 @@ from hvdctr.images.buildlog import BuildLog
 from hvdctr.images.config import ImageConfig
 from hvdctr.images.convert import convert
 from hvdctr.images.reference import DaemonImage, Reference, RegistryImage
-from hvdctr.images.source import Source
+from hvdctr.images.source import Source, add_texts
 from hvdctr.images.steps import WORK_FOLDER, PlannedStep
 from hvdctr.node import folders
 from hvdctr.node.images import docker_import
@@ -125,11 +123,7 @@ def _docker_config(below: Mapping[str, Any], config: ImageConfig) -> dict[str, A
 def _write_work_folder(archive: IO[bytes], step: PlannedStep) -> None:
     prefix = WORK_FOLDER.lstrip("/") + "/"
     with tarfile.open(fileobj=archive, mode="w") as tar:
-        for name, text in {"step.sh": step.script, **hostsettings.files()}.items():
-            content = os.fsencode(text)
-            member = tarfile.TarInfo(prefix + name)
-            member.size = len(content)
-            tar.addfile(member, io.BytesIO(content))
+        add_texts(tar, {prefix + name: text for name, text in {"step.sh": step.script, **hostsettings.files()}.items()})
         for path, member in step.copied_members():
             member.name = prefix + member.name
             with path.open("rb") if member.isreg() else contextlib.nullcontext() as stream:

@@ -1,5 +1,6 @@
 """Recipes: a base image and the steps that follow it. docs/recipes.md describes the file."""
 
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -106,7 +107,7 @@ def plain_name(text: str) -> str:
 
 
 def load(name_or_path: str) -> Recipe:
-    path = bundled().get(name_or_path, Path(name_or_path).expanduser())
+    path = bundled().get(name_or_path, Path(os.path.expanduser(name_or_path)))
     if not path.is_file():
         raise HvdctrError(
             f"there is no recipe {name_or_path!r}", f"name a YAML file, or one of: {', '.join(bundled())}"

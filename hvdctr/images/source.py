@@ -1,6 +1,8 @@
 """An image as every source presents it: a record, and layers that are read only if they are not cached."""
 
-from collections.abc import Callable, Iterator
+import io
+import tarfile
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,3 +35,18 @@ def file_chunks(path: Path) -> Iterator[bytes]:
     with path.open("rb", buffering=0) as stream:
         while chunk := stream.read(CHUNK):
             yield chunk
+
+
+def add_texts(tar: tarfile.TarFile, files: Mapping[str, str]) -> None:
+    for path, text in files.items():
+        content = text.encode(errors="surrogateescape")
+        member = tarfile.TarInfo(path)
+        member.size = len(content)
+        tar.addfile(member, io.BytesIO(content))
+
+
+def tar_of(files: Mapping[str, str]) -> bytes:
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w") as tar:
+        add_texts(tar, files)
+    return buffer.getvalue()

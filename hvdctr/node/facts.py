@@ -1,11 +1,13 @@
 """What the launcher needs to know about a node before it can plan for it."""
 
+import contextlib
 import glob
 import os
 import pwd
 import re
 import shutil
 import subprocess
+from pathlib import Path
 from typing import Any, Callable, Dict, List, Optional, Tuple
 
 from . import folders
@@ -26,7 +28,7 @@ def find_program(name: str) -> Optional[str]:
 
 
 def _probe(name: str, *arguments: str) -> Tuple[bool, str]:
-    """Whether a program ran well, with its output or else its last complaint."""
+    """Whether a program ran well, with its output or else its complaint."""
     program = find_program(name)
     if not program:
         return False, "not installed"
@@ -38,7 +40,7 @@ def _probe(name: str, *arguments: str) -> Tuple[bool, str]:
         return False, f"no answer within {_PROBE_SECONDS} s"
     if done.returncode == 0:
         return True, os.fsdecode(done.stdout)
-    return False, (os.fsdecode(done.stderr or done.stdout).strip().splitlines() or ["it failed"])[-1]
+    return False, " ".join(os.fsdecode(done.stderr or done.stdout).split())[:400] or "it failed"
 
 
 def _docker_problem() -> Optional[str]:
@@ -90,19 +92,29 @@ def in_container() -> bool:
         return True
     if "KUBERNETES_SERVICE_HOST" in os.environ or "HVDCTR_WORKER" in os.environ:
         return True
-    # enroot and bwrap leave no mark, but the root that they make is a folder of another file system, or a FUSE mount.
-    with open("/proc/self/mountinfo", errors="replace") as stream:
-        roots = [line.split() for line in stream if line.split()[4] == "/"]
-    if not roots:
-        return False
-    kind = roots[-1][roots[-1].index("-") + 1]
-    return kind.startswith(("fuse", "overlay")) or (roots[-1][3] != "/" and kind != "btrfs")
+    # enroot leaves its lock file in the root, and bwrap is known by its user namespace.
+    if os.path.exists("/.lock") and os.path.exists("/etc/rc"):
+        return True
+    with contextlib.suppress(FileNotFoundError), open("/proc/self/uid_map") as stream:
+        return stream.read().split() != ["0", "0", "4294967295"]
+    return False
 
 
-def gpus() -> List[Dict[str, Any]]:
+def gpus() -> Tuple[List[Dict[str, Any]], Optional[str]]:
+    """The GPUs, and nvidia-smi's complaint if there may be some that it fails to list."""
     works, said = _probe("nvidia-smi", "--query-gpu=index,uuid", "--format=csv,noheader")
-    rows = re.findall(r"^(\d+), *(\S+)", said, re.M) if works else []
-    return [{"index": int(index), "uuid": uuid} for index, uuid in rows]
+    if works:
+        return [{"index": int(n), "uuid": uuid} for n, uuid in re.findall(r"^(\d+), *(\S+)", said, re.M)], None
+    # Clusters often give their nodes without GPUs the same system image, nvidia-smi and all.
+    none_here = re.search("not installed|No devices were found", said) or (
+        "couldn't communicate" in said and not _has_nvidia_card()
+    )
+    return [], None if none_here else said
+
+
+def _has_nvidia_card() -> bool:
+    cards = (Path(each) for each in glob.glob("/sys/bus/pci/devices/*"))
+    return any((c / "vendor").read_text()[:6] == "0x10de" and (c / "class").read_text()[:4] == "0x03" for c in cards)
 
 
 def rdma_devices() -> List[str]:
@@ -129,7 +141,7 @@ def _driver_files() -> Dict[str, str]:
 def node(runtimes: List[str]) -> Dict[str, Any]:
     """The fields of hvdctr.runtimes.spec.Node."""
     runtime = choose_runtime(runtimes)
-    found = gpus()
+    found, gpu_problem = gpus()
     security = _probe("docker", "info", "--format", "{{.SecurityOptions}}")[1] if runtime == "docker" else ""
     return {
         "runtime": runtime,
@@ -141,6 +153,8 @@ def node(runtimes: List[str]) -> Dict[str, Any]:
         "groups": sorted(set(os.getgroups()) - {os.getgid()}),
         "architecture": os.uname().machine,
         "gpus": found,
+        "gpu_problem": gpu_problem,
+        "cuda_visible_devices": os.environ.get("CUDA_VISIBLE_DEVICES"),
         "driver_files": _driver_files() if found and runtime == "bwrap" else {},
         "rdma_devices": rdma_devices(),
         "mellanox": bool(glob.glob("/sys/bus/pci/drivers/mlx?_core/*/infiniband_verbs/*")),

@@ -6,7 +6,7 @@ import os
 import subprocess
 import tempfile
 from pathlib import Path
-from typing import Iterator, Optional
+from typing import Callable, Iterator, Optional
 
 from . import folders, unpack
 from .errors import HvdctrError
@@ -49,7 +49,7 @@ def stage(session: Session, runtime: str, digest: str, path: str, size: int, doc
                 if not _docker_has(name):
                     with _opened(session, digest, path, size) as image:
                         session.emit("step", text="loading the image into Docker")
-                        docker_import(image, name)
+                        docker_import(image, name, session.check)
         return name
     tree = folders.cache() / "trees" / digest
     if not tree.is_dir():
@@ -57,7 +57,7 @@ def stage(session: Session, runtime: str, digest: str, path: str, size: int, doc
             if not tree.is_dir():
                 with _opened(session, digest, path, size) as image:
                     session.emit("step", text="unpacking the image")
-                    _unpack(image, tree)
+                    _unpack(session, image, tree)
     return str(tree)
 
 
@@ -84,13 +84,13 @@ def _receive(session: Session, copy: Path, digest: str, size: int) -> None:
             raise HvdctrError("the image changed while it was being sent", "wait until it is complete, and try again")
 
 
-def _unpack(image: Image, tree: Path) -> None:
+def _unpack(session: Session, image: Image, tree: Path) -> None:
     for leftover in tree.parent.glob(f"{tree.name}.partial-*"):
         remove_tree(leftover)
     partial = Path(tempfile.mkdtemp(prefix=f"{tree.name}.partial-", dir=str(tree.parent)))
     tree.parent.chmod(0o700)  # the trees hold set-user-id programs that are now this user's
     try:
-        unpack.to_tree(image, partial)
+        unpack.to_tree(image, partial, session.check)
         partial.rename(tree)
     finally:
         remove_tree(partial)
@@ -101,13 +101,16 @@ def _docker_has(name: str) -> bool:
     return subprocess.call(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) == 0
 
 
-def docker_import(image: Image, name: str) -> None:
+def docker_import(image: Image, name: str, check: Callable[[], None] = lambda: None) -> None:
     with tempfile.TemporaryFile() as said:
         command = [find_program("docker") or "docker", "import", "-", name]
         docker = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=said, stderr=said, bufsize=1 << 20)
         assert docker.stdin
         try:
-            docker.stdin.writelines(unpack.to_tar(image))
+            for count, piece in enumerate(unpack.to_tar(image)):
+                docker.stdin.write(piece)
+                if count % 256 == 0:
+                    check()
         except BrokenPipeError:
             pass
         except BaseException:

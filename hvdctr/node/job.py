@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import resource
 import select
 import shlex
 import shutil
@@ -20,6 +21,9 @@ from .session import Session
 
 # Under any of these, mpirun would ask the scheduler to start its daemons, and the container has no srun.
 _SCHEDULER_PREFIXES = ("SLURM_", "PBS_", "LSB_", "PE_HOSTFILE")
+# Open MPI refuses these beside the list of networks that we include.
+_EXCLUDE_LISTS = ("OMPI_MCA_btl_tcp_if_exclude", "OMPI_MCA_oob_tcp_if_exclude")
+_FILES_PER_RANK = 8  # here, and in Open MPI's daemon
 _LOGIN_VARIABLES = ("HOME", "USER", "LOGNAME", "HOSTNAME", "PWD")
 
 
@@ -47,12 +51,11 @@ def survey(session: Session, in_place: bool, workdir: str, named: bool) -> Dict[
     visible = environment.get("CUDA_VISIBLE_DEVICES")
     return {
         "user": facts.user_name(),
-        "gpus": len(facts.gpus()) if visible is None else len([each for each in visible.split(",") if each]),
+        "gpus": len(facts.gpus()[0]) if visible is None else len([each for each in visible.split(",") if each]),
         "rdma": bool(facts.rdma_devices()),
         "stack": network.stack_identity(),
         "interfaces": network.interfaces(),
-        "has_workdir": os.path.isdir(workdir)
-        and (named or in_place or os.access(workdir, os.W_OK) or mountpoints.is_mounted(workdir)),
+        "has_workdir": os.path.isdir(workdir) if in_place else mountpoints.is_usable(workdir, named),
         "start_folder": os.getcwd(),
         "missing_programs": [name for name in ("mpirun", "ssh") if not shutil.which(name)],
     }
@@ -67,9 +70,6 @@ class _Output:
         self._rank_file = rank_file
         self._rank: Optional[int] = None
         os.set_blocking(fd, False)
-
-    def fileno(self) -> int:
-        return self.fd
 
     def forward(self, session: Session) -> bool:
         try:
@@ -109,7 +109,8 @@ class _Job:
 
     def keeper(self, name: str, argv: List[str], linger: bool) -> List[str]:
         environment = self.session.state["environment"]
-        kept = {key: value for key, value in environment.items() if not key.startswith(_SCHEDULER_PREFIXES)}
+        hidden = _SCHEDULER_PREFIXES + _EXCLUDE_LISTS
+        kept = {key: value for key, value in environment.items() if not key.startswith(hidden)}
         return keeper_command(
             self.folder,
             name,
@@ -141,10 +142,12 @@ class _Job:
 
     def _forward(self, also: List[int], timeout: Optional[float]) -> bool:
         """Pass on what output there is, and say whether one of the other descriptors is readable."""
-        watched: List[Any] = [*self.outputs, *also]
-        ready = select.select(watched, [], [], timeout)[0]
+        poller = select.poll()
+        for fd in [output.fd for output in self.outputs] + also:
+            poller.register(fd, select.POLLIN)
+        ready = dict(poller.poll(None if timeout is None else timeout * 1000))
         for output in self.outputs:
-            if output in ready:
+            if output.fd in ready:
                 output.forward(self.session)
         return any(fd in ready for fd in also)
 
@@ -197,6 +200,8 @@ def prepare(session: Session, slots: int, rank_script: str, program: str, workdi
         else:
             fix = "check its spelling; it must be in the image, or in a folder that the worker has mounted"
         raise HvdctrError(f"the worker cannot run {program!r}", fix)
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(max(soft, 1024 + _FILES_PER_RANK * slots), hard), hard))
     job = session.state["job"] = _Job(session)
     write_private(job.folder, {"rank": rank_script})
     for local_rank in range(slots):

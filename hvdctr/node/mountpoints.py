@@ -28,15 +28,14 @@ def clear_the_way(tree: str, mounts: List[List[str]]) -> None:
                     path.unlink()
 
 
-def is_mounted(folder: str) -> bool:
-    """Whether a folder lies on a mount of its own, and so is no mere leftover in the tree."""
+def is_usable(folder: str, named: bool) -> bool:
+    """Whether a job may run in a folder: one that the user named, or else the launcher's current one.
 
-    def mount_of(path: str) -> str:
-        fd = os.open(path, os.O_PATH)
-        try:
-            with open(f"/proc/self/fdinfo/{fd}") as stream:
-                return next((line for line in stream if line.startswith("mnt_id")), path)
-        finally:
-            os.close(fd)
-
-    return mount_of(folder) != mount_of("/")
+    In a worker, a folder of that name may also be the container's private /tmp, or an earlier worker's mount point.
+    """
+    mounts = os.environ.get("HVDCTR_MOUNTS")
+    if not os.path.isdir(folder):
+        return False
+    if mounts is None or any(f"{folder}/".startswith(f"{target}/") for target in mounts.split("\n") if target):
+        return True
+    return named and (os.access(folder, os.W_OK) or (os.access(folder, os.R_OK) and bool(os.listdir(folder))))

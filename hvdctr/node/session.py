@@ -1,6 +1,7 @@
 """What an operation may do with the connection that it was called over."""
 
 import contextlib
+import select
 from typing import Any, Dict, Iterator
 
 from . import wire
@@ -26,6 +27,11 @@ class Session:
     def emit(self, event: str, data: bytes = b"", **fields: Any) -> None:
         """Tell the launcher something while the operation goes on."""
         self.send(dict(fields, event=event), data)
+
+    def check(self, wait: float = 0) -> None:
+        """Raise Disconnected if the launcher hangs up within this time. It sends nothing else during a call."""
+        if select.select([self.incoming], [], [], wait)[0]:
+            raise Disconnected
 
     def upload(self) -> Iterator[bytes]:
         """Ask for the bytes that the launcher holds ready for this call."""

@@ -6,7 +6,7 @@ import stat
 import tarfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Dict, Iterator, List, Tuple
+from typing import Callable, Dict, Iterator, List, Tuple
 
 from .files import require_space
 from .sqshformat import NONE
@@ -44,8 +44,11 @@ def _sorted_entries(image: Image) -> Tuple[_Entries, _Entries, List[Tuple[bytes,
     return bare, files, links
 
 
-def to_tree(image: Image, folder: Path) -> None:
-    """Unpack into an empty folder. Everything is the caller's, who can read it and remove it."""
+def to_tree(image: Image, folder: Path, check: Callable[[], None] = lambda: None) -> None:
+    """Unpack into an empty folder. Everything is the caller's, who can read it and remove it.
+
+    `check` is called now and then, and may raise to end the work.
+    """
     bare, files, links = _sorted_entries(image)
     require_space(folder, sum(4096 + node.size for _, node in files), "the unpacked image")
     root = os.fsencode(str(folder)) + b"/"
@@ -68,6 +71,7 @@ def to_tree(image: Image, folder: Path) -> None:
         try:
             for task in tasks:
                 task.result()
+                check()
         finally:
             for task in tasks:
                 task.cancel()

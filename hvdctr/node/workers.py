@@ -9,7 +9,6 @@ import errno
 import fcntl
 import json
 import os
-import select
 import signal
 import socket
 import subprocess
@@ -21,7 +20,7 @@ from . import folders, keeper, mountpoints
 from .errors import HvdctrError
 from .files import locked, remove_tree, write_private
 from .kept import STOP_SECONDS, hold_lifeline, keeper_command
-from .session import Disconnected, Session
+from .session import Session
 
 RECORD_FORMAT = 1
 _LOG_LINES = 15
@@ -163,8 +162,7 @@ def _await_sshd(session: Session, port: int, process: "subprocess.Popen[bytes]",
                 "if this host is just slow, raise --start-timeout",
                 detail=log(session, port),
             )
-        if select.select([session.incoming], [], [], 0.02)[0]:
-            raise Disconnected
+        session.check(0.02)
     raise HvdctrError(f"the worker exited with status {process.returncode} as it started", detail=log(session, port))
 
 
@@ -175,14 +173,16 @@ def log(session: Session, port: int) -> str:
 
 
 def follow(session: Session, port: int) -> None:
-    """Pass the worker's log on, and return when the worker has ended."""
+    """Pass the worker's log on until the worker ends. Fails unless `stop` ended it."""
     with (_folder(port) / "log").open("rb") as stream:
-        while _running(port):
-            text = stream.read()
-            if text:
-                session.emit("log", text)
-            if select.select([session.incoming], [], [], 0.2)[0]:
-                raise Disconnected
+        running = True
+        while running:
+            session.check(0.2)
+            running = bool(_running(port))
+            session.emit("log", stream.read())
+    with _lock(port):  # `stop` removes the record before it gives this up
+        if _record(port) and not _running(port):
+            raise HvdctrError(f"the worker on port {port} has died", "see its log above")
 
 
 def stop(session: Session, port: Optional[int]) -> List[int]:

@@ -2,8 +2,10 @@
 
 import posixpath
 import re
+import shlex
+from collections.abc import Iterable
 
-from hvdctr.runtimes.common import etc_mounts, nvidia_hook_env
+from hvdctr.runtimes.common import account_files, nvidia_hook_env
 from hvdctr.runtimes.spec import Command, ContainerSpec, Mount, Node
 
 _BUILD_MOUNTS = """\
@@ -29,21 +31,37 @@ def command(spec: ContainerSpec, node: Node) -> Command:
     }
     files = {"rc": 'exec "$@"\n'}
     argv = [node.program, "start", "--rc", f"{spec.scratch}/rc"]
-    mounts = spec.ordered_mounts
     if spec.building:
         # No hooks: they would rewrite /etc/passwd, and leave other marks of this machine in the image.
         env |= {"ENROOT_SYSCONF_PATH": f"{spec.scratch}/enroot", "ENROOT_CONFIG_PATH": f"{spec.scratch}/config"}
         files["config/mounts.d/build.fstab"] = _BUILD_MOUNTS
         argv += ["--root", "--rw"]
     else:
-        # enroot's hook writes the user into /etc/passwd. On the shadow file, see common.account_files.
-        files["shadow"] = ""
-        mounts += etc_mounts(spec, "shadow")
+        accounts = account_files(node.user, node.uid, node.gid, spec.home)
+        files |= accounts | {"conf": _replace_accounts(spec.scratch, accounts)}
+        argv += ["--conf", f"{spec.scratch}/conf"]
     for variable, value in hooks.items():
         argv += ["--env", f"{variable}={value}"]
-    for mount in mounts:
+    for mount in spec.ordered_mounts:
         argv += ["--mount", _fstab_entry(mount)]
     return Command((*argv, name, *spec.command), env, files=files)
+
+
+def _replace_accounts(scratch: str, names: Iterable[str]) -> str:
+    """A hook that runs after enroot's own, which gives the user the host's shell and home, and so the host's .bashrc.
+
+    Mounting our files would not last: each start of the tree renames new ones over them.
+    """
+    return f"""\
+hooks() {{
+    for name in {" ".join(names)}; do
+        new=$(mktemp "$ENROOT_ROOTFS/etc/.new.XXXXXX")
+        cat {shlex.quote(scratch)}/"$name" >"$new"
+        chmod 644 "$new"
+        mv "$new" "$ENROOT_ROOTFS/etc/$name"
+    done
+}}
+"""
 
 
 def _fstab_entry(mount: Mount) -> str:

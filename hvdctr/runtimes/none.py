@@ -5,4 +5,4 @@ from hvdctr.runtimes.spec import Command, ContainerSpec, Node
 
 
 def command(spec: ContainerSpec, node: Node) -> Command:
-    return Command(spec.command, {} if spec.gpus == node.gpus else cuda_env(spec))
+    return Command(spec.command, cuda_env(spec) if node.gpus else {})

@@ -28,6 +28,8 @@ class Node:
     architecture: str = "x86_64"
     rootless_docker: bool = False
     gpus: tuple[Gpu, ...] = ()
+    gpu_problem: str | None = None
+    cuda_visible_devices: str | None = None
     driver_files: Mapping[str, str] = field(default_factory=dict)
     rdma_devices: tuple[str, ...] = ()
     mellanox: bool = False

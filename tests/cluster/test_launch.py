@@ -77,8 +77,9 @@ def test_a_closed_pipe_ends_the_job_quietly(cluster, login, launch):
     assert not cluster["b"].running("yes", *LEFTOVERS)
 
 
-def test_slurms_variables_do_not_mislead_mpirun(login, start):
-    start("-H a,b --env SLURM_JOBID=1 --env SLURM_NODELIST=x --env SLURM_TASKS_PER_NODE=1")
+def test_the_containers_variables_do_not_mislead_mpirun(login, start):
+    names = ("SLURM_JOBID", "SLURM_NODELIST", "SLURM_TASKS_PER_NODE", "OMPI_MCA_oob_tcp_if_exclude")
+    start("-H a,b", *(f"--env={name}=1" for name in names))
 
     assert sorted(login.hvdctr("launch -H a,b hostname", cwd="work").stdout.splitlines()) == ["[0] a", "[1] b"]
 
@@ -132,3 +133,7 @@ def test_a_firewall_is_named_instead_of_hanging(cluster, launch):
         cluster["b"].run("nft", "delete table inet test", root=True)
 
     refused(done, f"b cannot be reached from a on {SUBNET}.0/24", "firewall")
+
+
+def test_as_many_ranks_as_a_host_may_have(launch):
+    assert len(launch("-H a:256 echo here").stdout.splitlines()) == 256

@@ -155,6 +155,8 @@ def test_gpus_are_chosen_from_what_the_host_has(cluster, login, start):
         refused(start("-H a --gpus 4", status=1), "a: --gpus asks for 4, and nvidia-smi lists 3")
         refused(start("-H a --gpu-ids 1,7", status=1), "a: there is no GPU 7", "0, 1, 2")
         start("-H a --gpu-ids 2,0")
+        cluster["a"].install("nvidia-smi", "#!/bin/sh\necho Driver/library version mismatch; exit 18\n")
+        refused(start("-H a --port 12346", status=1), "a: nvidia-smi cannot list the GPUs", "mismatch", "--gpus 0")
         done = login.hvdctr("launch -H a sh -c 'echo $CUDA_VISIBLE_DEVICES $(command -v nvidia-smi)'", cwd="work")
     finally:
         (cluster["a"].folder / "bin/nvidia-smi").unlink()
@@ -223,3 +225,33 @@ def test_mount_points_that_an_earlier_worker_left_do_no_harm(cluster, login, sta
 
     assert login.hvdctr("launch -H a cat file /point/inner/file", cwd="work/first/inner").stdout == "[0] foundfound\n"
     assert "does not see" in login.hvdctr("launch -H a true", cwd="work/first").stderr
+    login.hvdctr("stop-worker -H a")
+    start("-H a", runtime="enroot")
+    refused(login.hvdctr("launch -H a --workdir /point true", status=1), "has no folder /point")
+    assert "does not see /tmp" in login.hvdctr("launch -H a true", cwd="/tmp").stderr
+
+
+def test_the_hosts_bashrc_stays_out_of_a_worker_that_has_the_home(cluster, login, start, runtime):
+    cluster["a"].write(".bashrc", "export FROM_THE_HOST=yes\n")
+    try:
+        start("-H a", runtime=runtime, cwd=HOME)
+        start("-H a --port 12346", runtime=runtime, cwd=HOME)  # enroot rewrites /etc/passwd at each start
+        done = login.hvdctr("launch -H a sh -c 'echo ${FROM_THE_HOST:-no} $(getent passwd $USER)'")
+    finally:
+        cluster["a"].run("rm", ".bashrc")
+
+    assert done.stdout == f"[0] no researcher:*:{UID}:{UID}::/run/hvdctr/home:/bin/sh\n"
+
+
+@pytest.mark.parametrize("crash", [False, True], ids=["stopped", "crashed"])
+def test_a_foreground_worker_fails_only_if_it_crashes(cluster, login, cpu_image, crash):
+    line = ["hvdctr", "start-worker", "-H", "a", "--foreground", "--runtime", need_runtime(cluster, "bwrap")]
+    with login.started(*line, "--image", cpu_image, cwd="work") as command:
+        assert "ready" in command.stdout.readline()
+
+        if crash:
+            cluster["a"].run("kill", "-9", *cluster["a"].running("sshd -De -f /run/hvdctr"))
+        else:
+            login.hvdctr("stop-worker -H a")
+
+        assert command.wait(30) == crash

@@ -28,6 +28,7 @@ steps:
       rm -r /usr/share/doc /bin/dmesg
       chown 12:34 /opt/said
       ln /opt/said /opt/again
+      mkdir /etc/ssh && touch /etc/ssh/ssh_host_rsa_key
 """
 
 

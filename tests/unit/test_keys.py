@@ -55,3 +55,10 @@ def test_keys_that_cannot_be_used(tmp_path):
         keys.for_login(None, tmp_path / "key")
     with pytest.raises(HvdctrError, match="not a private ssh key"):
         keys.for_login(None, tmp_path / "key.pub")
+
+
+def test_a_damaged_key_folder(tmp_path):
+    (tmp_path / "authorized_keys").write_text("ssh-ed25519 AAAAC3Nza")
+
+    refused(hvdctr(f"keys show --ssh-dir {tmp_path}", status=1), "holds no whole key")
+    refused(hvdctr(f"keys init --ssh-dir {tmp_path}/authorized_keys", status=1), "is not a folder")

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from hvdctr.cluster.workerplan import WorkerOptions, choose_gpus
 from hvdctr.core.errors import UsageError
 from hvdctr.runtimes import command_for
 from hvdctr.runtimes.spec import ContainerSpec, Gpu, Mount, Node
@@ -63,3 +64,10 @@ def test_mounts():
     for text in ("", "/a:b", "/a:/b:/c", "/a:/"):
         with pytest.raises(UsageError):
             Mount.parse(text)
+
+
+def test_a_worker_takes_only_the_gpus_that_the_host_allows():
+    machine = node("docker", gpus=GPUS, cuda_visible_devices="1")
+
+    assert choose_gpus(WorkerOptions(), machine) == choose_gpus(WorkerOptions(gpu_count=1), machine) == GPUS[1:]
+    assert choose_gpus(WorkerOptions(gpu_ids=("0",)), machine) == GPUS[:1]
