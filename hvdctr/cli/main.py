@@ -1,5 +1,6 @@
 """The `hvdctr` command, and the one place where errors become messages and exit statuses."""
 
+import io
 import signal
 import sys
 import textwrap
@@ -54,6 +55,9 @@ def _terminate(number: int, _frame: Any) -> None:
 
 
 def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # names and paths are printed as they are, whatever the locale
+            stream.reconfigure(encoding="utf-8" if stream.encoding == "ascii" else None, errors="surrogateescape")
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, _terminate)

@@ -71,9 +71,12 @@ def load(path: Path, model: type[Model], what: str, fix: str) -> Model:
             found[key.value] = plain(value, (*place, key.value))
         return found
 
+    text = read_text(path, what)
     try:
-        root = _compose(read_text(path, what))
+        root = _compose(text)
     except yaml.MarkedYAMLError as error:
+        if tab := re.search(r"(?m)^ *\t", text):
+            fix = f"indent with spaces alone: line {text.count(chr(10), 0, tab.end()) + 1} has a tab"
         raise refuse(error.problem_mark.line + 1 if error.problem_mark else 1, f"not YAML: {error.problem}") from None
     except (yaml.YAMLError, RecursionError):
         raise HvdctrError(f"{path} is not YAML text", fix) from None
@@ -92,7 +95,8 @@ def _compose(text: str) -> yaml.Node | None:
     try:
         return yaml.compose(text, yaml.BaseLoader)
     except yaml.MarkedYAMLError:
-        # YAML forbids tabs outside values. They are mended only in a file that fails, so a script keeps its own.
+        # Tabs and no-break spaces are mended only in a file that fails as it is, so a script keeps its own.
+        text = text.replace("\N{NO-BREAK SPACE}", " ")
         indented = re.sub(r"(?m)^[ \t]+", lambda blank: blank[0].replace("\t", "  "), text)
         spaced = re.sub(r"(?m)(?<=[:-])\t+|\t+(?=#|$)", " ", indented)
         return yaml.compose(spaced, yaml.BaseLoader)

@@ -209,22 +209,28 @@ def _stop(port: int) -> bool:
     """End a worker, or what a dead one left, and say whether anything was running."""
     folder, record = _folder(port), _record(port)
     pid = keeper.live_pid(record["keeper"]) if record else None
-    if record and pid:
-        keeper.signal_all([pid], signal.SIGTERM)
-        deadline = time.monotonic() + STOP_SECONDS
-        while keeper.live_pid(record["keeper"]):
-            if time.monotonic() > deadline:
-                raise HvdctrError(
-                    f"the worker on port {port} (process {pid}) did not end within {STOP_SECONDS:g} s",
-                    "look for a hung file system, GPU driver or Docker daemon, then try again",
-                )
-            time.sleep(0.01)
+    if pid:
+        _end(port, [pid], signal.SIGTERM)
     orphan = None
     with contextlib.suppress(FileNotFoundError):
         orphan = keeper.live_pid((folder / "child").read_text())
     if orphan:  # its keeper was killed
-        keeper.signal_all([orphan, *keeper.descendants(orphan)], signal.SIGKILL)
+        _end(port, [orphan, *keeper.descendants(orphan)], signal.SIGKILL)
     if record and record["stop"] and not pid:
         subprocess.call(record["stop"], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     remove_tree(folder)
     return bool(pid or orphan)
+
+
+def _end(port: int, pids: List[int], number: int) -> None:
+    names = list(filter(None, map(keeper.identity, pids)))
+    keeper.signal_all(pids, number)
+    deadline = time.monotonic() + STOP_SECONDS
+    for name in names:
+        while keeper.live_pid(name):
+            if time.monotonic() > deadline:
+                raise HvdctrError(
+                    f"the worker on port {port} (process {name.split()[0]}) did not end within {STOP_SECONDS:g} s",
+                    "look for a hung file system, GPU driver or Docker daemon, then try again",
+                )
+            time.sleep(0.01)

@@ -58,8 +58,9 @@ def test_values_stay_as_written(load):
         "# mine\n\n---\n" + SAMPLE.replace("\n", "  # why\n\n"),
         SAMPLE.replace("steps", "Steps").replace("apt", "APT").replace("packages", "Packages"),
         SAMPLE.replace("[git, curl]", "git curl"),
+        SAMPLE.replace(": ", ":\N{NO-BREAK SPACE}"),
     ],
-    ids=["crlf", "bom", "utf-16", "tab indent", "tab after colon", "comments", "letter case", "bare list"],
+    ids=["crlf", "bom", "utf-16", "tab indent", "tab after colon", "comments", "letter case", "bare list", "pasted"],
 )
 def test_a_recipe_as_people_save_it(load, saved):
     assert load(saved) == load(SAMPLE)
@@ -130,3 +131,10 @@ def test_build_refuses_before_any_slow_work(tmp_path):
     refused(hvdctr("build -o taken.sqsh", cwd=tmp_path, status=1), "already exists", "--force")
     refused(hvdctr("build --builder docker", env={"DOCKER_HOST": f"unix://{tmp_path}/none"}, status=1), "cannot reach")
     assert (tmp_path / "taken.sqsh").read_text() == "mine"
+
+
+def test_tabs_among_spaces_are_named_as_the_cause(load):
+    with pytest.raises(HvdctrError) as raised:
+        load(SAMPLE.replace("      LEVEL", "\tLEVEL"))
+
+    assert "line 10 has a tab" in raised.value.fix
