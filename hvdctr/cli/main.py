@@ -1,5 +1,7 @@
 """The `hvdctr` command, and the one place where errors become messages and exit statuses."""
 
+import contextlib
+import ctypes
 import io
 import signal
 import sys
@@ -9,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from hvdctr import __version__
-from hvdctr.cli import build, demo, keys, launch, workers
+from hvdctr.cli import build, demo, images, keys, launch, workers
 from hvdctr.core import report
 from hvdctr.core.errors import HostErrors, HvdctrError, from_os_error
 
@@ -23,6 +25,8 @@ app = typer.Typer(
 )
 app.command()(demo.demo)
 app.command()(build.build)
+app.command("import")(images.import_image)
+app.add_typer(images.app, name="images")
 app.add_typer(keys.app, name="keys")
 app.command()(workers.start_worker)
 app.command()(workers.stop_worker)
@@ -54,7 +58,19 @@ def _terminate(number: int, _frame: Any) -> None:
     sys.exit(128 + number)  # as an exception, so that temporary files and containers are removed
 
 
+def _keep_freed_memory() -> None:
+    """Images pass through in buffers of a megabyte, which glibc would hand back to the kernel and fault in again.
+
+    That costs an import a tenth of its time. It is set here because it holds for the whole process.
+    """
+    trim_threshold, mmap_threshold, arena_count = -1, -3, -8
+    with contextlib.suppress(AttributeError):  # another C library
+        for option, value in ((trim_threshold, 64 << 20), (mmap_threshold, 8 << 20), (arena_count, 2)):
+            ctypes.CDLL(None).mallopt(option, value)
+
+
 def main() -> None:
+    _keep_freed_memory()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # names and paths are printed as they are, whatever the locale
             stream.reconfigure(encoding="utf-8" if stream.encoding == "ascii" else None, errors="surrogateescape")

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -69,8 +69,20 @@ def print_fields(fields: Mapping[str, Any], as_json: bool) -> None:
     for name, value in fields.items():
         for index, item in enumerate(value if isinstance(value, list | tuple) else [value]):
             if item not in (None, ""):
-                print(f"{'' if index else name.replace('_', ' ') + ':':{width}}{item}")
+                print(f"{'' if index else name.replace('_', ' ') + ':':{width}}{_printable(str(item))}")
     return None
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    lines = [header, *([_printable(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
+
+
+def _printable(text: str) -> str:
+    """Text from an image must not steer the terminal."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
 
 
 def print_record(record: "Record", as_json: bool) -> None:

@@ -1,8 +1,12 @@
-"""Getting an image to a node."""
+"""Getting an image to a node, and off it again."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from hvdctr.cluster.connection import Connection
+from hvdctr.cluster.fleet import Fleet, on_each
+from hvdctr.cluster.hosts import Host
+from hvdctr.cluster.ssh import Ssh
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
 from hvdctr.images.config import oci_architecture
@@ -42,3 +46,11 @@ class Stager:
             for chunk in file_chunks(self.image.path):
                 advance(len(chunk))
                 yield chunk
+
+
+def prune(hosts: Sequence[Host], ssh: Ssh, dry_run: bool) -> list[dict[str, Any]]:
+    """For each host: what was removed, what was in use, and the bytes freed."""
+    with Fleet(ssh) as fleet:
+        return on_each(
+            hosts, lambda host: {"host": host.label, **fleet.to_host(host).call("prune.prune", dry_run=dry_run)}
+        )

@@ -1,8 +1,9 @@
-"""Doing one thing for many items, a bounded number at a time."""
+"""Doing things side by side, a bounded number at a time."""
 
+import queue
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import TypeVar
 
 Item = TypeVar("Item")
@@ -52,3 +53,31 @@ def run_all(
                 thread.join(max(0, deadline - time.monotonic()))
         raise
     return [results[index] for index in range(len(items))]
+
+
+def read_ahead(items: Iterator[Item], depth: int) -> Generator[Item, None, None]:
+    """The same items, made by another thread up to `depth` before they are asked for. Close it to stop that thread."""
+    ready: queue.SimpleQueue[tuple[Item] | BaseException | None] = queue.SimpleQueue()
+    room: queue.SimpleQueue[bool] = queue.SimpleQueue()
+
+    def produce() -> None:
+        try:
+            for item in items:
+                ready.put((item,))
+                if not room.get():
+                    return
+            ready.put(None)
+        except BaseException as error:
+            ready.put(error)
+
+    for _ in range(depth - 1):
+        room.put(True)
+    threading.Thread(target=produce, daemon=True).start()
+    try:
+        while (made := ready.get()) is not None:
+            if isinstance(made, BaseException):
+                raise made
+            room.put(True)
+            yield made[0]
+    finally:
+        room.put(False)

@@ -18,6 +18,7 @@ from hvdctr.images import layercache, limits, manifests, reference
 from hvdctr.images.inflate import Damaged, compression_of, inflated
 from hvdctr.images.manifests import Configuration, Descriptor, Document, Platform
 from hvdctr.images.source import CHUNK, Layer, Source, file_chunks
+from hvdctr.node.files import require_space
 
 _MOST_LINKS = 16
 _MOST_MEMBERS = 100_000
@@ -85,9 +86,10 @@ class Tar:
 
 
 @contextlib.contextmanager
-def spooled(chunks: Iterator[bytes], label: str, most: int) -> Iterator[Tar]:
+def spooled(chunks: Iterator[bytes], label: str, least: int, most: int) -> Iterator[Tar]:
     """An archive that can be read only once, front to back, copied to a nameless file: its manifest comes last."""
     layercache.folder().mkdir(parents=True, exist_ok=True)
+    require_space(layercache.folder(), least, f"a temporary copy of {label}")
     with tempfile.TemporaryFile(dir=layercache.folder()) as stream:
         with report.progress(f"reading {label}", None) as advance:
             try:
@@ -109,11 +111,10 @@ def opened(image: reference.FileImage, platform: Platform | None) -> Iterator[So
         if path.is_dir():
             files = Folder(path)
         elif not path.is_file():  # a pipe, as in `docker save x | hvdctr import /dev/stdin`
-            files = stack.enter_context(spooled(file_chunks(path), str(path), limits.STREAM_BYTES))
+            files = stack.enter_context(spooled(file_chunks(path), str(path), 0, limits.STREAM_BYTES))
         elif compression_of((stream := stack.enter_context(path.open("rb"))).read(16)):
-            files = stack.enter_context(
-                spooled(file_chunks(path), str(path), limits.unpacked_bytes(path.stat().st_size))
-            )
+            size = path.stat().st_size
+            files = stack.enter_context(spooled(file_chunks(path), str(path), size, limits.unpacked_bytes(size)))
         else:
             files = Tar(stream, str(path))
         yield read(files, str(image), image.name, platform)
@@ -173,7 +174,10 @@ def _oci_image(files: Files, label: str, name: str | None, platform: Platform | 
     for each in index.manifests or []:
         names = tuple(value for key in _NAME_ANNOTATIONS if (value := (each.annotations or {}).get(key)))
         images.setdefault(names or (() if each.platform else (each.digest,)), []).append(each)
-    offered = list(images.values())[_choose(label, [list(names) for names in images], name)]
+    tagged: dict[tuple[str, ...], tuple[list[str], list[Descriptor]]] = {}  # one image may be listed once for each tag
+    for names, listed in images.items():
+        tagged.setdefault(tuple(each.digest for each in listed), ([], listed))[0].extend(names)
+    offered = list(tagged.values())[_choose(label, [names for names, _ in tagged.values()], name)][1]
     chosen = offered[0] if len(offered) == 1 else manifests.choose_platform(label, offered, platform)
     raw = manifests.whole(blob(chosen), f"the manifest of {label}", chosen.digest)
     return manifests.resolve(label, raw, blob, blob, platform)

@@ -9,7 +9,7 @@ from hvdctr.core.errors import HvdctrError, UsageError
 from hvdctr.images import bootstrap, daemon, dockerbuild, recipe, reference, rootless, sources, steps, store
 from hvdctr.images.buildlog import BuildLog
 from hvdctr.images.config import DEFAULT_PATH, ImageConfig, ImageInfo, oci_architecture
-from hvdctr.images.importing import check_output, write_image
+from hvdctr.images.importing import caches_in_use, check_output, write_image
 from hvdctr.images.manifests import digest_of
 from hvdctr.images.recipe import Recipe
 from hvdctr.images.reference import DaemonImage, FileImage, Reference, RegistryImage
@@ -111,6 +111,11 @@ def _rootless_node(builder: str) -> Node | None:
 
 
 def build(plan: BuildPlan) -> Record:
+    with caches_in_use():
+        return _build(plan)
+
+
+def _build(plan: BuildPlan) -> Record:
     options, log = plan.options, BuildLog(plan.options.verbose)
     label = f"recipe:{plan.recipe.name}"
     if plan.node:
@@ -155,7 +160,8 @@ def build_dockerfile(dockerfile: Path, context: Path | None, options: BuildOptio
     with daemon.connected() as api:
         log = BuildLog(options.verbose)
         image = dockerbuild.build_dockerfile(api, dockerfile, context, options.settings, log, options.fresh)
-    return _from_daemon(image, f"dockerfile:{dockerfile.name}", name, options)
+    with caches_in_use():
+        return _from_daemon(image, f"dockerfile:{dockerfile.name}", name, options)
 
 
 def _from_daemon(image: str, label: str, name: str, options: BuildOptions) -> Record:

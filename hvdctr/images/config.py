@@ -6,6 +6,8 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
+from hvdctr.images import limits
+
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _OCI_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 
@@ -32,12 +34,14 @@ class ImageConfig(BaseModel):
         """From the `config` member of an OCI or Docker image configuration. Raises ValueError on a malformed one."""
         given = {key: value for key, value in (settings or {}).items() if value}
         try:
+            if "\0" in (workdir := given.get("WorkingDir", "")) or len(workdir) > limits.PATH_BYTES:
+                raise ValueError("no folder can have that name")
             return cls(
                 architecture=architecture,
                 env=dict(entry.partition("=")[::2] for entry in given.get("Env", ()) if "=" in entry[1:]),
                 entrypoint=given.get("Entrypoint", ()),
                 cmd=given.get("Cmd", ()),
-                workdir=given.get("WorkingDir", ""),
+                workdir=workdir,
                 volumes=tuple(sorted(given.get("Volumes", ()))),
                 labels=given.get("Labels", {}),
             )

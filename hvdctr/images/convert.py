@@ -1,9 +1,10 @@
 """From a source's layers to a squashfs file."""
 
 import contextlib
+import gc
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -25,7 +26,7 @@ def convert(source: Source, output: Path, compression: str = "zstd", for_enroot:
     if len(source.layers) > limits.LAYERS:
         raise limits.exceeded(f"the image, with {len(source.layers):,} layers,", limits.LAYERS, "layers")
     compressor = COMPRESSORS[compression]
-    with contextlib.ExitStack() as opened:
+    with contextlib.ExitStack() as opened, _without_cycle_collector():
         cache = LayerCache(compressor, opened)
         for _ in range(len(source.layers) + 1):
             missing = cache.missing(source.layers)
@@ -52,8 +53,6 @@ def _check_space(missing: Sequence[Layer], cached: Sequence[Segment], output: Pa
 
 def _assemble(source: Source, cache: LayerCache, output: Path, compressor: Compressor, for_enroot: bool) -> None:
     segments = [cache.segments[layer.key] for layer in source.layers]
-    if sum(each.entry_count for each in segments) > limits.ENTRIES:
-        raise limits.exceeded("the image", limits.ENTRIES, "entries")
     tree = Tree()
     for layer, each in zip(source.layers, segments, strict=True):
         with blamed_on(layer.name):
@@ -61,12 +60,23 @@ def _assemble(source: Source, cache: LayerCache, output: Path, compressor: Compr
     with tempfile.TemporaryFile(dir=layercache.folder()) as scratch:
         if for_enroot:
             with ThreadPoolExecutor(1) as pool, blamed_on("the image"):
-                segment.pack(
-                    iter([tar_of(etcfiles.render(source.info))]), scratch, compressor, pool, 1, limits.unpacked_bytes(0)
-                )
+                tar = tar_of(etcfiles.render(source.info))
+                segment.pack(iter([tar]), scratch, compressor, pool, 1, len(tar), limits.Tally())
                 segments.append(Segment(scratch))
                 tree.make_directory(os.fsencode(source.info.config.workdir))
                 tree.apply(segments[-1].load_index(), segments[-1])
         total = sum(each.size for each in set(segments))
         with atomic_file(output) as stream, report.progress(f"writing {output.name}", total) as advance:
             sqshwriter.write(tree.root, segments, stream, compressor, advance)
+
+
+@contextlib.contextmanager
+def _without_cycle_collector() -> Iterator[None]:
+    """Indexes and trees are many objects without a cycle, which the collector would search again and again."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()

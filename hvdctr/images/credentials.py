@@ -42,27 +42,38 @@ def _names(registry: str) -> tuple[str, ...]:
     return _HUB_NAMES if registry == DOCKER_HUB else (registry,)
 
 
+def _enroot_folder() -> Path:
+    """ENROOT_CONFIG_PATH, which a site may also set in enroot.conf, as a line for the shell to expand."""
+    if os.environ.get("ENROOT_CONFIG_PATH"):
+        return Path(os.environ["ENROOT_CONFIG_PATH"])
+    named = os.environ.get("ENROOT_SYSCONF_PATH")
+    for folder in map(Path, [named] if named else ["/etc/enroot", "/usr/local/etc/enroot"]):
+        for path in [folder / "enroot.conf", *sorted(folder.glob("enroot.conf.d/*.conf"))]:
+            text = read_text(path, "enroot configuration") if os.access(path, os.R_OK) else ""
+            if found := re.search(r"(?m)^[ \t]*ENROOT_CONFIG_PATH[ \t=]+(.+)$", text):
+                return Path(_expanded(found[1]))
+    return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "enroot"
+
+
 def _from_enroot(image: RegistryImage) -> Login | None:
-    config = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
-    path = Path(os.environ.get("ENROOT_CONFIG_PATH") or config / "enroot") / ".credentials"
+    path = _enroot_folder() / ".credentials"
     if not path.is_file():
         return None
     hosts = (*_names(image.registry), re.sub(r":\d+$", "", image.registry))  # enroot leaves the port out
     text = re.sub(r"(?m)^\s*#.*$", "", read_text(path, "credentials file"))
-    entry = r'(?<!\S)machine\s+(\S+)\s+login\s+(\S+)\s+password\s+(\$\(.*\)|"[^"\n]*"|\S+)'
+    entry = r'(?<!\S)machine\s+(\S+)\s+login\s+(\S+)\s+password\s+(\$.*|"[^"\n]*"|\S+)'
     for host, user, secret in re.findall(entry, text, re.IGNORECASE):
         if host.lower() in hosts and image.user in (None, user):
-            secret = secret[1:-1] if len(secret) > 1 and secret[0] == secret[-1] == '"' else secret
-            return Login(user, _expanded(secret, path) if secret.startswith("$") else secret, str(path))
+            secret = _expanded(secret) if secret.startswith("$") else re.sub(r'^"(.*)"$', r"\1", secret)
+            if secret:
+                return Login(user, secret, str(path))
+            report.warn(f"the password for {host} in {path} expands to nothing", "set the variable that it names")
     return None
 
 
-def _expanded(secret: str, path: Path) -> str:
-    """enroot lets a shell expand a password that starts with $, so that it can be a variable or a command."""
-    value = _output(["/bin/sh"], f'printf %s "{secret}"\n').stdout.strip()
-    if not value:
-        raise HvdctrError(f"a password in {path} starts with $, and expands to nothing", "set the variable it names")
-    return value
+def _expanded(text: str) -> str:
+    """As in enroot, a shell expands a password that starts with $, so that it can be a variable or a command."""
+    return _output(["/bin/sh"], f'set -f\nset -- {text}\nprintf %s "$*"\n').stdout
 
 
 def _from_docker(image: RegistryImage) -> Login | None:

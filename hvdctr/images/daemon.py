@@ -115,11 +115,13 @@ def opened(image: DaemonImage, platform: Platform | None) -> Iterator[Source]:
         saved: dict[str, Layer] = {}
         saving = threading.Lock()
 
+        def save() -> Iterator[bytes]:
+            yield from api.get_image(found["Id"], CHUNK)
+
         def read(diff_id: str) -> Iterator[bytes]:
             with saving:
                 if not saved:
-                    chunks = iter(api.get_image(found["Id"], CHUNK))
-                    files = stack.enter_context(archive.spooled(chunks, str(image), limits.STREAM_BYTES))
+                    files = stack.enter_context(archive.spooled(save(), str(image), found["Size"], limits.STREAM_BYTES))
                     saved.update({layer.key: layer for layer in archive.read(files, str(image), None, None).layers})
             return saved[diff_id].read()
 

@@ -23,13 +23,13 @@ from hvdctr.images.buildlog import BuildLog
 from hvdctr.images.config import ImageConfig
 from hvdctr.images.convert import convert
 from hvdctr.images.reference import DaemonImage, Reference, RegistryImage
+from hvdctr.images.rootless import workspace
 from hvdctr.images.source import Source, add_texts
 from hvdctr.images.steps import WORK_FOLDER, PlannedStep
-from hvdctr.node import folders
 from hvdctr.node.images import docker_import
+from hvdctr.node.prune import BUILD_REPOSITORY
 from hvdctr.node.squashfs import Image
 
-CACHE_REPOSITORY = "hvdctr-cache"
 _ENTRYPOINT = ["/bin/sh", "-c", f"/bin/sh {WORK_FOLDER}/step.sh && rm -rf {WORK_FOLDER}"]
 
 
@@ -48,11 +48,10 @@ def base_from_reference(api: docker.APIClient, reference: Reference, log: BuildL
 
 def base_from_source(api: docker.APIClient, source: Source, log: BuildLog) -> str:
     identity = repr(([layer.key for layer in source.layers], source.info.config))
-    name = f"{CACHE_REPOSITORY}:{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
+    name = f"{BUILD_REPOSITORY}:{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
     if daemon.inspect(api, name) is None:
-        folders.cache().mkdir(parents=True, exist_ok=True)
-        with log.stage("loading the base into Docker"), tempfile.TemporaryDirectory(dir=folders.cache()) as folder:
-            convert(source, Path(folder, "base.sqsh"), for_enroot=False)
+        with log.stage("loading the base into Docker"), workspace() as folder:
+            convert(source, folder / "base.sqsh", for_enroot=False)
             with Image(f"{folder}/base.sqsh") as image:
                 docker_import(image, f"{name}-files")
             _commit(api, f"{name}-files", PlannedStep("settings", source.info.config), name, log)
@@ -69,7 +68,7 @@ def build(api: docker.APIClient, image: str, steps: Sequence[PlannedStep], log: 
     """Run the steps on an image, and return the id of the result."""
     for number, step in enumerate(steps, 1):
         heading = f"step {number}/{len(steps)}: {step.title}"
-        name = f"{CACHE_REPOSITORY}:{step.key(image)[:32]}"
+        name = f"{BUILD_REPOSITORY}:{step.key(image)[:32]}"
         if daemon.inspect(api, name) and not fresh:
             report.note(f"{heading} (cached)")
         else:

@@ -24,7 +24,7 @@ def files() -> dict[str, str]:
     variables = proxies() | {name: os.environ[name] for name in _PIP if os.environ.get(name)}
     variables |= {"APT_CONFIG": f"{WORK_FOLDER}/apt.conf", "PIP_DISABLE_PIP_VERSION_CHECK": "1"}
     # apt's own user cannot read the work folder, and does not exist in a user namespace.
-    apt = 'APT::Sandbox::User "root";\n'
+    apt = 'APT::Sandbox::User "root";\nDpkg::Use-Pty "false";\n'
     bundle = _ca_bundle()
     if bundle:
         variables |= dict.fromkeys(_BUNDLE_VARIABLES, f"{WORK_FOLDER}/ca.pem")

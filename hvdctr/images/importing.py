@@ -12,6 +12,13 @@ from hvdctr.images.manifests import Platform
 from hvdctr.images.reference import DaemonImage, Reference
 from hvdctr.images.source import Source
 from hvdctr.images.store import Record
+from hvdctr.node.files import locked
+from hvdctr.node.prune import build_lock
+
+
+def caches_in_use() -> contextlib.AbstractContextManager[int]:
+    """Keeps `images prune` away from the caches."""
+    return locked(build_lock(), shared=True)
 
 
 def check_output(output: Path, force: bool) -> None:
@@ -34,7 +41,10 @@ def import_image(
 ) -> Record:
     """Without `output`, the file is kept in the store."""
     name = (output.name if output else reference.file_name).removesuffix(".sqsh")
-    with sources.opened(reference, platform, plain_http) as source:
+    with caches_in_use(), sources.opened(reference, platform, plain_http) as source:
+        known = _readable_record(name)
+        if output is None and known and known.source != source.info.source:
+            name += "+" + source.info.digest[-12:]  # the user chose no name, so none of theirs may be lost to it
         docker_id = source.info.digest if isinstance(reference, DaemonImage) else None
         return write_image(source, name, output, compression, docker_id)
 
@@ -43,12 +53,20 @@ def write_image(
     source: Source, name: str, output: Path | None, compression: str, docker_id: str | None = None
 ) -> Record:
     path = output or store.file_for(name)
+    known = _readable_record(name)
     if output is None:
         path.parent.mkdir(parents=True, exist_ok=True)
         with contextlib.suppress(HvdctrError):
-            known = store.find(name)
             if known and known.in_store and known.compression == compression and known.open().info == source.info:
                 return known
+    elif known and known.in_store and known.path != path.absolute():
+        name = str(path.absolute())  # the name is a stored image's, which must not be lost to it
     report.note(f"converting {source.info.source} to squashfs")
-    convert(source, path, compression)
+    convert(source, path, compression, for_enroot=not source.ready_for_enroot)
     return store.add(name, path, source.info, compression, docker_id)
+
+
+def _readable_record(name: str) -> Record | None:
+    with contextlib.suppress(HvdctrError):
+        return store.find(name)
+    return None

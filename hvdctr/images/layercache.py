@@ -11,7 +11,7 @@ from pathlib import Path
 
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
-from hvdctr.core.parallel import run_all
+from hvdctr.core.parallel import read_ahead, run_all
 from hvdctr.images import limits, segment
 from hvdctr.images.compress import Compressor
 from hvdctr.images.inflate import Damaged, inflated
@@ -21,6 +21,7 @@ from hvdctr.node import folders
 from hvdctr.node.files import atomic_file
 
 _LAYERS_AT_ONCE = 6
+_CHUNKS_AHEAD = 4  # one thread fetches and inflates a layer while another hashes and parses it
 _MOST_COMPRESSING_THREADS = 16
 _REFETCH = "get the image again; if that gives the same error, it was damaged when it was made or pushed"
 
@@ -58,6 +59,7 @@ class LayerCache:
             self._path(key).unlink(missing_ok=True)
 
     def fill(self, layers: Sequence[Layer]) -> None:
+        self._tally = limits.Tally()
         with ThreadPoolExecutor(self._threads) as pool:
             run_all(lambda layer: self._pack(layer, pool), layers, _LAYERS_AT_ONCE, self._cancelled)
 
@@ -69,8 +71,9 @@ class LayerCache:
             atomic_file(self._path(layer.key)) as stream,
         ):
             stored = _verified(self._watched(layer.read(), advance), layer.digest, "its bytes have")
-            tar = _verified(_bounded(inflated(stored), 2 * most), layer.diff_id, "unpacked, it has")
-            segment.pack(tar, stream, self._compressor, pool, self._threads + 1, most)
+            with contextlib.closing(read_ahead(_bounded(inflated(stored), 2 * most), _CHUNKS_AHEAD)) as plain:
+                tar = _verified(plain, layer.diff_id, "unpacked, it has")
+                segment.pack(tar, stream, self._compressor, pool, self._threads + 2, most, self._tally)
             kept = os.fdopen(os.dup(stream.fileno()), "rb")
             self.segments[layer.key] = Segment(self._opened.enter_context(kept))
 

@@ -4,6 +4,7 @@ from hvdctr.core.errors import HvdctrError
 
 LAYERS = 256
 ENTRIES = 5_000_000
+METADATA_BYTES = 512 << 20  # all paths, link targets and extended attributes, which are held in memory
 DOCUMENT_BYTES = 16 << 20  # a manifest, an index or a config
 HEADER_BYTES = 1 << 20  # the extended header, or sparse map, of one entry
 PATH_BYTES = 4095
@@ -20,3 +21,18 @@ def unpacked_bytes(stored: int) -> int:
 
 def exceeded(what: str, limit: int, unit: str) -> HvdctrError:
     return HvdctrError(f"{what} is past the limit of {limit:,} {unit}", "check that this is the image you mean")
+
+
+class Tally:
+    """What the layers that are being read side by side hold between them."""
+
+    def __init__(self) -> None:
+        self._entries = self._bytes = 0
+
+    def add(self, metadata_bytes: int) -> None:
+        self._entries += 1
+        self._bytes += metadata_bytes
+        if self._entries > ENTRIES:
+            raise exceeded("the image", ENTRIES, "entries")
+        if self._bytes > METADATA_BYTES:
+            raise exceeded("the image", METADATA_BYTES, "bytes of names and attributes")

@@ -155,14 +155,15 @@ def resolve(name: str, raw: bytes, manifest: Reader, blob: Reader, wanted: Platf
         raise HvdctrError(f"{name} is not a plain container image{held}", "check the name and the tag")
     what = f"the configuration of {name}"
     configuration = decode(Configuration, whole(blob(document.config), what, document.config.digest), what)
+    configuration.diff_ids(len(layers))
+    # A layer's digest covers every byte of it, so it is not hashed a second time, inflated, for its diff id.
     return Source(
         configuration.info(name, digest_of(raw), wanted),
         tuple(
-            # A plain layer's two digests are one, and hashing it once is enough.
-            Layer(diff_id, each.size, partial(blob, each), None, diff_id, compressed=False)
-            if diff_id == each.digest
-            else Layer(diff_id, each.size, partial(blob, each), each.digest, diff_id)
-            for each, diff_id in zip(layers, configuration.diff_ids(len(layers)), strict=True)
+            Layer(
+                each.digest, each.size, partial(blob, each), each.digest, compressed=not each.media_type.endswith("tar")
+            )
+            for each in layers
         ),
     )
 

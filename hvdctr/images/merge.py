@@ -41,12 +41,14 @@ def _implied_directory() -> Node:
 class Tree:
     def __init__(self) -> None:
         self.root = _implied_directory()
+        self._tally = limits.Tally()  # of cached layers too, and of the folders that paths only imply
         self._own: dict[Node, set[bytes]] = {}  # the names that the current layer made: its whiteouts spare them
         self._parents: dict[bytes, Node] = {}  # resolved paths, until something happens that could change one
 
     def apply(self, entries: Iterable[Entry], segment: Segment) -> None:
         self._own, self._parents = {}, {}
         for entry in entries:
+            self._tally.add(len(entry.path))
             parent, name = _split(entry.path)
             if name.startswith(_WHITEOUT):
                 self._white_out(parent, name)
@@ -126,6 +128,7 @@ class Tree:
         directory = self.root
         for name, node in self._resolve(path):
             if node is None or node.kind != DIRECTORY:
+                self._tally.add(len(name))
                 node = directory.children[_checked(name)] = _implied_directory()
             self._own.setdefault(directory, set()).add(name)
             directory = node

@@ -11,7 +11,7 @@ from functools import cached_property
 import httpx
 
 from hvdctr.core.errors import HvdctrError
-from hvdctr.images import credentials, manifests, transfer
+from hvdctr.images import credentials, manifests, proxies, transfer
 from hvdctr.images.manifests import Descriptor, Platform
 from hvdctr.images.reference import DIGEST, NGC, RegistryImage
 from hvdctr.images.source import CHUNK, Source
@@ -24,13 +24,12 @@ def opened(image: RegistryImage, platform: Platform | None, plain_http: bool) ->
         url = httpx.URL(f"{'http' if plain_http else 'https'}://{image.registry}/v2/{image.repository}/")
     except httpx.InvalidURL:
         raise HvdctrError(f"{image.registry} is not a registry's address", "check its spelling") from None
-    local = transfer.is_loopback(url.host)
-    with transfer.new_client(image.registry, direct=local) as client:
+    with transfer.new_client(image.registry) as client:
         repository = _Repository(image, client, url)
         try:
             raw = repository.manifest(image.version, image.digest)
         except transfer.NotTls:
-            if not local:
+            if not proxies.is_loopback(url.host):
                 raise
             repository = _Repository(image, client, url.copy_with(scheme="http"))  # as Docker does, on loopback
             raw = repository.manifest(image.version, image.digest)
@@ -115,26 +114,28 @@ class _Repository:
 
     def _get(self, path: str, headers: Mapping[str, str]) -> httpx.Response:
         """A request that logs in when it is asked to: at first, and again whenever the token has expired."""
-        url, used = self._url.join(path), self._authorization
-        response = transfer.send(self._client, url, headers, used)
+        url = self._url.join(path)
+        response = transfer.send(self._client, url, headers, self._authorization)
         if response.status_code == 401 and transfer.same_origin(response.url, url):
             response.close()
-            with self._logging_in:
-                if self._authorization == used:  # else another layer's thread has just done it
-                    self._authorization = self._log_in(response.headers.get("WWW-Authenticate", ""))
-            response = transfer.send(self._client, url, headers, self._authorization)
+            with self._logging_in:  # so that a credential helper is run once, and not by every layer's thread
+                authorization = self._authorize(response, self._login)
+            response = transfer.send(self._client, url, headers, authorization)
+            self._authorization = authorization
+        if response.status_code == 401 and not transfer.same_origin(response.url, url):
+            response.close()  # a front that redirects to another registry, which is not shown the user's login
+            response = transfer.send(self._client, response.url, headers, self._authorize(response, None))
         if response.status_code in (401, 403) and not transfer.same_origin(response.url, url):
             response.close()
             raise Passing(f"{response.url.host} turned down the link that {self._image.registry} gave")
         return response
 
-    def _basic(self) -> str | None:
-        login = self._login
-        return "Basic " + base64.b64encode(f"{login.user}:{login.secret}".encode()).decode() if login else None
-
-    def _log_in(self, challenge: str) -> str | None:
+    def _authorize(self, refusal: httpx.Response, login: credentials.Login | None) -> str | None:
+        """The Authorization header that answers a refusal's challenge."""
+        challenge = refusal.headers.get("WWW-Authenticate", "")
+        basic = "Basic " + base64.b64encode(f"{login.user}:{login.secret}".encode()).decode() if login else None
         if not re.search(r"\bbearer\s", challenge, re.IGNORECASE):
-            return self._basic()
+            return basic
         terms = {k.lower(): a or b for k, a, b in re.findall(r'(\w+)=(?:"([^"]*)"|([^\s,]+))', challenge)}
         try:
             realm = httpx.URL(terms.get("realm", ""))
@@ -146,11 +147,11 @@ class _Repository:
             )
         query = {"scope": terms.get("scope") or f"repository:{self._image.repository}:pull"}
         query |= {"service": terms["service"]} if "service" in terms else {}
-        if self._login and self._login.user == credentials.IDENTITY_TOKEN_USER:
-            form = query | {"grant_type": "refresh_token", "refresh_token": self._login.secret, "client_id": "hvdctr"}
+        if login and login.user == credentials.IDENTITY_TOKEN_USER:
+            form = query | {"grant_type": "refresh_token", "refresh_token": login.secret, "client_id": "hvdctr"}
             response = transfer.send(self._client, realm, {}, form=form)
         else:
-            response = transfer.send(self._client, realm.copy_merge_params(query), {}, self._basic())
+            response = transfer.send(self._client, realm.copy_merge_params(query), {}, basic)
         if response.status_code != 200:
             response.close()
             raise self._denied()

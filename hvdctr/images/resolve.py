@@ -1,9 +1,12 @@
 """What the user means by IMAGE: a squashfs file, a stored image, a recipe, or any source."""
 
+import os
 import re
+from pathlib import Path
 
 from hvdctr.core.errors import HvdctrError, UsageError
 from hvdctr.images import recipe, reference, sources, store
+from hvdctr.images.config import oci_architecture
 from hvdctr.images.reference import DaemonImage, FileImage, RegistryImage
 from hvdctr.images.store import LocalImage
 
@@ -16,6 +19,14 @@ def default_name() -> str:
     if len(names) > 1:
         raise UsageError("there are several images", f"choose one with --image: {', '.join(names)}")
     return names[0]
+
+
+def existing(text: str) -> LocalImage:
+    """A stored image or a squashfs file. Nothing is built or fetched."""
+    path = Path(os.path.expanduser(text))
+    if store.find(text) is None and (os.path.isfile(path) or text.endswith(".sqsh")):
+        return LocalImage.at(path)
+    return store.named(text).open()
 
 
 def resolve(text: str) -> LocalImage:
@@ -40,5 +51,7 @@ def resolve(text: str) -> LocalImage:
         else:
             for record in store.records():  # as with Docker, an image that is here is not pulled again
                 if record.source == str(found) and record.path.exists():
-                    return record.open()
+                    image = record.open()
+                    if image.info.source == record.source and image.info.config.architecture == oci_architecture():
+                        return image
     return importing.import_image(found, None).open()

@@ -37,7 +37,7 @@ def file_layer(path: Path) -> Layer:
 
 def build(base: Source, steps: Sequence[PlannedStep], name: str, node: Node, log: BuildLog, fresh: bool) -> Source:
     layers = list(base.layers)
-    with _workspace() as folder:
+    with workspace() as folder:
         tree: _Tree | None = None
         for number, step in enumerate(steps, 1):
             heading = f"step {number}/{len(steps)}: {step.title}"
@@ -63,7 +63,7 @@ def _identity(layers: Sequence[Layer]) -> str:
 
 
 @contextlib.contextmanager
-def _workspace() -> Iterator[Path]:
+def workspace() -> Iterator[Path]:
     parent = folders.cache() / "builds"
     parent.mkdir(parents=True, exist_ok=True)
     folder = Path(tempfile.mkdtemp(dir=parent))

@@ -21,7 +21,7 @@ from hvdctr.images.compress import BLOCK_SIZE, Compressor
 from hvdctr.images.tarstream import Buffer, TarStream
 
 FORMAT = 1
-_TRAILER = struct.Struct("<8sQIII")  # magic, size of the data, its CRC, the index's CRC, entry count
+_TRAILER = struct.Struct("<8sQII")  # magic, size of the data, its CRC, the index's CRC
 _MAGIC = b"hvdseg%02d" % FORMAT
 _ZEROS = bytes(BLOCK_SIZE)
 _BLOCKS_PER_BATCH = 8
@@ -53,9 +53,7 @@ class Segment:
         self._end = os.fstat(stream.fileno()).st_size - _TRAILER.size
         if self._end < 0:
             raise DamagedSegment(self)
-        magic, self.size, self._data_crc, self._index_crc, self.entry_count = _TRAILER.unpack(
-            self.read(self._end, _TRAILER.size)
-        )
+        magic, self.size, self._data_crc, self._index_crc = _TRAILER.unpack(self.read(self._end, _TRAILER.size))
         if magic != _MAGIC or self.size > self._end:
             raise DamagedSegment(self)
 
@@ -114,7 +112,13 @@ class _BlockWriter:
 
 
 def pack(
-    chunks: Iterator[bytes], stream: BinaryIO, compressor: Compressor, pool: Executor, depth: int, most_bytes: int
+    chunks: Iterator[bytes],
+    stream: BinaryIO,
+    compressor: Compressor,
+    pool: Executor,
+    depth: int,
+    most_bytes: int,
+    tally: limits.Tally,
 ) -> None:
     """Write the segment of a tar stream. Up to `depth` batches of blocks wait on the pool."""
     blocks = _BlockWriter(stream, compressor, pool, depth)
@@ -134,8 +138,8 @@ def pack(
         unpacked += size
         if unpacked > most_bytes:
             raise limits.exceeded("its unpacked size", most_bytes, "bytes")
-        if len(entries) == limits.ENTRIES:
-            raise limits.exceeded("its content", limits.ENTRIES, "entries")
+        attributes = sum(len(name) + len(value) for name, value in member.xattrs) if member.xattrs else 0
+        tally.add(len(member.path) + len(member.target) + attributes)
         if len(member.path) > limits.PATH_BYTES or len(member.target) > limits.PATH_BYTES:
             raise limits.exceeded("a path in it", limits.PATH_BYTES, "bytes")
         if size >= BLOCK_SIZE:
@@ -157,5 +161,5 @@ def pack(
     data_size = stream.tell()
     index = marshal.dumps((entries, blocks.words.tobytes(), fragments))
     stream.write(index)
-    stream.write(_TRAILER.pack(_MAGIC, data_size, blocks.crc, crc32(index), len(entries)))
+    stream.write(_TRAILER.pack(_MAGIC, data_size, blocks.crc, crc32(index)))
     stream.flush()

@@ -44,7 +44,7 @@ def _from_squashfs(path: Path) -> Source:
             yield from unpack.to_tar(image)
 
     with Image(str(path)) as image:
-        info = etcfiles.recover(image)
+        info, ready = etcfiles.recover(image), image.find("/etc/rc") is not None
     digest = "sha256:" + digest_of(str(path))
     info = info.model_copy(update={"source": info.source or path.name, "digest": info.digest or digest})
-    return Source(info, (Layer(digest, path.stat().st_size, read),))
+    return Source(info, (Layer(digest, path.stat().st_size, read),), ready)

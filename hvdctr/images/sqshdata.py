@@ -1,8 +1,10 @@
 """The data half of a squashfs image: the blocks that the final tree still uses, copied from the layers' segments."""
 
 import itertools
+import os
 from array import array
 from collections.abc import Callable, Iterable
+from concurrent.futures import Executor, Future
 from typing import BinaryIO
 
 from hvdctr.images.compress import BLOCK_SIZE, Compressor
@@ -17,10 +19,16 @@ def block_count(node: Node) -> int:
 
 class DataWriter:
     """Afterwards a small file's `place` and `offset` are its fragment in the image and its offset there, and a large
-    file's `offset` is the position of its first block."""
+    file's `offset` is the position of its first block.
 
-    def __init__(self, stream: BinaryIO, compressor: Compressor, advance: Callable[[int], None]) -> None:
-        self._stream, self._compressor, self._advance = stream, compressor, advance
+    Room is left in the stream for each segment's blocks, which the pool copies while the tables are being made.
+    """
+
+    def __init__(
+        self, stream: BinaryIO, compressor: Compressor, pool: Executor, advance: Callable[[int], None]
+    ) -> None:
+        self._stream, self._compressor, self._pool, self._advance = stream, compressor, pool, advance
+        self.copies: list[Future[None]] = []
         self.fragments: list[tuple[int, int]] = []  # position and length word
 
     def copy(self, segment: Segment, files: Iterable[Node]) -> None:
@@ -39,7 +47,7 @@ class DataWriter:
                 holed.append((block, nodes))
 
         ranges: list[list[int]] = []
-        position = self._stream.tell()
+        position = first = self._stream.tell()
         for block in sorted([*runs, *whole]):
             if block in runs:
                 start, end = starts[block], starts[block + block_count(runs[block][0])]
@@ -55,16 +63,20 @@ class DataWriter:
                 ranges[-1][1] = end
             else:
                 ranges.append([start, end])
-        self._copy_ranges(segment, ranges)
+        self.copies.append(self._pool.submit(self._copy_ranges, segment, ranges, first))
+        self._stream.seek(position)
         self._repack(segment, starts, holed)
 
-    def _copy_ranges(self, segment: Segment, ranges: list[list[int]]) -> None:
+    def _copy_ranges(self, segment: Segment, ranges: list[list[int]], target: int) -> None:
         ranges.reverse()
         for position, piece in segment.data():
             limit = position + len(piece)
             while ranges and ranges[-1][0] < limit:
                 start, end = ranges[-1]
-                self._stream.write(piece[max(start - position, 0) : end - position])
+                rest = piece[max(start - position, 0) : end - position]
+                while rest:
+                    written = os.pwrite(self._stream.fileno(), rest, target)
+                    rest, target = rest[written:], target + written
                 if end > limit:
                     break
                 ranges.pop()
@@ -75,7 +87,11 @@ class DataWriter:
         packed = bytearray()
         for block, nodes in holed:
             stored = segment.read(starts[block], starts[block + 1] - starts[block])
-            old = self._compressor.unpack(stored, segment.words[block])
+            try:
+                old = self._compressor.unpack(stored, segment.words[block])
+            except Exception:
+                self.copies[-1].result()  # if the segment is damaged, the copy finds that out by its checksum
+                raise
             for node in sorted(nodes, key=lambda node: node.offset):
                 if len(packed) + node.size > BLOCK_SIZE:
                     self._write_fragment(packed)

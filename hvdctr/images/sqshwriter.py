@@ -5,6 +5,7 @@ makes `enroot create` fail for an ordinary user.
 """
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import BinaryIO
 
 from hvdctr.core.report import Advance
@@ -17,6 +18,7 @@ from hvdctr.images.tarstream import DIRECTORY
 from hvdctr.node import sqshformat as fmt
 
 _HAS_COMPRESSOR_OPTIONS = 0x400
+_COPIES_AT_ONCE = 2
 _DEVICE_BLOCK = 4096  # a loop device sees only whole ones
 
 
@@ -25,14 +27,19 @@ def write(root: Node, segments: Sequence[Segment], stream: BinaryIO, compressor:
     stream.write(bytes(fmt.SUPERBLOCK.size))
     if compressor.options:
         stream.write(fmt.U16.pack(len(compressor.options) | fmt.METADATA_STORED) + compressor.options)
-    data = DataWriter(stream, compressor, advance)
-    for segment in dict.fromkeys(segments):
-        if segment in files:
-            data.copy(segment, files.pop(segment))
-
     tables = InodeTables(compressor)
-    for directory, parent in reversed(directories):
-        tables.add_directory(directory, parent.number if parent else inode_count + 1)
+    pool = ThreadPoolExecutor(_COPIES_AT_ONCE)
+    try:
+        data = DataWriter(stream, compressor, pool, advance)
+        for segment in dict.fromkeys(segments):
+            if segment in files:
+                data.copy(segment, files.pop(segment))
+        for directory, parent in reversed(directories):
+            tables.add_directory(directory, parent.number if parent else inode_count + 1)
+        for copy in data.copies:
+            copy.result()
+    finally:
+        pool.shutdown(cancel_futures=True)
     # Readers insist on this order of the tables.
     inode_table = tables.inodes.write(stream)
     directory_table = tables.directories.write(stream)

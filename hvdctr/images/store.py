@@ -58,6 +58,11 @@ class Record(BaseModel):
     def in_store(self) -> bool:
         return not Path(self.file).is_absolute()
 
+    @property
+    def is_gone(self) -> bool:
+        """If its folder is missing too, the file may only be on a disk that this machine has not mounted."""
+        return self.path.parent.is_dir() and not self.path.exists()
+
     def open(self) -> LocalImage:
         if not self.path.exists():
             raise HvdctrError(
@@ -116,6 +121,15 @@ def _read(path: Path) -> Record:
 def find(name: str) -> Record | None:
     path = folder() / f"{_stem(name)}.json"
     return _read(path) if path.is_file() else None
+
+
+def named(name: str) -> Record:
+    """The record of this name, or of the file at this path."""
+    record = find(name) or next((each for each in records() if each.path == Path(name).absolute()), None)
+    if record is None:
+        known = ", ".join(each.name for each in records())
+        raise HvdctrError(f"there is no stored image {name!r}", f"the store has: {known or 'nothing yet'}")
+    return record
 
 
 def records() -> list[Record]:

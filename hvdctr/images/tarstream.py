@@ -179,11 +179,11 @@ def _verify(header: bytes, checksum: bytes) -> None:
 
 
 def _number(text: bytes) -> int:
-    if text[0] & 0x80:  # GNU's base 256, in which the next bit is the sign
-        return int.from_bytes(text, "big") - (1 << 8 * len(text) - (0 if text[0] & 0x40 else 1))
     try:
-        return int(text.strip(b" \0").partition(b"\0")[0] or b"0", 8)
+        return int(text.strip(b" \0") or b"0", 8)
     except ValueError:
+        if text[0] & 0x80:  # GNU's base 256, in which the next bit is the sign
+            return int.from_bytes(text, "big") - (1 << 8 * len(text) - (0 if text[0] & 0x40 else 1))
         raise Damaged("a tar header has a malformed number") from None
 
 

@@ -1,7 +1,6 @@
-"""HTTP for registries: trust, proxies, redirects, and trying again."""
+"""HTTP for registries: trust, redirects, and trying again."""
 
 import email.utils
-import ipaddress
 import os
 import random
 import ssl
@@ -14,6 +13,7 @@ import httpx
 from hvdctr import __version__
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
+from hvdctr.images import proxies
 from hvdctr.images.credentials import docker_folder
 
 ATTEMPTS = 6  # in a row without a byte gained
@@ -37,16 +37,16 @@ class NotTls(HvdctrError):
     """The server answered a TLS greeting in plain HTTP."""
 
 
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
+def new_client(registry: str) -> httpx.Client:
+    headers = {"User-Agent": f"hvdctr/{__version__}", "Accept-Encoding": "identity"}
+    transport = proxies.Transport(_trust(registry))
+    return httpx.Client(transport=transport, timeout=TIMEOUT, headers=headers, trust_env=False)
 
 
-def new_client(registry: str, direct: bool) -> httpx.Client:
-    """A client that trusts the system's CAs and those kept for this registry, and uses the proxy unless `direct`."""
+def _trust(registry: str) -> ssl.SSLContext:
+    """The system's CAs, and those that are kept for this registry."""
     context = ssl.create_default_context()
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # Python 3.13 would reject home-made CAs that Docker accepts
     folders = [base / "certs.d" / registry for base in (Path("/etc/docker"), docker_folder())]
     readable = [folder for folder in folders if os.access(folder, os.R_OK | os.X_OK)]
     bundles = {Path(os.environ[name]) for name in _CA_VARIABLES if os.environ.get(name)}
@@ -59,13 +59,7 @@ def new_client(registry: str, direct: bool) -> httpx.Client:
                 context.load_cert_chain(path, path.with_suffix(".key"))
         except OSError as error:
             raise HvdctrError(f"cannot use the certificate {path}: {error.strerror}", "it must be a PEM file") from None
-    headers = {"User-Agent": f"hvdctr/{__version__}", "Accept-Encoding": "identity"}
-    try:
-        return httpx.Client(verify=context, timeout=TIMEOUT, headers=headers, trust_env=not direct)
-    except (ImportError, ValueError, httpx.InvalidURL):
-        raise HvdctrError(
-            "the proxy settings cannot be used", "set HTTPS_PROXY to http://HOST:PORT, and check ALL_PROXY and NO_PROXY"
-        ) from None
+    return context
 
 
 def same_origin(one: httpx.URL, other: httpx.URL) -> bool:
@@ -82,6 +76,8 @@ def send(
     """One request, with its body unread. The authorization and the form go to the first origin and no other."""
     first = url
     for _ in range(_MOST_REDIRECTS):
+        if not 0 < (url.port or 1) < 65536 or "%" in url.host:
+            raise HvdctrError(f"{_place(first)} sends us to an impossible address", "tell the registry's administrator")
         trusted = same_origin(url, first)
         secret = {"Authorization": authorization} if authorization and trusted else {}
         method, data = ("POST", form) if form and trusted else ("GET", None)

@@ -56,16 +56,34 @@ def write_private(folder: Path, files: Mapping[str, str]) -> None:
 
 
 @contextlib.contextmanager
-def locked(path: Path, shared: bool = False) -> Iterator[None]:
-    """Hold a lock file. Where there are no locks (Lustre mounted without flock), atomic renames must do."""
+def locked(path: Path, shared: bool = False) -> Iterator[int]:
+    """Hold a lock file. A child that inherits the descriptor goes on holding it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a+") as stream:
+        _lock(stream.fileno(), fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
+        yield stream.fileno()
+
+
+@contextlib.contextmanager
+def unless_locked(path: Path) -> Iterator[bool]:
+    """Hold a lock file if nobody else does, and say whether we do."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a+") as stream:
         try:
-            fcntl.flock(stream, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
-        except OSError as error:
-            if error.errno not in _NO_LOCKS:
-                raise
-        yield
+            _lock(stream.fileno(), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            free = True
+        except BlockingIOError:
+            free = False
+        yield free
+
+
+def _lock(fd: int, how: int) -> None:
+    """Where there are no locks (Lustre mounted without flock), atomic renames must do."""
+    try:
+        fcntl.flock(fd, how)
+    except OSError as error:
+        if error.errno not in _NO_LOCKS:
+            raise
 
 
 def remove_tree(path: Path) -> None:

@@ -35,11 +35,17 @@ def digest_of(path: str) -> str:
     return digest.hexdigest()
 
 
+def use_lock(digest: str) -> Path:
+    """Whoever stages an image, or runs a worker from it, holds this, shared, so that it is not pruned meanwhile."""
+    return folders.cache() / "users" / digest
+
+
 def stage(session: Session, runtime: str, digest: str, path: str, size: int, docker_id: Optional[str]) -> str:
     """Returns what the runtime starts from: a Docker image's name, or the folder of an unpacked tree.
 
     `path` is where the launcher has the file. This node may see it there too; if not, it asks for it.
     """
+    session.state.setdefault("held", []).append(session.cleanup.enter_context(locked(use_lock(digest), shared=True)))
     if runtime == "docker":
         name = f"{DOCKER_REPOSITORY}:{digest[:32]}"
         if docker_id and _docker_has(docker_id):

@@ -30,7 +30,7 @@ def _folder(port: int) -> Path:
     return folders.run() / "workers" / str(port)
 
 
-def _lock(port: int) -> ContextManager[None]:
+def _lock(port: int) -> ContextManager[int]:
     return locked(folders.run() / "locks" / str(port))
 
 
@@ -113,7 +113,7 @@ def start(
             mountpoints.clear_the_way(tree, mounts)
         if tied:
             undo.enter_context(hold_lifeline(folder / "lifeline"))
-        process = _spawn(folder, command, tied)
+        process = _spawn(folder, command, tied, session.state.get("held", []))
         name = keeper.identity(process.pid) or ""
         undo.callback(_stop_if_ours, port, name, process)
         record = {"format": RECORD_FORMAT, "keeper": name, "stop": command["stop"], "settings": settings}
@@ -125,7 +125,7 @@ def start(
         raise
 
 
-def _spawn(folder: Path, command: Dict[str, Any], tied: bool) -> "subprocess.Popen[bytes]":
+def _spawn(folder: Path, command: Dict[str, Any], tied: bool, locks: List[int]) -> "subprocess.Popen[bytes]":
     argv = keeper_command(
         folder,
         "worker",
@@ -144,7 +144,7 @@ def _spawn(folder: Path, command: Dict[str, Any], tied: bool) -> "subprocess.Pop
             fcntl.flock(guard, fcntl.LOCK_SH)
         with (folder / "log").open("ab") as output:
             return subprocess.Popen(
-                argv, stdout=output, stderr=output, cwd="/", start_new_session=True, pass_fds=[guard]
+                argv, stdout=output, stderr=output, cwd="/", start_new_session=True, pass_fds=[guard, *locks]
             )
     finally:
         os.close(guard)

@@ -1,0 +1,80 @@
+"""Finding out what an image has installed, without starting it.
+
+Files are asked first and the variables of NGC images second, since a later layer may have upgraded a package.
+"""
+
+import fnmatch
+import os
+import posixpath
+import re
+import stat
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from hvdctr.images.config import ImageConfig
+from hvdctr.node.squashfs import Image
+
+
+@dataclass(frozen=True)
+class Software:
+    tensorflow: str | None
+    horovod: str | None
+    cuda: str | None
+    open_mpi: str | None
+    sshd: bool
+    ssh: bool
+
+
+def survey(image: Image, config: ImageConfig) -> Software:
+    env = config.environment
+    path = [folder for folder in env["PATH"].split(":") if folder.startswith("/")]
+    prefixes = list(dict.fromkeys([*(posixpath.dirname(each.rstrip("/")) for each in path), "/usr/local", "/usr"]))
+    libraries = env.get("PYTHONPATH", "").split(":")
+    libraries += [found for each in prefixes for found in _matches(image, each, "lib*", "python*", "*-packages")]
+    packages = [name for folder in filter(None, libraries) for name in _names(image, folder)]
+    return Software(
+        tensorflow=_package(packages, r"(?:nvidia_|intel_)?tensorflow(?:_cpu|_gpu|_cpu_aws)?")
+        or env.get("TENSORFLOW_VERSION"),
+        horovod=_package(packages, "(?:nvidia_)?horovod") or env.get("HOROVOD_VERSION"),
+        cuda=env.get("CUDA_VERSION")
+        or _search(image, ["/usr/local/cuda/version.json"], r'"cuda"\s*:\s*\{[^}]*"version"\s*:\s*"([\w.]+)"')
+        or _search(image, ["/usr/local/cuda/version.txt"], r"CUDA Version ([\w.]+)"),
+        open_mpi=_open_mpi(image, [env.get("OPAL_PREFIX", "/nonexistent"), *prefixes]) or env.get("OPENMPI_VERSION"),
+        sshd=_has_program(image, [*path, "/usr/local/sbin", "/usr/sbin", "/sbin"], "sshd"),
+        ssh=_has_program(image, path, "ssh"),
+    )
+
+
+def _names(image: Image, folder: str) -> list[str]:
+    node = image.find(folder)
+    return [os.fsdecode(name) for name in image.listing(node)] if node and stat.S_ISDIR(node.mode) else []
+
+
+def _matches(image: Image, folder: str, *patterns: str) -> Iterator[str]:
+    for name in fnmatch.filter(_names(image, folder), patterns[0]):
+        yield from _matches(image, f"{folder}/{name}", *patterns[1:]) if patterns[1:] else [f"{folder}/{name}"]
+
+
+def _package(names: Iterable[str], project: str) -> str | None:
+    pattern = re.compile(project + r"-(\d[\w.+!]*?)(?:-py[\w.-]+)?\.(?:dist-info|egg-info|egg)", re.IGNORECASE)
+    return next((found[1] for name in names if (found := pattern.fullmatch(name))), None)
+
+
+def _search(image: Image, paths: Iterable[str], pattern: str) -> str | None:
+    for path in paths:
+        if found := re.search(pattern, image.text(path) or ""):
+            return ".".join(found.groups())
+    return None
+
+
+def _open_mpi(image: Image, prefixes: list[str]) -> str | None:
+    header = r"OMPI_MAJOR_VERSION\s+(\d+)[\s\S]*?OMPI_MINOR_VERSION\s+(\d+)[\s\S]*?OMPI_RELEASE_VERSION\s+(\d+)"
+    debian = r"(?m)^Package: openmpi-bin\nStatus: install ok installed\n(?:.+\n)*?Version: (?:\d+:)?([\d.]+)"
+    return _search(image, (f"{each}/include/mpi.h" for each in prefixes), header) or _search(
+        image, ["/var/lib/dpkg/status"], debian
+    )
+
+
+def _has_program(image: Image, folders: Iterable[str], name: str) -> bool:
+    found = (image.find(f"{folder}/{name}") for folder in folders)
+    return any(node and stat.S_ISREG(node.mode) and node.mode & 0o111 for node in found)
