@@ -1,13 +1,15 @@
 import json
 import os
+import shutil
 import signal
 from pathlib import Path
 
 import pytest
 
 from hvdctr.images import bootstrap
-from tests.harness import cluster, needs
+from tests.harness import cluster, needs, standin
 from tests.harness.command import hvdctr
+from tests.harness.registries import DockerRegistry
 
 # Built images are kept between runs, since the CPU image takes minutes.
 CACHE = Path(os.environ.get("HVDCTR_TEST_CACHE") or Path.home() / ".cache/hvdctr-tests")
@@ -70,3 +72,14 @@ def hosts(tmp_path_factory, cpu_image, bare_image):
         made.add("a", docker=docker)
         made.add("b", docker=docker, python=needs.python36())
         yield made
+
+
+@pytest.fixture(scope="session")
+def ngc(tmp_path_factory, cpu_image):
+    """A registry that serves the NGC stand-in as nvidia/tensorflow, under the tags of both NGC recipes."""
+    needs.program("docker-registry")
+    folder = tmp_path_factory.mktemp("ngc")
+    with DockerRegistry(folder) as registry:
+        standin.push_ngc_stand_in(registry, cpu_image, "23.03-tf1-py3", "25.02-tf2-py3")
+        yield registry
+    shutil.rmtree(folder)

@@ -1,6 +1,7 @@
 """The main job, in each of the ways that it can be run."""
 
 import shlex
+import shutil
 import subprocess
 import sys
 
@@ -8,9 +9,9 @@ import pytest
 
 from tests.cluster.conftest import assert_allreduce, need_runtime
 from tests.conftest import CACHE
-from tests.harness import needs
+from tests.harness import needs, trees
 from tests.harness.cluster import HOME, REPOSITORY, UID, eventually
-from tests.harness.command import hvdctr, refused
+from tests.harness.command import hvdctr, output, refused
 
 LAUNCH = "launch -np 4 -H a:2,b:2 -p 12345"
 
@@ -135,3 +136,23 @@ def test_demo(cpu_image):
     assert losses[-1] < losses[0] / 2
     assert "[1] rank 1 of 2" in done.stdout
     assert not list((CACHE / "home/run").glob("*/workers/*"))
+
+
+@pytest.fixture(scope="session")
+def by_mksquashfs(hosts, cpu_image):
+    """The CPU image, packed as enroot packs it and with enroot's kind of /etc/rc."""
+    needs.program("mksquashfs")
+    tree = trees.unsquashed(cpu_image, hosts.folder / "tree")
+    shutil.rmtree(next(tree.glob("usr/local/lib/python3*/dist-packages")))  # this test needs none of it
+    (tree / "etc/rc").write_text('cd "/" && unset OLDPWD || exit 1\n    exec "$@"\n    exec bash\n')
+    (tree / "etc/environment").write_text('PATH=/usr/bin:/bin\nFROM_THE_IMAGE="a b"\n')
+    output("mksquashfs", tree, hosts.shared / "theirs.sqsh", "-comp", "lzo", "-noD", "-noF", "-quiet", "-no-progress")
+    shutil.rmtree(tree)
+    return "/home/shared/theirs.sqsh"
+
+
+def test_every_runtime_starts_a_squashfs_that_is_not_ours(cluster, login, runtime, by_mksquashfs):
+    started = login.hvdctr(f"start-worker -H a --runtime {runtime} --image {by_mksquashfs}", cwd="work")
+
+    assert "sending" not in started.stderr  # a sees the file itself
+    assert login.hvdctr("launch -H a printenv FROM_THE_IMAGE", cwd="work").stdout == "[0] a b\n"

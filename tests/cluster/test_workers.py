@@ -255,3 +255,18 @@ def test_a_foreground_worker_fails_only_if_it_crashes(cluster, login, cpu_image,
             login.hvdctr("stop-worker -H a")
 
         assert command.wait(30) == crash
+
+
+def test_prune_spares_the_image_of_a_running_worker(cluster, login, start, bare_image):
+    start("-H a")
+    login.hvdctr(f"start-worker -H a --port 12346 --runtime bwrap --image {bare_image}", status=1)  # it stays staged
+    cluster["a"].install("docker", "#!/bin/sh\nexit 1\n")  # later tests would have to load their image again
+    try:
+        (result,) = json.loads(login.hvdctr("images prune -H a --json").stdout)["hosts"]
+    finally:
+        (cluster["a"].folder / "bin/docker").unlink()
+
+    assert len(result["in_use"]) == 1
+    assert result["bytes"] > 100e6
+    assert len([path for path in cluster["a"].path(".cache/hvdctr/trees").iterdir() if path.is_dir()]) == 1
+    assert login.hvdctr("launch -H a hostname", cwd="work").stdout == "[0] a\n"
