@@ -19,6 +19,7 @@ from hvdctr.core.errors import HvdctrError
 from hvdctr.images.resolve import resolve
 from hvdctr.launch.request import Job
 from hvdctr.launch.run import run
+from hvdctr.launch.sites import at_started
 from hvdctr.node.facts import choose_runtime
 
 RANKS = 2
@@ -48,10 +49,11 @@ def demo(image_name: str, runtime: str) -> Outcome:
         report.note(f"starting {RANKS} workers with {runtime}")
         # Two ranks cannot share a GPU under NCCL, and the model is too small to want one.
         starter = Starter(fleet, image, keys, WorkerOptions(runtime, gpu_count=0), tied=True)
-        workers = [each.worker for each in starter.start_all([replace(LOCAL, slots=1)] * RANKS, port=0)]
-        report.note(f"training on the workers at ports {' and '.join(str(each.port) for each in workers)}")
+        started = starter.start_all([replace(LOCAL, slots=1)] * RANKS, port=0)
+        report.note(f"training on the workers at ports {' and '.join(str(each.worker.port) for each in started)}")
         streams = {"stdout": output, "stderr": sys.stderr.buffer}
-        status = run(fleet, Job(("python3", "-c", program)), workers, lambda: keys, streams=streams)
+        job = Job(("python3", "-c", program))
+        status = run(job, at_started(started, job), keys.identity, streams)
     return Outcome(runtime, _checked_losses(status, output.getvalue().decode(errors="replace")))
 
 

@@ -1,49 +1,98 @@
 """A parser for command lines in mpirun's style, which Typer misreads: it takes -Host for -H ost, and cannot repeat
-an option of two values. One table of flags drives both the parsing and the help."""
+an option of two values. One table of flags drives the parsing, the help and the job file."""
 
 import difflib
+import itertools
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
-from hvdctr.core.errors import UsageError
+from hvdctr.core.errors import HvdctrError, UsageError
+
+Value = TypeVar("Value")
+ON, OFF = "true", "false"
 
 
 @dataclass(frozen=True)
 class Flag:
-    key: str
+    key: str  # also its name in a job file
     spellings: str  # separated by spaces
-    values: str  # the name of each value that follows, separated by spaces
+    values: str  # the name of each value that follows, separated by spaces; none for a switch
     help: str
+    section: str = ""
+    negations: str = ""  # the spellings that turn a switch off
+    adds_up: bool = False  # a later use adds to earlier ones, even to a file's
+
+
+@dataclass(frozen=True)
+class Use:
+    name: str  # as the user wrote it
+    values: tuple[str, ...]
+    place: str = ""  # the file and the line, if it is not from the command line
 
 
 @dataclass(frozen=True)
 class Parsed:
-    given: dict[str, list[tuple[str, tuple[str, ...]]]]  # by key: each use, as its spelling and its values
-    command: tuple[str, ...]
+    given: dict[str, list[Use]]
+    command: tuple[str, ...] = ()
 
     def __contains__(self, key: str) -> bool:
         return key in self.given
 
-    def all(self, key: str) -> list[str]:
-        return [values[0] for _, values in self.given.get(key, [])]
+    def each(self, key: str, read: Callable[..., Value]) -> list[Value]:
+        """What `read` makes of the values of each use. Its errors get the use's place."""
+        found = []
+        for use in self.given.get(key, []):
+            try:
+                found.append(read(*use.values))
+            except ValueError as expected:
+                where = f"{use.place}: " if use.place else ""
+                raise UsageError(f"{where}{use.name} is {' '.join(use.values)!r}", f"give {expected}") from None
+            except HvdctrError as error:
+                error.fact = f"{use.place}: {error.fact}" if use.place else error.fact
+                raise
+        return found
+
+    def last(self, key: str, read: Callable[..., Value]) -> Value | None:
+        return self.each(key, read)[-1] if key in self else None
 
     def text(self, key: str) -> str | None:
-        return self.all(key)[-1] if key in self else None
+        return self.last(key, str)
 
-    def number(self, key: str, most: int) -> int | None:
-        if key not in self:
-            return None
-        spelling, (text,) = self.given[key][-1]
-        if not (text.isascii() and text.isdigit() and len(text) < 10 and 1 <= int(text) <= most):
-            raise UsageError(f"{spelling} is {text!r}", f"give a whole number from 1 to {most}")
-        return int(text)
+    def switch(self, key: str) -> bool:
+        return self.text(key) == ON
+
+    def number(self, key: str, most: int, least: int = 1) -> int | None:
+        return self.last(key, lambda text: whole_number(text, most, least))
+
+    def over(self, earlier: "Parsed", table: Sequence[Flag]) -> "Parsed":
+        """These settings, and those of the earlier that they do not override."""
+        adding = {flag.key for flag in table if flag.adds_up} & earlier.given.keys() & self.given.keys()
+        both = {key: earlier.given[key] + self.given[key] for key in adding}
+        return Parsed(earlier.given | self.given | both, self.command or earlier.command)
 
 
-def parse(table: Sequence[Flag], words: Sequence[str]) -> Parsed:
+def whole_number(text: str, most: int, least: int = 1) -> int:
+    if not (text.isascii() and text.isdigit() and len(text) < 12 and least <= int(text) <= most):
+        raise ValueError(f"a whole number from {least} to {most}")
+    return int(text)
+
+
+def one_of(*choices: str) -> Callable[[str], str]:
+    def read(text: str) -> str:
+        for choice in choices:
+            if choice.lower() == text.lower():
+                return choice
+        raise ValueError(f"one of: {', '.join(choices)}")
+
+    return read
+
+
+def parse(table: Sequence[Flag], words: Sequence[str], place: str = "") -> Parsed:
     """Everything from the first word that is no flag, or from after `--`, is the user's command."""
-    flags = {spelling: flag for flag in table for spelling in flag.spellings.split()}
-    given: dict[str, list[tuple[str, tuple[str, ...]]]] = {}
+    flags = {spelling: flag for flag in table for spelling in f"{flag.spellings} {flag.negations}".split()}
+    given: dict[str, list[Use]] = {}
     rest = list(words)
     while rest and rest[0].startswith("-"):
         spelling, equals, attached = rest.pop(0).partition("=")
@@ -53,7 +102,8 @@ def parse(table: Sequence[Flag], words: Sequence[str]) -> Parsed:
             near = difflib.get_close_matches(spelling, flags, 1)
             fix = f"did you mean {near[0]}?" if near else "--help lists them; your program's own go after its name"
             raise UsageError(f"there is no option {spelling}", fix)
-        names = flags[spelling].values.split()
+        flag = flags[spelling]
+        names = flag.values.split()
         if equals and not names:
             raise UsageError(f"{spelling} takes no value", f"write just {spelling}")
         values = [attached] if equals else []
@@ -61,16 +111,21 @@ def parse(table: Sequence[Flag], words: Sequence[str]) -> Parsed:
             if not rest or rest[0] in flags or rest[0] == "--":
                 raise UsageError(f"{spelling} lacks a value", f"write {spelling} {' '.join(names)}")
             values.append(rest.pop(0))
-        given.setdefault(flags[spelling].key, []).append((spelling, tuple(values)))
+        state = OFF if spelling in flag.negations.split() else ON
+        given.setdefault(flag.key, []).append(Use(spelling, tuple(values) if names else (state,), place))
     return Parsed(given, tuple(rest))
 
 
 def help_text(table: Sequence[Flag]) -> str:
     lines, indent = [], " " * 36
-    for flag in table:
-        usage = f"  {', '.join(flag.spellings.split())} {flag.values}".rstrip()
-        if len(usage) > len(indent) - 2:
-            lines.append(usage)
-            usage = ""
-        lines.append(textwrap.fill(flag.help, 118, initial_indent=usage.ljust(len(indent)), subsequent_indent=indent))
+    for section, flags in itertools.groupby(table, lambda flag: flag.section):
+        lines.append(f"\n{section}:")
+        for flag in flags:
+            usage = f"  {', '.join(f'{flag.spellings} {flag.negations}'.split())} {flag.values}".rstrip()
+            if len(usage) > len(indent) - 2:
+                lines.append(usage)
+                usage = ""
+            lines.append(
+                textwrap.fill(flag.help, 118, initial_indent=usage.ljust(len(indent)), subsequent_indent=indent)
+            )
     return "\n".join(lines)

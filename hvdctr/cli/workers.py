@@ -13,17 +13,22 @@ from hvdctr.core.errors import UsageError
 if TYPE_CHECKING:
     from hvdctr.cluster.workerplan import WorkerOptions
     from hvdctr.cluster.workers import Started
+    from hvdctr.runtimes.spec import Mount
 
 
 def worker_options(
-    runtime: str, mounts: Sequence[str], env: Sequence[str], workdir: str | None, gpus: int | None, gpu_ids: str | None
+    runtime: str,
+    mounts: Sequence["Mount"],
+    env: Sequence[str],
+    workdir: str | None,
+    gpus: int | None,
+    gpu_ids: str | None,
 ) -> "WorkerOptions":
     from hvdctr.cluster.workerplan import WorkerOptions
-    from hvdctr.runtimes.spec import Mount
 
     if gpus is not None and gpu_ids is not None:
         raise UsageError("--gpus and --gpu-ids both choose the GPUs", "give one: --gpus 2, or --gpu-ids 0,3")
-    parsed = {mount.target: mount for mount in map(Mount.parse, mounts)}
+    parsed = {mount.target: mount for mount in mounts}
     if runtime == "none" and parsed:
         raise UsageError("nothing can be mounted from inside a container", "mount it when you start the container")
     return WorkerOptions(
@@ -69,6 +74,7 @@ def start_worker(
     from hvdctr.cluster.workers import Starter
     from hvdctr.images import resolve
     from hvdctr.node import facts
+    from hvdctr.runtimes.spec import Mount
 
     targets = [LOCAL] if hosts is None else parse(hosts)
     all_here = all(host.is_local for host in targets)
@@ -77,7 +83,7 @@ def start_worker(
         report.note("this is a container, so sshd runs in it (--runtime none)")
     if runtime == "none" and image:
         raise UsageError("--runtime none starts no image", "leave out --image, or choose another runtime")
-    wishes = worker_options(runtime, mount or [], env or [], workdir, gpus, gpu_ids)
+    wishes = worker_options(runtime, [Mount.parse(each) for each in mount or []], env or [], workdir, gpus, gpu_ids)
     image = None if runtime == "none" else image or resolve.default_name()
     if dry_run:
         fields = {"hosts": [host.label for host in targets], "port": port, "image": image, "runtime": runtime}

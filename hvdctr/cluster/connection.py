@@ -21,7 +21,7 @@ from hvdctr.node import wire
 NO_PYTHON = "hvdctr-no-python"
 CLOSE_SECONDS = 15.0
 
-Events = Callable[[wire.Message, bytes], None]
+Events = Callable[[wire.Message, bytes], object]
 
 
 class Unreachable(HvdctrError):

@@ -23,8 +23,9 @@ _NUMBER = re.compile(r"[0-9]{1,9}")
 @dataclass(frozen=True)
 class Host:
     name: str  # whatever the user's ssh understands: a host name, an address or an alias
-    slots: int | None = None  # None: one for each of its GPUs, or else one
+    slots: int | None = None  # None: one for each of its GPUs
     user: str | None = None
+    slots_without_gpus: int = 1
 
     @property
     def label(self) -> str:

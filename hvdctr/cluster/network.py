@@ -2,7 +2,8 @@
 
 import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from ipaddress import IPv4Interface, IPv4Network
 
 from hvdctr.cluster.connection import Connection
@@ -31,6 +32,23 @@ class Member:
 class Network:
     subnet: IPv4Network
     interfaces: tuple[Interface, ...]  # one for each member
+
+
+def limited_to(member: Member, wanted: Sequence[str]) -> Member:
+    """The member with only the interfaces that have one of these names, or lie in one of these subnets."""
+
+    def fits(interface: Interface, entry: str) -> bool:
+        try:
+            return interface.address.ip in IPv4Network(entry, strict=False)
+        except ValueError:
+            return interface.name == entry
+
+    kept = tuple(each for each in member.interfaces if not wanted or any(fits(each, entry) for entry in wanted))
+    if not kept:
+        listed = ", ".join(f"{each.name} ({each.address})" for each in member.interfaces)
+        fix = f"give --network-interfaces a subnet, or a name for each host; this one has {listed}"
+        raise HvdctrError(f"it has no interface that is {' or '.join(wanted)}", fix, member.label)
+    return replace(member, interfaces=kept)
 
 
 def candidates(members: Sequence[Member]) -> list[Network]:
@@ -68,7 +86,7 @@ def _nearest(own: Interface, offered: Sequence[Interface]) -> Interface:
     )
 
 
-def choose(members: Sequence[Member], connections: Sequence[Connection]) -> Network:
+def choose(members: Sequence[Member], connections: Sequence[Connection], port_range: tuple[int, int] | None) -> Network:
     """The first candidate on which the members can really connect to each other, on ports that they pick."""
     possible = candidates(members)
     if not possible:
@@ -80,7 +98,9 @@ def choose(members: Sequence[Member], connections: Sequence[Connection]) -> Netw
         return possible[0]
     indexes = range(len(members))
     tokens = [secrets.token_hex(16) for _ in indexes]
-    ports = on_each(indexes, lambda index: connections[index].call("network.listen", token=tokens[index]))
+    ports = on_each(
+        indexes, lambda index: connections[index].call("network.listen", token=tokens[index], within=port_range)
+    )
 
     def failures(network: Network) -> list[str]:
         def from_one(index: int) -> list[str]:
@@ -103,7 +123,7 @@ def choose(members: Sequence[Member], connections: Sequence[Connection]) -> Netw
         if not tried[-1]:
             return network
     first, *rest = min(tried, key=len)
-    fix = "MPI connects the hosts on high ports of its choosing: open the firewall between them"
+    fix = "open a range of ports in the firewall between the hosts, and pass it as in --port-range 20000-20099"
     raise HvdctrError(first, fix, detail="\n".join(rest[:5]))
 
 
@@ -111,3 +131,11 @@ def _peers(index: int, count: int) -> list[int]:
     """Whom a member tries. In a large job: the primary tries all, and the others the primary and their neighbours."""
     everyone = count <= _ALL_PAIRS_UP_TO or index == 0
     return sorted(set(range(count) if everyone else (0, index - 1, (index + 1) % count)) - {index})
+
+
+def common_port(connections: Sequence[Connection], port_range: tuple[int, int]) -> int:
+    """Reserve one port of the range on every member."""
+    while True:  # each try reserves another on the first, which fails when it has none left
+        port: int = connections[0].call("network.free_port", within=port_range)
+        if all(on_each(connections[1:], partial(Connection.call, name="network.reserve", port=port))):
+            return port

@@ -29,6 +29,7 @@ class WorkerOptions:
     workdir: str | None = None  # where logins start; by default that folder, or else the image's
     gpu_count: int | None = None
     gpu_ids: tuple[str, ...] | None = None
+    port_range: tuple[int, int] | None = None  # from which a free port is taken
 
     @property
     def host_paths(self) -> list[str]:
@@ -69,9 +70,12 @@ def choose_gpus(options: WorkerOptions, node: Node) -> tuple[Gpu, ...]:
     return allowed[: options.gpu_count]
 
 
-def choose_layout(options: WorkerOptions, node: Node, missing: list[str]) -> Layout:
+def choose_layout(options: WorkerOptions, node: Node, missing: list[str], copy: str | None = None) -> Layout:
+    """`copy` is where the node has a copy of the user's folder, which it lacks."""
     for mount in (mount for mount in options.mounts if mount.source in missing):
         raise HvdctrError(f"there is no {mount.source} to mount", "make it on this host, or leave that --mount out")
+    if copy and options.folder:
+        return Layout((*options.mounts, Mount(copy, options.folder)), options.workdir or options.folder)
     folder = None if options.folder in missing else options.folder
     if node.runtime == "none":
         return Layout((), options.workdir or folder)

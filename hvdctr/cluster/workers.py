@@ -7,9 +7,10 @@ from hvdctr import runtimes
 from hvdctr.cluster import workerplan
 from hvdctr.cluster.connection import Connection
 from hvdctr.cluster.fleet import Fleet, on_each
+from hvdctr.cluster.folders import Copy
 from hvdctr.cluster.hosts import Host
 from hvdctr.cluster.keys import KeyPair, Keys
-from hvdctr.cluster.login import Worker, log_in
+from hvdctr.cluster.login import Login, Worker, log_in
 from hvdctr.cluster.ssh import Ssh
 from hvdctr.cluster.staging import Stager
 from hvdctr.cluster.workerplan import Layout, WorkerOptions
@@ -45,13 +46,23 @@ class Started:
     runtime: str
     fresh: bool  # False if it was running already
     connection: Connection  # to its host
+    folder: str | None  # where the host has the user's folder, or a copy of it
+    login: Login | None  # to the worker itself
 
 
 class Starter:
     """Starts workers that are alike. Tied ones end with the fleet's connections, however those end."""
 
-    def __init__(self, fleet: Fleet, image: LocalImage | None, keys: Keys, options: WorkerOptions, tied: bool) -> None:
-        self._fleet, self._keys, self._options, self._tied = fleet, keys, options, tied
+    def __init__(
+        self,
+        fleet: Fleet,
+        image: LocalImage | None,
+        keys: Keys,
+        options: WorkerOptions,
+        tied: bool,
+        copied: Copy | None = None,
+    ) -> None:
+        self._fleet, self._keys, self._options, self._tied, self._copied = fleet, keys, options, tied, copied
         self._stager = Stager(image) if image else None
 
     def start_all(self, hosts: Sequence[Host], port: int) -> list[Started]:
@@ -70,9 +81,11 @@ class Starter:
         wanted = runtimes.AUTO_ORDER if options.runtime == "auto" else [options.runtime]
         survey = connection.call("facts.survey", runtimes=wanted, paths=options.host_paths)
         node = Node.from_facts(survey["node"])
-        layout = workerplan.choose_layout(options, node, survey["missing"])
+        lacking = options.folder in survey["missing"]
+        copy = self._copied.send(connection) if self._copied and lacking else None
+        layout = workerplan.choose_layout(options, node, survey["missing"], copy)
         settings = workerplan.settings(options, node, layout, self._stager.digest if self._stager else "", self._keys)
-        claim = connection.call("workers.claim", port=port)
+        claim = connection.call("workers.claim", port=port, within=options.port_range)
         worker = Worker(host, claim["port"])
         keys = self._keys
         if claim["running"]:
@@ -82,10 +95,11 @@ class Starter:
             keys = keys if keys.identity else replace(keys, identity=KeyPair.generate())
             folder = f"{survey['run_folder']}/workers/{worker.port}"
             self._launch(connection, worker, node, layout, folder, keys, settings)
-        if keys.identity:
-            self._try_login(connection, worker, keys)
+        login = self._try_login(connection, worker, keys) if keys.identity else None
         connection.call("workers.release", port=worker.port, authorized=self._keys.authorized, keep=not self._tied)
-        return Started(worker, node.runtime, not claim["running"], connection)
+        return Started(
+            worker, node.runtime, not claim["running"], connection, copy if lacking else options.folder, login
+        )
 
     def _require_same(self, worker: Worker, running: dict[str, str], wanted: dict[str, str]) -> None:
         where = "" if worker.host.is_local else f" -H {worker.host.label}"
@@ -130,9 +144,9 @@ class Starter:
                     fact = f"{worker.host.label}: Docker may not lift the memlock limit, which RDMA needs"
                     report.warn(fact, "have the daemon started with LimitMEMLOCK=infinity")
 
-    def _try_login(self, connection: Connection, worker: Worker, keys: Keys) -> None:
+    def _try_login(self, connection: Connection, worker: Worker, keys: Keys) -> Login:
         try:
-            log_in(self._fleet, worker, replace(keys, chosen=False)).connection.close()
+            return log_in(self._fleet, worker, replace(keys, chosen=False))
         except HvdctrError as error:
             said = connection.call("workers.log", port=worker.port)
             detail = "\n".join(filter(None, (error.detail, said)))

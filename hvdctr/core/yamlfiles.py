@@ -2,6 +2,7 @@
 
 import difflib
 import re
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,7 +13,7 @@ from hvdctr.core.errors import HvdctrError
 from hvdctr.core.textfiles import read_text
 
 _MOST_VALUES = 20_000  # aliases can make a small file stand for a huge one
-_Place = tuple[str | int, ...]
+Place = tuple[str | int, ...]
 
 
 class Section(BaseModel):
@@ -47,14 +48,40 @@ class _KeyMistake(ValueError):
 Model = TypeVar("Model", bound=BaseModel)
 
 
+@dataclass(frozen=True)
+class Document:
+    path: Path
+    values: Any
+    lines: dict[Place, int]
+    fix: str
+
+    def where(self, place: Place) -> str:
+        """The file and the line of a value, or of the nearest one around it."""
+        known = (_folded(place[:length]) for length in range(len(place), -1, -1))
+        return f"{self.path}, line {next(self.lines[each] for each in known if each in self.lines)}"
+
+    def mistake(self, place: Place, problem: str) -> HvdctrError:
+        return HvdctrError(f"{self.where(place)}: {problem}", self.fix)
+
+
 def load(path: Path, model: type[Model], what: str, fix: str) -> Model:
-    """Every scalar reaches the model as text, so that `3.10` and `no` stay what was written."""
-    lines: dict[_Place, int] = {}
+    document = read(path, what, fix)
+    try:
+        return model.model_validate(document.values)
+    except ValidationError as error:
+        place, problem = _first_mistake(error)
+        name = next((part for part in reversed(place) if isinstance(part, str)), f"the {what}")
+        raise document.mistake(place, f"{name} {problem}") from None
+
+
+def read(path: Path, what: str, fix: str) -> Document:
+    """Every scalar is kept as text, so that `3.10` and `no` stay what was written."""
+    lines: dict[Place, int] = {}
 
     def refuse(line: int, problem: str) -> HvdctrError:
         return HvdctrError(f"{path}, line {line}: {problem}", fix)
 
-    def plain(node: yaml.Node, place: _Place) -> Any:
+    def plain(node: yaml.Node, place: Place) -> Any:
         line = node.start_mark.line + 1
         lines.setdefault(_folded(place), line)
         if len(lines) > _MOST_VALUES or len(place) > 20:
@@ -82,13 +109,7 @@ def load(path: Path, model: type[Model], what: str, fix: str) -> Model:
         raise HvdctrError(f"{path} is not YAML text", fix) from None
     if root is None:
         raise HvdctrError(f"the {what} {path} is empty", fix)
-    try:
-        return model.model_validate(plain(root, ()))
-    except ValidationError as error:
-        place, problem = _first_mistake(error)
-        line = next(lines[key] for key in (_folded(place[:n]) for n in range(len(place), -1, -1)) if key in lines)
-        name = next((part for part in reversed(place) if isinstance(part, str)), f"the {what}")
-        raise refuse(line, f"{name} {problem}") from None
+    return Document(path, plain(root, ()), lines, fix)
 
 
 def _compose(text: str) -> yaml.Node | None:
@@ -102,11 +123,11 @@ def _compose(text: str) -> yaml.Node | None:
         return yaml.compose(spaced, yaml.BaseLoader)
 
 
-def _folded(place: _Place) -> _Place:
+def _folded(place: Place) -> Place:
     return tuple(part.lower() if isinstance(part, str) else part for part in place)
 
 
-def _first_mistake(error: ValidationError) -> tuple[_Place, str]:
+def _first_mistake(error: ValidationError) -> tuple[Place, str]:
     mistake = error.errors()[0]
     place = tuple(part for part in mistake["loc"] if part != "[key]")
     cause = mistake.get("ctx", {}).get("error")

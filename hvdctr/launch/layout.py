@@ -1,5 +1,6 @@
 """Which ranks run where."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -14,18 +15,23 @@ class Placement:
     ranks: tuple[int, ...]
 
 
-def place(slots: Sequence[tuple[str, int]], count: int | None) -> list[Placement]:
-    """Ranks fill the hosts in order, as under mpirun's `-map-by slot`. Without a count, every slot gets one."""
+def place(slots: Sequence[tuple[str, int]], count: int | None, map_by: str = "slot") -> list[Placement]:
+    """Where mpirun will put the ranks. Without a count, every slot gets one.
+
+    They fill the hosts in order, unless the mapping is `node`, which deals them out, or `ppr:N:node`.
+    """
+    per_node = re.match(r"ppr:([0-9]{1,4}):node", map_by, re.IGNORECASE)
+    slots = [(host, min(number, int(per_node[1]))) for host, number in slots] if per_node else slots
     total = sum(number for _, number in slots)
     count = count or total
     if count > total:
         listed = ",".join(f"{host}:{number}" for host, number in slots[:8]) + (",…" if len(slots) > 8 else "")
         raise UsageError(f"-np is {count}, but {listed} has only {total} slots", "lower -np, or give more, as in a:4")
-    placements, first = [], 0
-    for host, number in slots:
-        placements.append(Placement(host, number, tuple(range(first, min(first + number, count)))))
-        first += number
-    return placements
+    seats = [(seat, index) for index, (_, number) in enumerate(slots) for seat in range(number)]
+    ranks: list[list[int]] = [[] for _ in slots]
+    for rank, (_, index) in enumerate((sorted(seats) if map_by.lower().startswith("node") else seats)[:count]):
+        ranks[index].append(rank)
+    return [Placement(host, number, tuple(own)) for (host, number), own in zip(slots, ranks, strict=True)]
 
 
 def warn_of_idle(placements: Sequence[Placement]) -> None:

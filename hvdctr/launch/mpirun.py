@@ -10,6 +10,8 @@ from dataclasses import dataclass
 
 from hvdctr.cluster.ssh import QUICK_KEY_EXCHANGE
 from hvdctr.core.shell import exports
+from hvdctr.launch.layout import Placement
+from hvdctr.launch.request import Job
 
 ALIAS = "hvdctr-host"
 
@@ -35,24 +37,37 @@ def alias(index: int) -> str:
     return f"{ALIAS}{index}" if index else "localhost"
 
 
-def command(rank_counts: Sequence[int], subnet: str, rdma: bool) -> list[str]:
-    """`rank_counts` has the primary's first."""
-    settings = {
+def command(
+    job: Job, placements: Sequence[Placement], subnet: str, rdma: bool, control_port: int | None = None
+) -> list[str]:
+    """The primary's placement is first."""
+    hosts = ",".join(f"{alias(index)}:{each.slots}" for index, each in enumerate(placements) if each.slots)
+    argv = ["mpirun", "--allow-run-as-root", "-np", str(sum(len(each.ranks) for each in placements)), "-H", hosts]
+    argv += ["--bind-to", job.bind_to, "--map-by", job.map_by, "--wdir", "/"]
+    for key, value in settings(job, len(placements), subnet, rdma, control_port).items():
+        argv += ["--mca", key, value]
+    return [*argv, *job.mpirun_options, "/bin/sh", "-c", '. "$HVDCTR_JOB/rank"']
+
+
+def settings(job: Job, host_count: int, subnet: str, rdma: bool, control_port: int | None = None) -> dict[str, str]:
+    """Ours and the user's, merged by key: mpirun refuses a repeated key, and an include list beside an exclude list."""
+    ours = {"if_base_do_not_resolve": "1"}
+    for layer in ("oob", "btl"):
+        if f"{layer}_tcp_if_exclude" not in job.mca:
+            ours[f"{layer}_tcp_if_include"] = subnet
+    if job.port_range and control_port:
+        low, high = job.port_range
+        # Given a range, mpirun would listen on all of it, and leave no port for ranks or for other jobs.
+        ours["oob_tcp_dynamic_ipv4_ports"] = str(control_port)
+        ours |= {"btl_tcp_port_min_v4": str(low), "btl_tcp_port_range_v4": str(high - low + 1)}
+    # With RDMA devices, Open MPI is left to choose UCX. Without, naming the transports spares a slow search.
+    ours |= {"btl": "^openib"} if rdma else {"pml": "ob1", "btl": "self,vader,tcp"}
+    fixed = {
         "plm_rsh_agent": "/bin/sh rsh",
         "plm_rsh_no_tree_spawn": "1",  # so that only the primary needs the private key
-        "plm_rsh_num_concurrent": str(len(rank_counts) + 1),  # a login lasts as long as its daemon
-        "if_base_do_not_resolve": "1",
-        "oob_tcp_if_include": subnet,
-        "btl_tcp_if_include": subnet,
+        "plm_rsh_num_concurrent": str(host_count + 1),  # a login lasts as long as its daemon
     }
-    # With RDMA devices, Open MPI is left to choose UCX. Without, naming the transports spares a slow search.
-    settings |= {"btl": "^openib"} if rdma else {"pml": "ob1", "btl": "self,vader,tcp"}
-    hosts = ",".join(f"{alias(index)}:{count}" for index, count in enumerate(rank_counts) if count)
-    argv = ["mpirun", "--allow-run-as-root", "-np", str(sum(rank_counts)), "-H", hosts]
-    argv += ["--bind-to", "none", "--map-by", "slot", "--wdir", "/"]
-    for key, value in settings.items():
-        argv += ["--mca", key, value]
-    return [*argv, "/bin/sh", "-c", '. "$HVDCTR_JOB/rank"']
+    return ours | dict(job.mca) | fixed
 
 
 def rank_script(words: Sequence[str], env: Mapping[str, str], workdir: str, interface: str) -> str:

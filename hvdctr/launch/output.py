@@ -3,6 +3,7 @@
 import re
 import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import BinaryIO
 
 HOLD_SECONDS = 0.2  # how long the start of a line waits for its end
@@ -15,7 +16,18 @@ Writer = tuple[int | None, str]  # a rank, or None for mpirun itself; and "stdou
 class Printer:
     """Lines of different ranks never mix. A line that stays unfinished, such as a progress bar, is shown anyway."""
 
-    def __init__(self, streams: Mapping[str, BinaryIO], reword: Callable[[bytes], bytes] = bytes) -> None:
+    def __init__(
+        self,
+        streams: Mapping[str, BinaryIO],
+        reword: Callable[[bytes], bytes] = bytes,
+        timestamps: bool = False,
+        folder: Path | None = None,
+    ) -> None:
+        self._timestamps = timestamps
+        self._folder = folder  # gets each rank's output as it was written
+        self._files: set[Writer] = set()
+        if folder:
+            folder.mkdir(parents=True, exist_ok=True)
         self._streams = streams
         self._reword = reword  # for mpirun's own messages
         self._held: dict[Writer, tuple[bytes, float]] = {}
@@ -26,6 +38,12 @@ class Printer:
         return bool(self._held)
 
     def feed(self, writer: Writer, data: bytes) -> None:
+        if self._folder and writer[0] is not None:
+            path = self._folder / f"rank.{writer[0]}" / writer[1]
+            path.parent.mkdir(exist_ok=True)
+            with path.open("ab" if writer in self._files else "wb") as stream:  # not held open: ranks may be thousands
+                stream.write(data)
+            self._files.add(writer)
         held, since = self._held.pop(writer, (b"", time.monotonic()))
         data = held + data
         end = len(data) if len(data) > _LONGEST_HELD and b"\n" not in data else data.rfind(b"\n") + 1
@@ -53,10 +71,11 @@ class Printer:
             return
         rank = writer[0]
         tag, data = (b"", self._reword(data)) if rank is None else (b"[%d] " % rank, data)
+        tag += time.strftime("%Y-%m-%d %H:%M:%S ").encode() if self._timestamps else b""
         if self._open and self._open[0] != writer:
             self._end_line()
         fresh = self._open is None or (self._open[1] == b"\r" and not data.startswith(b"\n"))
-        self._emit(writer, tag * fresh + _BREAK.sub(rb"\1" + tag, data))
+        self._emit(writer, tag * fresh + _BREAK.sub(rb"\g<1>" + tag, data))
         self._open = None if data.endswith(b"\n") else (writer, data[-1:])
 
     def _emit(self, writer: Writer, data: bytes) -> None:

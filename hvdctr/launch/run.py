@@ -4,53 +4,39 @@ import re
 import shlex
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import BinaryIO
 
 from hvdctr.cluster import network
-from hvdctr.cluster.fleet import Fleet, on_each
-from hvdctr.cluster.hosts import LOCAL
-from hvdctr.cluster.keys import Keys
-from hvdctr.cluster.login import Worker
+from hvdctr.cluster.fleet import on_each
+from hvdctr.cluster.keys import KeyPair
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
-from hvdctr.launch import layout, mpirun, sites
+from hvdctr.launch import layout, mpirun
 from hvdctr.launch.output import Printer
 from hvdctr.launch.request import Job
 from hvdctr.launch.sites import Site
 from hvdctr.launch.watch import watch
 
 
-def run(
-    fleet: Fleet,
-    job: Job,
-    workers: Sequence[Worker],
-    find_keys: Callable[[], Keys],
-    in_place: bool = False,
-    streams: Mapping[str, BinaryIO] | None = None,
-) -> int:
-    """Returns the job's exit status. In place, mpirun runs here, and a local first host needs no worker."""
-    found: list[Site] = []
-    if in_place:
-        local_first = workers[0].host.resolves_here()
-        found.append(sites.in_place(fleet, workers[0].host if local_first else replace(LOCAL, slots=0), job))
-        workers = workers[local_first:]
-    keys = find_keys() if workers else None
-    found += sites.at_workers(fleet, workers, keys, job) if keys else []
-
-    placements = layout.place([(site.label, site.slots) for site in found], job.ranks)
+def run(job: Job, found: Sequence[Site], key: KeyPair | None, streams: Mapping[str, BinaryIO] | None = None) -> int:
+    """Returns the job's exit status. mpirun runs at the first site, and logs in to the others with the key."""
+    placements = layout.place([(site.label, site.slots) for site in found], job.ranks, job.map_by)
     layout.warn_of_idle(placements)
-    counts = [len(each.ranks) for each in placements if each.ranks or not each.slots]
-    used = found[: len(counts)]  # ranks fill the hosts in order, so the idle ones are last
+    placements = [each for each in placements if each.ranks or not each.slots]
+    used = found[: len(placements)]  # the idle hosts are the last ones
     on_each(used, lambda site: _require_programs(site, needs_ssh=site is used[0] and len(used) > 1))
     workdirs = _workdirs(job, used)
-    chosen = network.choose([site.member for site in used], [site.connection for site in used])
+    members = on_each(used, lambda site: network.limited_to(site.member, job.networks))
+    connections = [site.connection for site in used]
+    chosen = network.choose(members, connections, job.port_range)
+    ranged = job.port_range if not chosen.subnet.is_loopback else None
+    control_port = network.common_port(connections, ranged) if ranged else None
 
     def prepare(index: int) -> mpirun.Peer:
         site, interface = used[index], chosen.interfaces[index]
         daemon_command = site.connection.call(
             "job.prepare",
-            slots=counts[index],
+            slots=placements[index].slots,
             rank_script=mpirun.rank_script(job.command, job.env, workdirs[index], interface.name),
             program=job.command[0],
             workdir=workdirs[index],
@@ -60,17 +46,18 @@ def run(
         return mpirun.Peer(mpirun.alias(index), address, site.port or 0, site.user, site.host_keys, daemon_command)
 
     peers = on_each(range(len(used)), prepare)[1:]
-    argv = mpirun.command(counts, str(chosen.subnet), all(site.rdma for site in used))
+    argv = mpirun.command(job, placements, str(chosen.subnet), all(site.rdma for site in used), control_port)
     if job.verbose:
         for site, interface, workdir in zip(used, chosen.interfaces, workdirs, strict=True):
             report.note(f"{site.label}: {interface.address} on {interface.name}, in {workdir}")
         report.note(f"{used[0].label}: {shlex.join(argv)}")
     for site in used[1:]:
         site.connection.request("job.run", mpirun=None, files={})
-    files = mpirun.login_files(peers, keys.identity.private) if peers and keys and keys.identity else {}
+    files = mpirun.login_files(peers, key.private) if peers and key else {}
+    streams = streams or {"stdout": sys.stdout.buffer, "stderr": sys.stderr.buffer}
+    printer = Printer(streams, _with_real_names(used), job.timestamps, job.output_folder)
     used[0].connection.request("job.run", mpirun=argv, files=files)
-    printer = Printer(streams or {"stdout": sys.stdout.buffer, "stderr": sys.stderr.buffer}, _with_real_names(used))
-    return watch([site.connection for site in used], printer)
+    return watch(connections, printer)
 
 
 def _require_programs(site: Site, needs_ssh: bool) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from ipaddress import IPv4Interface
+from typing import TYPE_CHECKING
 
 from hvdctr.cluster import connection, login
 from hvdctr.cluster.connection import Connection
@@ -12,6 +13,9 @@ from hvdctr.cluster.keys import Keys
 from hvdctr.cluster.login import Worker
 from hvdctr.cluster.network import Interface, Member
 from hvdctr.launch.request import Job
+
+if TYPE_CHECKING:
+    from hvdctr.cluster.workers import Started
 
 
 @dataclass(frozen=True)
@@ -34,17 +38,30 @@ class Site:
 
 def at_workers(fleet: Fleet, workers: Sequence[Worker], keys: Keys, job: Job) -> list[Site]:
     def reach(worker: Worker) -> Site:
-        made = login.log_in(fleet, worker, keys)
-        return _survey(made.connection, worker.host.slots, worker.port, made.host_keys, job)
+        return _in_worker(worker, login.log_in(fleet, worker, keys), job)
 
     return on_each(workers, reach)
 
 
+def at_started(started: Sequence["Started"], job: Job) -> list[Site]:
+    """Over the logins with which the workers were tried."""
+
+    def reach(each: "Started") -> Site:
+        assert each.login
+        return _in_worker(each.worker, each.login, job)
+
+    return on_each(started, reach)
+
+
+def _in_worker(worker: Worker, made: login.Login, job: Job) -> Site:
+    return _survey(made.connection, worker.host, worker.port, made.host_keys, job)
+
+
 def in_place(fleet: Fleet, host: Host, job: Job) -> Site:
-    return _survey(fleet.open(host.label, connection.local_command()), host.slots, None, (), job)
+    return _survey(fleet.open(host.label, connection.local_command()), host, None, (), job)
 
 
-def _survey(link: Connection, slots: int | None, port: int | None, host_keys: tuple[str, ...], job: Job) -> Site:
+def _survey(link: Connection, host: Host, port: int | None, host_keys: tuple[str, ...], job: Job) -> Site:
     found = link.call(
         "job.survey", in_place=port is None, workdir=job.workdir or job.folder or "/", named=bool(job.workdir)
     )
@@ -53,7 +70,7 @@ def _survey(link: Connection, slots: int | None, port: int | None, host_keys: tu
     )
     return Site(
         connection=link,
-        slots=(found["gpus"] or 1) if slots is None else slots,
+        slots=(found["gpus"] or host.slots_without_gpus) if host.slots is None else host.slots,
         port=port,
         host_keys=host_keys,
         member=Member(link.host, found["stack"], tuple(interfaces)),

@@ -95,7 +95,7 @@ class _Job:
         session.cleanup.callback(self._end, False)
 
     def _private_folder(self, parent: Optional[str]) -> Path:
-        folder = Path(tempfile.mkdtemp(prefix="hvdctr-job-", dir=parent))
+        folder = Path(tempfile.mkdtemp(prefix=f"hvdctr-job-{os.environ.get('HVDCTR_WORKER', 'here')}-", dir=parent))
         self.session.cleanup.callback(remove_tree, folder)
         return folder
 

@@ -7,6 +7,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Dict, List, Optional
 
+from .errors import HvdctrError
 from .session import Session
 
 _IFF_UP = 0x1
@@ -61,10 +62,38 @@ def stack_identity() -> str:
         return stream.read().strip() + os.readlink("/proc/self/ns/net")
 
 
-def listen(session: Session, token: str) -> int:
+def reserve(session: Session, port: int) -> bool:
+    """Keep all other agents on this machine, in any container, off a free port that a program is to take."""
+    mark = socket.socket(socket.AF_UNIX)
+    try:
+        mark.bind(f"\0hvdctr-port-{port}")  # such names belong to the network stack, as ports do
+        with socket.socket() as trial:
+            trial.bind(("", port))
+    except OSError:
+        mark.close()
+        return False
+    session.cleanup.enter_context(mark)
+    return True
+
+
+def free_port(session: Session, within: Optional[List[int]]) -> int:
+    """Reserve a port: the highest free one of a range, whose low end ranks take from, or else any."""
+    for port in range(within[1], within[0] - 1, -1) if within else (_any_port() for _ in range(100)):
+        if reserve(session, port):
+            return port
+    raise HvdctrError("no port is free" + (f" from {within[0]} to {within[1]}" if within else ""), "widen --port-range")
+
+
+def _any_port() -> int:
+    with socket.socket() as trial:
+        trial.bind(("", 0))
+        return int(trial.getsockname()[1])
+
+
+def listen(session: Session, token: str, within: Optional[List[int]]) -> int:
     """Answer each connection to a temporary port with the token, so that a peer knows whom it reached."""
     server = session.cleanup.enter_context(socket.socket())
-    server.bind(("", 0))
+    server.bind(("", free_port(session, within) if within else 0))
     server.listen(128)
 
     def serve() -> None:

@@ -16,7 +16,7 @@ import time
 from pathlib import Path
 from typing import Any, ContextManager, Dict, List, Optional
 
-from . import folders, keeper, mountpoints
+from . import folders, keeper, mountpoints, network
 from .errors import HvdctrError
 from .files import locked, remove_tree, write_private
 from .kept import STOP_SECONDS, hold_lifeline, keeper_command
@@ -49,7 +49,7 @@ def _running(port: int) -> Optional[Dict[str, Any]]:
     return record if record and keeper.live_pid(record["keeper"]) else None
 
 
-def _bind(port: int) -> int:
+def _require_free(port: int) -> None:
     with socket.socket() as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
@@ -61,19 +61,18 @@ def _bind(port: int) -> int:
                     f"choose another with --port; `ss -ltnp 'sport = :{port}'` shows who has this one",
                 ) from None
             raise HvdctrError(f"cannot listen on port {port}: {error.strerror}", "choose a port above 1023") from None
-        return int(probe.getsockname()[1])
 
 
-def claim(session: Session, port: int) -> Dict[str, Any]:
+def claim(session: Session, port: int, within: Optional[List[int]]) -> Dict[str, Any]:
     """Keep other starts and stops off a port (0: any free one) until `release`, and say what runs on it."""
-    port = port or _bind(0)
+    port = port or network.free_port(session, within)
     lock = session.cleanup.enter_context(contextlib.ExitStack())
     lock.enter_context(_lock(port))
     session.state["claim", port] = lock
     record = _running(port)
     if not record:
         _stop(port)
-        _bind(port)
+        _require_free(port)
     return {"port": port, "running": record["settings"] if record else None}
 
 
@@ -218,6 +217,10 @@ def _stop(port: int) -> bool:
         _end(port, [orphan, *keeper.descendants(orphan)], signal.SIGKILL)
     if record and record["stop"] and not pid:
         subprocess.call(record["stop"], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    for path in Path("/dev/shm").glob(f"hvdctr-job-{port}-*"):  # of a job whose agent died with the container
+        with contextlib.suppress(OSError):
+            if path.lstat().st_uid == os.getuid():
+                remove_tree(path)
     remove_tree(folder)
     return bool(pid or orphan)
 

@@ -4,7 +4,7 @@ import random
 import pytest
 
 from hvdctr.cli import flags
-from hvdctr.cli.launch import FLAGS
+from hvdctr.cli.launch_flags import FLAGS
 from hvdctr.core.errors import UsageError
 from tests.harness.command import hvdctr, refused
 

@@ -1,0 +1,103 @@
+"""The table of `launch`'s flags: ours, mpirun's and horovodrun's."""
+
+from dataclasses import replace
+
+from hvdctr.cli.flags import Flag
+from hvdctr.cli.horovod_flags import KNOBS
+from hvdctr.cli.options import DEFAULT_PORT
+
+
+def _section(title: str, *flags: Flag) -> list[Flag]:
+    return [replace(flag, section=title) for flag in flags]
+
+
+PLACE = _section(
+    "Where the job runs",
+    Flag("np", "-np -n --np --num-proc", "N", "How many ranks. Default: one for each slot."),
+    Flag("hosts", "-H --hosts -host --host", "HOSTS", "As in a:4,b:4. Default: the Slurm allocation, or this machine."),
+    Flag("hostfile", "-hostfile --hostfile -machinefile --machinefile", "FILE", "In Open MPI, MPICH or PBS style."),
+    Flag("port", "-p --port --ssh-port", "PORT", f"The workers' ssh port. Default: {DEFAULT_PORT}; with --image, any."),
+    Flag("workdir", "--workdir -wdir --wdir", "FOLDER", "Where ranks run. Default: the current folder."),
+    Flag("env", "-x --env", "NAME[=VALUE]", "Give the ranks a variable.", adds_up=True),
+    Flag("runtime", "--runtime", "NAME", "auto, docker, enroot, bwrap, or none: run mpirun in this container."),
+)
+OWN_WORKERS = _section(
+    "Workers for this job alone",
+    Flag("image", "--image", "IMAGE", "Start workers from this image, and remove them afterwards."),
+    Flag("mount", "--mount", "SRC[:DST[:ro]]", "Mount a path of the host.", adds_up=True),
+    Flag("gpus", "--gpus", "COUNT", "How many GPUs on each host. Default: all."),
+    Flag("gpu-ids", "--gpu-ids", "IDS", "Which GPUs, as in 0,3."),
+    Flag(
+        "sync", "--sync", "", "Copy the current folder, less what git ignores, to hosts that lack it.", "", "--no-sync"
+    ),
+    Flag("collect", "--collect", "PATH", "Afterwards, bring this file or folder back from the hosts.", adds_up=True),
+)
+REACH = _section(
+    "Reaching the hosts",
+    Flag("ssh-identity-file", "-i --ssh-identity-file", "FILE", "Log in to workers that are up with this key."),
+    Flag("ssh-dir", "--ssh-dir", "FOLDER", "Use the keys in this folder, often a shared one."),
+    Flag("ssh-config", "--ssh-config", "FILE", "Use this in place of ~/.ssh/config."),
+    Flag("start-timeout", "--start-timeout", "SECONDS", "How long a login or a worker's start may take. Default: 30."),
+    Flag("network-interfaces", "--network-interfaces --network-interface", "LIST", "Use only these names or subnets."),
+    Flag("port-range", "--port-range", "LOW-HIGH", "Between the hosts, use only these ports."),
+)
+MPIRUN = _section(
+    "mpirun's",
+    Flag("mca", "-mca --mca", "KEY VALUE", "Set an Open MPI parameter. Yours win over ours.", adds_up=True),
+    Flag("bind-to", "-bind-to --bind-to", "WHAT", "Default: none."),
+    Flag("map-by", "-map-by --map-by", "WHAT", "Default: slot."),
+    Flag("mpi-args", "--mpi-args --binding-args", "WORDS", "More of mpirun's options, as one word.", adds_up=True),
+)
+OUTPUT = _section(
+    "Output",
+    Flag(
+        "output-filename", "--output-filename -output-filename", "FOLDER", "Also write FOLDER/rank.N/stdout and stderr."
+    ),
+    Flag(
+        "prefix-output-with-timestamp",
+        "-prefix-timestamp --prefix-output-with-timestamp --timestamp-output -timestamp-output",
+        "",
+        "Put the time on each line.",
+    ),
+    Flag("verbose", "--verbose", "", "Show the chosen network and mpirun's command line."),
+)
+HOROVODRUN = [
+    *(knob.flag for knob in KNOBS),
+    *_section(
+        "horovodrun's other options",
+        Flag("tcp", "--tcp", "", "Sets NCCL_IB_DISABLE."),
+        Flag("config-file", "--config-file", "FILE", "Read the tuning settings from horovodrun's YAML file."),
+        Flag("check-build", "-cb --check-build", "", "Run `horovodrun --check-build` on the first host."),
+    ),
+]
+COMMAND_LINE_ONLY = _section(
+    "Other",
+    Flag(
+        "always",
+        "--mpi --disable-cache --allow-run-as-root -allow-run-as-root --tag-output -tag-output",
+        "",
+        "Accepted: it is always so.",
+    ),
+    Flag(
+        "job-file", "--job-file", "FILE", "Read these settings, and the command, from a YAML file. Flags override it."
+    ),
+    Flag("dry-run", "--dry-run", "", "Print the plan, and touch no host."),
+    Flag("json", "--json", "", "With --dry-run: print the plan as JSON."),
+    Flag("version", "-v --version", "", "Print hvdctr's version."),
+    Flag("help", "-h --help", "", "Show this message and exit."),
+)
+SETTINGS = [*PLACE, *OWN_WORKERS, *REACH, *MPIRUN, *OUTPUT, *HOROVODRUN]
+FLAGS = [*SETTINGS, *COMMAND_LINE_ONLY]
+
+# These ask for another way to launch than Open MPI. They are known only so that the refusal can say so.
+NOT_MPI = [
+    Flag("not-mpi", "--gloo --jsrun", "", ""),
+    Flag(
+        "not-mpi",
+        "--host-discovery-script --min-np --min-num-proc --max-np --max-num-proc --slots-per-host --elastic-timeout "
+        "--reset-limit",
+        "VALUE",
+        "",
+    ),
+    Flag("not-mpi", "--blacklist-cooldown-range", "MIN MAX", ""),
+]

@@ -1,0 +1,192 @@
+"""From `launch`'s command line, and the files that it names, to what the user asks for."""
+
+import os
+import re
+import shlex
+import shutil
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import get_args
+
+from hvdctr.cli import flags, horovod_flags, options
+from hvdctr.cli.flags import Parsed, Use, one_of, whole_number
+from hvdctr.cli.launch_flags import FLAGS, MPIRUN, OWN_WORKERS, PLACE
+from hvdctr.cli.workers import worker_options
+from hvdctr.cluster import hostfiles, hosts
+from hvdctr.cluster.hosts import Host
+from hvdctr.cluster.ssh import Ssh
+from hvdctr.core.errors import UsageError
+from hvdctr.launch.request import Job, Launch, OwnWorkers, family_variables, mca_variables
+from hvdctr.node.facts import in_container
+from hvdctr.runtimes.spec import Mount
+
+# Bare, these mean the container's own values, which every rank has anyway.
+_CONTAINER_VARIABLES = ("PATH", "LD_LIBRARY_PATH")
+_OURS_ALONE = ("plm_rsh_agent", "plm_ssh_agent", "orte_rsh_agent", "plm")
+
+
+def with_files(given: Parsed) -> Parsed:
+    """The command line wins over the job file, which wins over horovodrun's config file."""
+    if "job-file" in given or "config-file" in given:
+        from hvdctr.cli import launch_files  # YAML is slow to load
+
+        if path := _path(given, "job-file"):
+            filed = launch_files.job_file(path)
+            for pair in ({"hosts", "hostfile"}, {"gpus", "gpu-ids"}):  # two ways to say one thing
+                if pair & given.given.keys():
+                    filed = replace(filed, given={key: uses for key, uses in filed.given.items() if key not in pair})
+            given = given.over(filed, FLAGS)
+        if path := _path(given, "config-file"):
+            given = given.over(launch_files.horovod_config(path), FLAGS)
+    for use in given.given.get("not-mpi", []):
+        fix = "hvdctr launches with Open MPI: leave it out"
+        raise UsageError(f"{use.place + ': ' if use.place else ''}{use.name} is not supported", fix)
+    return given
+
+
+def read(given: Parsed) -> Launch:
+    given, passed_on = _with_mpi_args(given)
+    mca = mca_variables(os.environ) | dict(given.each("mca", _mca_pair))
+    given = _with_rsh_args(given, mca)
+    job = _job(given, mca, passed_on)
+    targets = _hosts(given, job.ranks)
+    runtime = given.last("runtime", one_of(*get_args(options.RuntimeName))) or "auto"
+    own = _own_workers(given, runtime, job)
+    in_place = runtime == "none" or (
+        runtime == "auto" and not own and in_container() and bool(shutil.which("mpirun")) and targets[0].resolves_here()
+    )
+    timeout = given.number("start-timeout", 86400) or _timeout_from_environment() or Ssh.timeout
+    return Launch(
+        job=job,
+        hosts=tuple(targets[:1] if given.switch("check-build") else targets),
+        port=given.number("port", 65535) or (0 if own else options.DEFAULT_PORT),
+        in_place=in_place,
+        own_workers=own,
+        ssh=Ssh(_path(given, "ssh-config"), timeout),
+        ssh_dir=_path(given, "ssh-dir"),
+        identity_file=_path(given, "ssh-identity-file"),
+    )
+
+
+def _path(given: Parsed, key: str) -> Path | None:
+    text = given.text(key)
+    return Path(os.path.expanduser(text)) if text else None
+
+
+def _timeout_from_environment() -> int | None:
+    name = "HOROVOD_START_TIMEOUT"
+    return Parsed({name: [Use(name, (os.environ[name],))]} if os.environ.get(name) else {}).number(name, 86400)
+
+
+def _words(text: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError:
+        raise ValueError("words whose quotes are closed") from None
+
+
+def _with_mpi_args(given: Parsed) -> tuple[Parsed, tuple[str, ...]]:
+    """What we know in --mpi-args is merged like any flag, since mpirun refuses repeats. The rest is passed on."""
+    known = [flag for flag in (*MPIRUN, *PLACE) if flag.key in ("mca", "bind-to", "map-by", "env", "workdir")]
+    counts = {spelling: len(flag.values.split()) for flag in known for spelling in flag.spellings.split()}
+    words = [word for each in given.each("mpi-args", _words) for word in each]
+    ours, passed_on = [], []
+    while words:
+        word = words.pop(0)
+        if word in counts:
+            ours += [word, *words[: counts[word]]]
+            del words[: counts[word]]
+        elif word.lstrip("-") not in ("allow-run-as-root", "tag-output"):
+            passed_on.append(word)
+    return given.over(flags.parse(known, ours), FLAGS), tuple(passed_on)
+
+
+def _mca_pair(key: str, value: str) -> tuple[str, str]:
+    if not re.fullmatch(r"\w+", key, re.ASCII):
+        raise ValueError("a parameter's name and then its value, as in: -mca pml ob1")
+    return key, value
+
+
+def _with_rsh_args(given: Parsed, mca: dict[str, str]) -> Parsed:
+    """We do mpirun's logins ourselves. Of its own settings for them, only the port and the key still mean something."""
+    for key in _OURS_ALONE:
+        mca.pop(key, None)
+    line = " ".join(mca.pop(key, "") for key in ("plm_rsh_args", "plm_ssh_args"))
+    found = {
+        key: re.search(rf"(?<!\S)-{letter}\s*(\S+)", line)
+        for key, letter in (("port", "p"), ("ssh-identity-file", "i"))
+    }
+    return given.over(Parsed({key: [Use("plm_rsh_args", (each[1],))] for key, each in found.items() if each}), FLAGS)
+
+
+def _port_range(text: str) -> tuple[int, int]:
+    low, _, high = text.partition("-")
+    try:
+        first = whole_number(low, 65534, least=1024)
+        return first, whole_number(high, 65535, least=first + 1)
+    except ValueError:
+        raise ValueError("two rising ports from 1024 up, as in 20000-20099") from None
+
+
+def _job(given: Parsed, mca: dict[str, str], passed_on: tuple[str, ...]) -> Job:
+    checking = given.switch("check-build")
+    command = ("horovodrun", "--check-build") if checking else given.command
+    if not command or not command[0]:
+        raise UsageError("there is no command to run", "put it last, as in: hvdctr launch -H a:2,b:2 python train.py")
+    if "hosts" in given and re.fullmatch(r",?[\w.@\[\]-]+:\d+(,.*)?", command[0]):
+        joined = ",".join(part.strip(",") for part in (*given.each("hosts", str), command[0]))
+        raise UsageError(f"{command[0]!r} stands where the command should", f"join hosts with commas: -H {joined}")
+    env = family_variables(os.environ) | horovod_flags.variables(given)
+    for each in given.each("env", lambda entry: options.variables([] if entry in _CONTAINER_VARIABLES else [entry])):
+        env |= each
+    return Job(
+        command=command,
+        ranks=1 if checking else given.number("np", 1_000_000),
+        env=env,
+        folder=options.current_folder(),
+        workdir=options.container_path(given.text("workdir")),
+        mca=mca_variables(env) | mca,
+        bind_to=given.text("bind-to") or Job.bind_to,
+        map_by=given.text("map-by") or Job.map_by,
+        mpirun_options=passed_on,
+        networks=tuple(
+            name for text in given.each("network-interfaces", str) for name in text.replace(",", " ").split()
+        ),
+        port_range=given.last("port-range", _port_range),
+        output_folder=_path(given, "output-filename"),
+        timestamps=given.switch("prefix-output-with-timestamp"),
+        verbose=given.switch("verbose"),
+    )
+
+
+def _hosts(given: Parsed, ranks: int | None) -> Sequence[Host]:
+    if "hosts" in given and "hostfile" in given:
+        raise UsageError("both -H and a hostfile name the hosts", "give one of them")
+    if "hosts" in given:
+        return hosts.merged(host for each in given.each("hosts", hosts.parse) for host in each)
+    if path := _path(given, "hostfile"):
+        return hostfiles.read(path)
+    return hostfiles.slurm_allocation(os.environ) or hosts.merged([replace(hosts.LOCAL, slots=ranks)])
+
+
+def _collected(text: str, folder: str) -> str:
+    path = os.path.relpath(os.path.join(folder, text), folder)
+    if not text or path.split("/")[0] == "..":
+        raise ValueError("a path inside the current folder")
+    return path
+
+
+def _own_workers(given: Parsed, runtime: str, job: Job) -> OwnWorkers | None:
+    image = given.text("image")
+    if not image:
+        for key in (flag.key for flag in OWN_WORKERS[1:] if given.text(flag.key) not in (None, flags.OFF)):
+            fix = "name an image with --image" + ("" if key in ("sync", "collect") else ", or give it to start-worker")
+            raise UsageError(f"--{key} is for workers that launch starts itself", fix)
+        return None
+    if runtime == "none":
+        raise UsageError("--runtime none starts no image", "leave out --image, or choose another runtime")
+    mounts, count = given.each("mount", Mount.parse), given.number("gpus", hosts.MOST_SLOTS, least=0)
+    wishes = worker_options(runtime, mounts, [], job.workdir, count, given.text("gpu-ids"))
+    collect = given.each("collect", lambda text: _collected(text, options.current_folder()))
+    return OwnWorkers(image, replace(wishes, port_range=job.port_range), given.switch("sync"), tuple(collect))

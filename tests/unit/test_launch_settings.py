@@ -1,0 +1,171 @@
+"""Existing command lines, horovodrun's config file, and job files."""
+
+import random
+import shlex
+
+import pytest
+
+from hvdctr.cli import flags, launch_settings
+from hvdctr.cli.launch_flags import FLAGS, NOT_MPI
+from hvdctr.core.errors import HvdctrError
+from hvdctr.launch import layout, mpirun
+
+JOB = """\
+version: 1
+image: cpu
+hosts: [a:2, "b:2"]
+np: 3
+mount:
+  - /data:ro
+env:
+  LEVEL: 3.10
+mca:
+  pml: ucx
+fusion_threshold_mb: 32
+sync: yes
+collect: out
+command: python train.py --name 'a b'
+"""
+SAME_AS_JOB = (
+    "--image cpu -H a:2,b:2 -np 3 --mount /data:ro -x LEVEL=3.10 -mca pml ucx --fusion-threshold-mb 32 --sync "
+    "--collect out python train.py --name 'a b'"
+)
+
+
+@pytest.fixture
+def read(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def read(line, file=None):
+        if file is not None:
+            (tmp_path / "file").write_bytes(file.encode())
+        given = flags.parse([*FLAGS, *NOT_MPI], shlex.split(line))
+        return launch_settings.read(launch_settings.with_files(given))
+
+    return read
+
+
+def test_horovodruns_flags_set_horovods_variables(read):
+    line = (
+        "--mpi --disable-cache --fusion-threshold-mb 0.5 --cycle-time-ms=3.5 --no-hierarchical-allreduce --autotune "
+        "--autotune-log-file 'a b.csv' --timeline-filename t.json --no-stall-check "
+        "--stall-check-warning-time-seconds 9 --log-level debug --log-without-timestamp "
+        "--tcp -x HOROVOD_CYCLE_TIME=7 true"
+    )
+
+    assert {name: value for name, value in read(line).job.env.items() if not name.startswith(("TF_", "UCX_"))} == {
+        "HOROVOD_FUSION_THRESHOLD": "524288",
+        "HOROVOD_CYCLE_TIME": "7",
+        "HOROVOD_HIERARCHICAL_ALLREDUCE": "0",
+        "HOROVOD_AUTOTUNE": "1",
+        "HOROVOD_AUTOTUNE_LOG": "a b.csv",
+        "HOROVOD_TIMELINE": "t.json",
+        "HOROVOD_STALL_CHECK_DISABLE": "1",
+        "HOROVOD_STALL_CHECK_TIME_SECONDS": "9",
+        "HOROVOD_LOG_LEVEL": "DEBUG",
+        "HOROVOD_LOG_HIDE_TIME": "1",
+        "NCCL_IB_DISABLE": "1",
+    }
+
+
+def test_horovodruns_config_file_yields_to_flags(read):
+    config = "controller: mpi\nparams:\n  cache_capacity: 2\n  cycle_time_ms: 5\nstall_check:\n  enabled: false\n"
+
+    from_file = read(
+        "--config-file file --cycle-time-ms 1 true", config + "autotune:\n  log_file: x\n  enabled: null\n"
+    )
+
+    assert from_file == read("--cache-capacity 2 --cycle-time-ms 1 --no-stall-check --autotune-log-file x true")
+
+
+def test_the_users_mca_settings_win_and_none_is_repeated(read, monkeypatch):
+    monkeypatch.setenv("OMPI_MCA_coll", "^hcoll")
+    line = "-mca btl ^openib -mca btl_tcp_if_exclude lo --mpi-args='-mca pml ucx --report-bindings -bind-to core' true"
+    job = read(line).job
+
+    argv = mpirun.command(job, layout.place([("a", 1), ("b", 1)], None), "10.0.0.0/24", rdma=False)
+
+    pairs = [(argv[at + 1], argv[at + 2]) for at, word in enumerate(argv) if word == "--mca"]
+    assert len(dict(pairs)) == len(pairs)
+    assert {("btl", "^openib"), ("pml", "ucx"), ("coll", "^hcoll"), ("oob_tcp_if_include", "10.0.0.0/24")} < set(pairs)
+    assert "btl_tcp_if_include" not in dict(pairs)
+    assert "--bind-to core" in " ".join(argv)
+    assert "--report-bindings" in argv
+
+
+def test_mpiruns_way_of_naming_the_port(read):
+    assert read("-mca plm_rsh_args '-p 6655 -i key' true") == read("-p 6655 -i key true")
+
+
+@pytest.mark.parametrize(
+    ("map_by", "expected"), [("slot", [(0, 1, 2), (3,)]), ("node", [(0, 2), (1, 3)]), ("ppr:2:node", [(0, 1), (2, 3)])]
+)
+def test_mappings(map_by, expected):
+    assert [each.ranks for each in layout.place([("a", 3), ("b", 3)], 4, map_by)] == expected
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [JOB, "\ufeff# mine\r\n\r\n" + JOB.replace("\n", "\r\n"), JOB.replace("  ", "\t").replace("image", "Image")],
+    ids=["plain", "windows", "tabs and case"],
+)
+def test_a_job_file_means_what_its_flags_do(read, saved):
+    assert read("--job-file file", saved) == read(SAME_AS_JOB)
+
+
+def test_flags_override_a_job_file(read):
+    asked = read("--job-file file -np 1 -H c -x MORE=1 -x LEVEL=4 --no-sync hostname", JOB)
+
+    assert (asked.job.ranks, asked.job.command, [host.name for host in asked.hosts]) == (1, ("hostname",), ["c"])
+    assert (asked.job.env["LEVEL"], asked.job.env["MORE"], asked.own_workers.sync) == ("4", "1", False)
+    assert asked.job.mca["pml"] == "ucx"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("image", "imgae", "line 2: imgae is not a known key; did you mean 'image'"),
+        ("np: 3", "np: three", "line 4: np is 'three'"),
+        ("np: 3", "np: [3]", "line 4: np takes one value"),
+        ("b:2", "b:22:2", "line 3: 'b:22:2' has two numbers"),
+        ("/data:ro", "/data:rel", "line 6: '/data:rel' is not a mount"),
+        ("LEVEL", "LE-VEL", "line 8: 'LE-VEL' cannot name a variable"),
+        ("yes", "maybe", "line 12: sync must be true or false"),
+        ("collect: out", "collect: ../out", "line 13: collect is '../out'"),
+        ("'a b'", "'a b", "line 14: the command cannot be split"),
+        ("version: 1", "version: 2", "line 1: this hvdctr reads version 1 only"),
+    ],
+    ids=range(10),
+)
+def test_a_mistake_in_a_job_file_names_its_line(read, old, new, words):
+    with pytest.raises(HvdctrError, match=words):
+        read("--job-file file", JOB.replace(old, new))
+
+
+def test_mangled_job_files_are_read_or_refused(read):
+    chance, outcomes = random.Random(15), set()
+    for _ in range(400):
+        text = list(JOB)
+        for _ in range(chance.randint(1, 3)):
+            text[chance.randrange(len(text))] = chance.choice([*"\n\t:-[]{}&*|'\"#é ", "", ": ", "\n- "])
+        try:
+            outcomes.add(bool(read("--job-file file", "".join(text)).job.command))
+        except HvdctrError:
+            outcomes.add("refused")
+    assert outcomes == {True, "refused"}
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("--gloo true", "--gloo is not supported"),
+        ("--min-np 2 true", "--min-np is not supported"),
+        ("--mount /data true", "--mount is for workers that launch starts itself"),
+        ("-H a --hostfile f true", "both -H and a hostfile"),
+        ("--port-range 80-90 true", "--port-range is '80-90'"),
+        ("--log-level loud true", "--log-level is 'loud'"),
+    ],
+)
+def test_refusals(read, line, words):
+    with pytest.raises(HvdctrError, match=words):
+        read(line)
