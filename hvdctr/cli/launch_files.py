@@ -81,7 +81,7 @@ def _texts(document: Document, place: Place, value: Any) -> list[tuple[Place, st
 def _command(document: Document, place: Place, value: Any) -> tuple[str, ...]:
     words = [text for _, text in _texts(document, place, value)]
     try:
-        return tuple(words if isinstance(value, list) else shlex.split(value))
+        return tuple(words if isinstance(value, list) else shlex.split(value.replace("\N{NO-BREAK SPACE}", " ")))
     except ValueError as problem:
         raise document.mistake(place, f"the command cannot be split into words: {str(problem).lower()}") from None
 

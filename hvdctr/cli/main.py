@@ -23,14 +23,16 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-app.command()(demo.demo)
-app.command()(build.build)
-app.command("import")(images.import_image)
+app.command(short_help="Train a small model on two workers on this machine.")(demo.demo)
+app.command(short_help="Build an image from a recipe or a Dockerfile.")(build.build)
+app.command("import", short_help="Convert an image to a squashfs file.")(images.import_image)
 app.add_typer(images.app, name="images")
 app.add_typer(keys.app, name="keys")
-app.command()(workers.start_worker)
+app.command(short_help="Start an sshd worker container on each host.")(workers.start_worker)
 app.command()(workers.stop_worker)
-app.command(add_help_option=False, context_settings=launch.UNPARSED)(launch.launch)
+app.command(short_help="Run a command as an MPI job.", add_help_option=False, context_settings=launch.UNPARSED)(
+    launch.launch
+)
 
 
 def _print_version(asked: bool) -> None:

@@ -106,8 +106,13 @@ def test_mappings(map_by, expected):
 
 @pytest.mark.parametrize(
     "saved",
-    [JOB, "\ufeff# mine\r\n\r\n" + JOB.replace("\n", "\r\n"), JOB.replace("  ", "\t").replace("image", "Image")],
-    ids=["plain", "windows", "tabs and case"],
+    [
+        JOB,
+        "\ufeff# mine\r\n\r\n" + JOB.replace("\n", "\r\n"),
+        JOB.replace("  ", "\t").replace("image", "Image"),
+        JOB.replace("python ", "python\N{NO-BREAK SPACE}"),
+    ],
+    ids=["plain", "windows", "tabs and case", "pasted"],
 )
 def test_a_job_file_means_what_its_flags_do(read, saved):
     assert read("--job-file file", saved) == read(SAME_AS_JOB)
