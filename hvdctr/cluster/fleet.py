@@ -1,18 +1,20 @@
 """Many hosts at once: bounded fan-out, failures grouped, and connections that all get closed."""
 
 import os
+import resource
 import time
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from hvdctr.cluster import connection, ssh
 from hvdctr.cluster.connection import Connection, Unreachable
-from hvdctr.cluster.hosts import Host
+from hvdctr.cluster.hosts import MOST_HOSTS, Host
 from hvdctr.core.errors import HostErrors, HvdctrError
 from hvdctr.core.parallel import run_all
 from hvdctr.node.folders import HOME_VARIABLE
 
 FAN_OUT = 32
+_OPEN_FILES = 5 * MOST_HOSTS  # two connections a host, of two descriptors each; a login starts with 1024
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -41,6 +43,8 @@ class Fleet:
         self._connections: list[Connection] = []
 
     def __enter__(self) -> "Fleet":
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(max(soft, _OPEN_FILES), hard), hard))
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -104,6 +104,17 @@ def test_a_failed_jobs_results_are_collected_too(login, launch):
     assert login.path("work/last").read_text() == "saved\n"
 
 
+def test_results_are_collected_after_ctrl_c(cluster, login, cpu_image):
+    line = f"hvdctr launch --image {cpu_image} --runtime {need_runtime(cluster, 'bwrap')} -H a --collect last sh -c"
+    with login.started(*line.split(), "echo saved >last; echo up; sleep 600", cwd="work") as job:
+        assert "up" in job.stdout.readline()
+
+        os.kill(job.inner, signal.SIGINT)
+
+        assert job.wait(30) == 130
+    assert login.path("work/last").read_text() == "saved\n"
+
+
 def test_collect_keeps_each_hosts_version(login, launch):
     launch("-H a,b --collect out sh -c", "mkdir out; hostname >out/who; echo same >out/both; touch out/$(hostname)")
 
