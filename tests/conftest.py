@@ -1,5 +1,4 @@
 import json
-import os
 import shutil
 import signal
 from pathlib import Path
@@ -9,10 +8,9 @@ import pytest
 from hvdctr.images import bootstrap
 from tests.harness import cluster, needs, standin
 from tests.harness.command import hvdctr
+from tests.harness.needs import CACHE
 from tests.harness.registries import DockerRegistry
 
-# Built images are kept between runs, since the CPU image takes minutes.
-CACHE = Path(os.environ.get("HVDCTR_TEST_CACHE") or Path.home() / ".cache/hvdctr-tests")
 SLOW_FIXTURES = {"built", "hosts", "online_host"}
 
 # A run that was started in the background ignores Ctrl-C, and so would every command that the tests send it to.
@@ -60,17 +58,17 @@ def bare_image(built):
 
 @pytest.fixture(scope="session")
 def hosts(tmp_path_factory, cpu_image, bare_image):
-    """`login`, where the user sits and the images are; and the nodes `a` and `b`, which see none of its files.
+    """`login`, where the user sits and the images are; and the nodes `a`, `b` and `c`, which see none of its files.
 
     On b, python3 is Python 3.6 if this machine has one.
     """
     needs.need(not cluster.unavailable(), cluster.unavailable() or "")
     docker = needs.has_runtime("docker") and bool(cluster.find("dockerd"))
-    with cluster.Cluster(tmp_path_factory.mktemp("cluster"), ["login", "a", "b"]) as made:
+    with cluster.Cluster(tmp_path_factory.mktemp("cluster"), ["login", "a", "b", "c"]) as made:
         made.has_docker = docker
         made.add("login", exposed=[cpu_image.parent])
-        made.add("a", docker=docker)
-        made.add("b", docker=docker, python=needs.python36())
+        for name in "abc":
+            made.add(name, docker, python=needs.python36() if name == "b" else None, exposed=needs.conda_prefixes())
         yield made
 
 

@@ -48,7 +48,7 @@ def demo(image_name: str, runtime: str) -> Outcome:
     with Fleet(ssh) as fleet:
         report.note(f"starting {RANKS} workers with {runtime}")
         # Two ranks cannot share a GPU under NCCL, and the model is too small to want one.
-        starter = Starter(fleet, image, keys, WorkerOptions(runtime, gpu_count=0), tied=True)
+        starter = Starter(fleet, image, keys, WorkerOptions(runtime, gpu_count=0, for_one_job=True), tied=True)
         started = starter.start_all([replace(LOCAL, slots=1)] * RANKS, port=0)
         report.note(f"training on the workers at ports {' and '.join(str(each.worker.port) for each in started)}")
         streams = {"stdout": output, "stderr": sys.stderr.buffer}

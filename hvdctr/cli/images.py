@@ -4,7 +4,7 @@ import shlex
 import time
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -108,6 +108,47 @@ def inspect(
         "workdir": config.workdir,
     }
     return options.print_fields(fields | {"env": [f"{name}={value}" for name, value in config.env.items()]}, False)
+
+
+@app.command()
+def stage(
+    image: Annotated[str, typer.Argument(metavar="IMAGE", help="A .sqsh file, a stored image, a recipe or a source.")],
+    hosts: options.Hosts = None,
+    runtime: Annotated[
+        Literal["auto", "docker", "enroot", "bwrap"], typer.Option(help="What is to start the containers.")
+    ] = "auto",
+    network_interfaces: Annotated[
+        str, typer.Option(metavar="LIST", help="Between the hosts, use only these names or subnets.")
+    ] = "",
+    port_range: Annotated[
+        str | None, typer.Option(metavar="LOW-HIGH", help="Between the hosts, use only these ports.")
+    ] = None,
+    ssh_config: options.SshConfig = None,
+    dry_run: options.DryRun = False,
+    as_json: options.Json = False,
+) -> None:
+    """Make an image ready on hosts ahead of a job. They pass it on to each other."""
+    from hvdctr.cli.flags import Parsed, Use
+    from hvdctr.cluster import staging
+    from hvdctr.cluster.hosts import LOCAL, parse
+    from hvdctr.cluster.network import Wishes
+    from hvdctr.cluster.ssh import Ssh
+    from hvdctr.images.resolve import resolve
+
+    targets = [LOCAL] if hosts is None else parse(hosts)
+    given = Parsed({} if port_range is None else {"ports": [Use("--port-range", (port_range,))]})
+    wishes = Wishes(tuple(network_interfaces.replace(",", " ").split()), given.last("ports", options.port_range))
+    if dry_run:
+        fields = {"hosts": [host.label for host in targets], "image": image, "runtime": runtime}
+        return options.print_fields(fields, as_json)
+    staged = staging.stage(targets, Ssh(ssh_config), resolve(image), runtime, wishes)
+    rows = [{"host": each.connection.host, "runtime": each.node.runtime, "source": each.source} for each in staged]
+    if as_json:
+        return options.print_json({"hosts": rows})
+    ways = {None: "it was there already", "file": "from the file that it sees", "launcher": "sent from here"}
+    for row in rows:
+        print(f"{row['host']}: ready for {row['runtime']}; {ways.get(row['source']) or 'from ' + str(row['source'])}")
+    return None
 
 
 @app.command()

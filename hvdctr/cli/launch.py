@@ -8,7 +8,7 @@ import typer
 
 from hvdctr import __version__
 from hvdctr.cli import flags, options
-from hvdctr.cli.launch_flags import FLAGS, NOT_MPI
+from hvdctr.cli.launch_flags import FLAGS
 from hvdctr.core.errors import UsageError
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ UNPARSED = {"allow_extra_args": True, "ignore_unknown_options": True, "allow_int
 
 def launch(context: typer.Context) -> None:
     """Run a command as an MPI job: on workers that are up, or with --image on workers of its own."""
-    given = flags.parse([*FLAGS, *NOT_MPI], context.args)
+    given = flags.parse(FLAGS, context.args)
     if "help" in given:
         return print(f"Usage: hvdctr launch [OPTIONS] COMMAND...\n\n  {launch.__doc__}\n{flags.help_text(FLAGS)}")
     if "version" in given:
@@ -45,10 +45,12 @@ def _print_plan(asked: "Launch", as_json: bool) -> None:
     left = (job.ranks or 0) - sum(host.slots or 0 for host in asked.hosts)
     share = -(-left // len(unknown)) if unknown else 0
     slots = [(host.label, host.slots or max(share, host.slots_without_gpus)) for host in asked.hosts]
-    placements = layout.place(slots, job.ranks, job.map_by)
-    layout.warn_of_idle(placements)
+    placements = layout.place(slots, job.ranks, job.map_by) if slots else []
+    if not job.elastic:
+        layout.warn_of_idle(placements)
     fields: dict[str, object] = {"port": asked.port or None, "in_place": asked.in_place}
-    fields |= {"workdir": job.workdir or job.folder}
+    fields |= {"workdir": job.workdir or job.folder, "launcher": job.launcher, "gloo": job.gloo}
+    fields |= {"elastic": bool(job.elastic), "discovery_script": job.elastic and job.elastic.script}
     fields |= {"env": list(job.env), "mca": [f"{key}={value}" for key, value in job.mca.items()]}
     fields |= {"image": own and own.image, "mounts": [str(each) for each in own.options.mounts] if own else []}
     if as_json:

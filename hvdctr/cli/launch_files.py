@@ -40,8 +40,10 @@ def horovod_config(path: Path) -> Parsed:
     given = {}
     for section, (place, content) in _entries(document, (), document.values, sections).items():
         if section == "controller":
-            if str(content).lower() != "mpi":
-                given["not-mpi"] = [Use(f"controller: {content}", (ON,), document.where(place))]
+            controller = str(content).lower()
+            if controller not in ("mpi", "gloo", "js", "jsrun"):
+                raise document.mistake(place, "controller must be mpi or gloo")
+            given["gloo"] = [Use("controller", (ON if controller == "gloo" else OFF,), document.where(place))]
             continue
         keys = [name.partition(".")[2] for name in names if name.startswith(f"{section}.")]
         for key, (inner, value) in _entries(document, place, content, keys).items():
@@ -97,6 +99,11 @@ def _uses(document: Document, place: Place, flag: Flag, value: Any) -> list[Use]
         raise document.mistake(place, "mca must be a mapping of parameters to values")
     if flag.adds_up or flag.key == "hosts":
         return [use(at, text) for at, text in _texts(document, place, value)]
+    if len(flag.values.split()) == 2:
+        words = " ".join(text for _, text in _texts(document, place, value)).split()
+        if len(words) != 2:
+            raise document.mistake(place, f"{place[-1]} takes two values, as in [10, 100]")
+        return [use(place, *words)]
     if flag.key in _LISTS:
         return [use(place, ",".join(text for _, text in _texts(document, place, value)))]
     text = _one_text(document, place, value)

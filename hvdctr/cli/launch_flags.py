@@ -48,6 +48,22 @@ MPIRUN = _section(
     Flag("map-by", "-map-by --map-by", "WHAT", "Default: slot."),
     Flag("mpi-args", "--mpi-args --binding-args", "WORDS", "More of mpirun's options, as one word.", adds_up=True),
 )
+LAUNCHER = _section(
+    "The launcher",
+    Flag("launcher", "--launcher", "NAME", "mpirun, the default, or horovodrun: the image's own."),
+    Flag("gloo", "--gloo", "", "Use Gloo in place of MPI, through horovodrun.", "", "--mpi"),
+    Flag("jsrun", "--jsrun", "", "As --mpi: jsrun cannot start ranks in a worker."),
+)
+ELASTIC = _section(
+    "Elastic jobs, which use Gloo",
+    Flag("min-np", "--min-np --min-num-proc", "N", "Go on for as long as this many ranks are left."),
+    Flag("max-np", "--max-np --max-num-proc", "N", "Use no more ranks than this."),
+    Flag("host-discovery-script", "--host-discovery-script", "FILE", "Prints the hosts. It is run here each second."),
+    Flag("slots-per-host", "--slots-per-host", "N", "For hosts that are printed without slots. Default: their GPUs."),
+    Flag("elastic-timeout", "--elastic-timeout", "SECONDS", "How long to wait for enough slots. Default: 600."),
+    Flag("reset-limit", "--reset-limit", "N", "Fail after this many changes of hosts."),
+    Flag("blacklist-cooldown-range", "--blacklist-cooldown-range", "MIN MAX", "Try a failed host again, in seconds."),
+)
 OUTPUT = _section(
     "Output",
     Flag(
@@ -74,7 +90,7 @@ COMMAND_LINE_ONLY = _section(
     "Other",
     Flag(
         "always",
-        "--mpi --disable-cache --allow-run-as-root -allow-run-as-root --tag-output -tag-output",
+        "--disable-cache --allow-run-as-root -allow-run-as-root --tag-output -tag-output",
         "",
         "Accepted: it is always so.",
     ),
@@ -86,18 +102,5 @@ COMMAND_LINE_ONLY = _section(
     Flag("version", "-v --version", "", "Print hvdctr's version."),
     Flag("help", "-h --help", "", "Show this message and exit."),
 )
-SETTINGS = [*PLACE, *OWN_WORKERS, *REACH, *MPIRUN, *OUTPUT, *HOROVODRUN]
+SETTINGS = [*PLACE, *OWN_WORKERS, *REACH, *MPIRUN, *LAUNCHER, *ELASTIC, *OUTPUT, *HOROVODRUN]
 FLAGS = [*SETTINGS, *COMMAND_LINE_ONLY]
-
-# These ask for another way to launch than Open MPI. They are known only so that the refusal can say so.
-NOT_MPI = [
-    Flag("not-mpi", "--gloo --jsrun", "", ""),
-    Flag(
-        "not-mpi",
-        "--host-discovery-script --min-np --min-num-proc --max-np --max-num-proc --slots-per-host --elastic-timeout "
-        "--reset-limit",
-        "VALUE",
-        "",
-    ),
-    Flag("not-mpi", "--blacklist-cooldown-range", "MIN MAX", ""),
-]

@@ -9,12 +9,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
-from hvdctr.cli import flags, horovod_flags, options
-from hvdctr.cli.flags import Parsed, Use, one_of, whole_number
+from hvdctr.cli import flags, horovod_flags, launcher_settings, options
+from hvdctr.cli.flags import Parsed, Use, one_of
 from hvdctr.cli.launch_flags import FLAGS, MPIRUN, OWN_WORKERS, PLACE
 from hvdctr.cli.workers import worker_options
 from hvdctr.cluster import hostfiles, hosts
 from hvdctr.cluster.hosts import Host
+from hvdctr.cluster.network import Wishes
 from hvdctr.cluster.ssh import Ssh
 from hvdctr.core.errors import UsageError
 from hvdctr.launch.request import Job, Launch, OwnWorkers, family_variables, mca_variables
@@ -33,15 +34,12 @@ def with_files(given: Parsed) -> Parsed:
 
         if path := _path(given, "job-file"):
             filed = launch_files.job_file(path)
-            for pair in ({"hosts", "hostfile"}, {"gpus", "gpu-ids"}):  # two ways to say one thing
+            for pair in ({"hosts", "hostfile", "host-discovery-script"}, {"gpus", "gpu-ids"}):  # ways to say one thing
                 if pair & given.given.keys():
                     filed = replace(filed, given={key: uses for key, uses in filed.given.items() if key not in pair})
             given = given.over(filed, FLAGS)
         if path := _path(given, "config-file"):
             given = given.over(launch_files.horovod_config(path), FLAGS)
-    for use in given.given.get("not-mpi", []):
-        fix = "hvdctr launches with Open MPI: leave it out"
-        raise UsageError(f"{use.place + ': ' if use.place else ''}{use.name} is not supported", fix)
     return given
 
 
@@ -49,14 +47,17 @@ def read(given: Parsed) -> Launch:
     given, passed_on = _with_mpi_args(given)
     mca = mca_variables(os.environ) | dict(given.each("mca", _mca_pair))
     given = _with_rsh_args(given, mca)
-    job = _job(given, mca, passed_on)
+    job = launcher_settings.with_launcher(given, _job(given, mca, passed_on))
     targets = _hosts(given, job.ranks)
+    if job.elastic and len(targets) == 1:
+        raise UsageError("an elastic job needs two hosts or more", "name more, or give --host-discovery-script")
     runtime = given.last("runtime", one_of(*get_args(options.RuntimeName))) or "auto"
     own = _own_workers(given, runtime, job)
-    in_place = runtime == "none" or (
-        runtime == "auto" and not own and in_container() and bool(shutil.which("mpirun")) and targets[0].resolves_here()
+    could_run_here = runtime == "auto" and not own and in_container() and bool(shutil.which(job.launcher))
+    in_place = runtime == "none" or (could_run_here and any(host.resolves_here() for host in targets[:1]))
+    timeout = (
+        given.number("start-timeout", 86400) or launcher_settings.seconds_in("HOROVOD_START_TIMEOUT") or Ssh.timeout
     )
-    timeout = given.number("start-timeout", 86400) or _timeout_from_environment() or Ssh.timeout
     return Launch(
         job=job,
         hosts=tuple(targets[:1] if given.switch("check-build") else targets),
@@ -72,11 +73,6 @@ def read(given: Parsed) -> Launch:
 def _path(given: Parsed, key: str) -> Path | None:
     text = given.text(key)
     return Path(os.path.expanduser(text)) if text else None
-
-
-def _timeout_from_environment() -> int | None:
-    name = "HOROVOD_START_TIMEOUT"
-    return Parsed({name: [Use(name, (os.environ[name],))]} if os.environ.get(name) else {}).number(name, 86400)
 
 
 def _words(text: str) -> list[str]:
@@ -120,15 +116,6 @@ def _with_rsh_args(given: Parsed, mca: dict[str, str]) -> Parsed:
     return given.over(Parsed({key: [Use("plm_rsh_args", (each[1],))] for key, each in found.items() if each}), FLAGS)
 
 
-def _port_range(text: str) -> tuple[int, int]:
-    low, _, high = text.partition("-")
-    try:
-        first = whole_number(low, 65534, least=1024)
-        return first, whole_number(high, 65535, least=first + 1)
-    except ValueError:
-        raise ValueError("two rising ports from 1024 up, as in 20000-20099") from None
-
-
 def _job(given: Parsed, mca: dict[str, str], passed_on: tuple[str, ...]) -> Job:
     checking = given.switch("check-build")
     command = ("horovodrun", "--check-build") if checking else given.command
@@ -140,6 +127,7 @@ def _job(given: Parsed, mca: dict[str, str], passed_on: tuple[str, ...]) -> Job:
     env = family_variables(os.environ) | horovod_flags.variables(given)
     for each in given.each("env", lambda entry: options.variables([] if entry in _CONTAINER_VARIABLES else [entry])):
         env |= each
+    names = " ".join(given.each("network-interfaces", str))
     return Job(
         command=command,
         ranks=1 if checking else given.number("np", 1_000_000),
@@ -150,10 +138,7 @@ def _job(given: Parsed, mca: dict[str, str], passed_on: tuple[str, ...]) -> Job:
         bind_to=given.text("bind-to") or Job.bind_to,
         map_by=given.text("map-by") or Job.map_by,
         mpirun_options=passed_on,
-        networks=tuple(
-            name for text in given.each("network-interfaces", str) for name in text.replace(",", " ").split()
-        ),
-        port_range=given.last("port-range", _port_range),
+        network=Wishes(tuple(names.replace(",", " ").split()), given.last("port-range", options.port_range)),
         output_folder=_path(given, "output-filename"),
         timestamps=given.switch("prefix-output-with-timestamp"),
         verbose=given.switch("verbose"),
@@ -163,6 +148,12 @@ def _job(given: Parsed, mca: dict[str, str], passed_on: tuple[str, ...]) -> Job:
 def _hosts(given: Parsed, ranks: int | None) -> Sequence[Host]:
     if "hosts" in given and "hostfile" in given:
         raise UsageError("both -H and a hostfile name the hosts", "give one of them")
+    if "host-discovery-script" in given:
+        if "hosts" in given or "hostfile" in given:
+            raise UsageError("both a list and a discovery script name the hosts", "give one of them")
+        return []
+    if "jsrun" in given and "hosts" not in given and "hostfile" not in given:
+        raise UsageError("with --jsrun, the hosts are not taken from LSF", 'add -hostfile "$LSB_DJOB_HOSTFILE"')
     if "hosts" in given:
         return hosts.merged(host for each in given.each("hosts", hosts.parse) for host in each)
     if path := _path(given, "hostfile"):
@@ -189,4 +180,6 @@ def _own_workers(given: Parsed, runtime: str, job: Job) -> OwnWorkers | None:
     mounts, count = given.each("mount", Mount.parse), given.number("gpus", hosts.MOST_SLOTS, least=0)
     wishes = worker_options(runtime, mounts, [], job.workdir, count, given.text("gpu-ids"))
     collect = given.each("collect", lambda text: _collected(text, options.current_folder()))
-    return OwnWorkers(image, replace(wishes, port_range=job.port_range), given.switch("sync"), tuple(collect))
+    return OwnWorkers(
+        image, replace(wishes, network=job.network, for_one_job=True), given.switch("sync"), tuple(collect)
+    )

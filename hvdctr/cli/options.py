@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
+from hvdctr.cli.flags import whole_number
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError, UsageError
 from hvdctr.core.shell import VARIABLE_NAME
@@ -42,6 +43,15 @@ def variables(given: Iterable[str]) -> dict[str, str]:
             raise UsageError(f"{name} is not set here", f"set it, or write {name}=VALUE")
         found[name] = value if equals else os.environ[name]
     return found
+
+
+def port_range(text: str) -> tuple[int, int]:
+    low, _, high = text.partition("-")
+    try:
+        first = whole_number(low, 65534, least=1024)
+        return first, whole_number(high, 65535, least=first + 1)
+    except ValueError:
+        raise ValueError("two rising ports from 1024 up, as in 20000-20099") from None
 
 
 def current_folder() -> str:

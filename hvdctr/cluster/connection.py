@@ -1,5 +1,6 @@
 """A connection to an agent, over any program that carries its input and output."""
 
+import abc
 import contextlib
 import functools
 import os
@@ -29,13 +30,13 @@ class Unreachable(HvdctrError):
 
 
 @functools.cache
-def _program() -> bytes:
+def program() -> bytes:
     sources = {path.stem: path.read_text("utf-8") for path in Path(hvdctr.node.__file__).parent.glob("*.py")}
     return f"{sources.pop('boot')}\nboot({sources!a})\n".encode()
 
 
 def _python_arguments() -> list[str]:
-    return ["-I", "-S", "-c", f"import sys;exec(sys.stdin.buffer.read({len(_program())}))", "hvdctr-agent"]
+    return ["-I", "-S", "-c", f"import sys;exec(sys.stdin.buffer.read({len(program())}))", "hvdctr-agent"]
 
 
 def local_command() -> list[str]:
@@ -52,8 +53,67 @@ def remote_command() -> str:
     return f"exec /bin/sh -c {shlex.quote(script)}"
 
 
-class Connection:
+class Connection(abc.ABC):
     """Whatever the agent has set up for this connection, it undoes when the connection ends."""
+
+    host: str
+
+    @abc.abstractmethod
+    def fileno(self) -> int: ...
+
+    @abc.abstractmethod
+    def send(self, message: wire.Message, data: bytes = b"") -> None: ...
+
+    @abc.abstractmethod
+    def _next_frame(self) -> tuple[wire.Message, bytes]: ...
+
+    @abc.abstractmethod
+    def hang_up(self) -> None:
+        """Tell the agent to finish. What it still sends can be received."""
+
+    @abc.abstractmethod
+    def close(self, patience: float = CLOSE_SECONDS) -> None:
+        """Hang up, and wait until the agent has cleaned up."""
+
+    def call(
+        self, name: str, events: Events | None = None, upload: Iterator[bytes] | None = None, **arguments: Any
+    ) -> Any:
+        """Run hvdctr.node.MODULE.FUNCTION there. `upload` is sent if the agent asks for it."""
+        self.request(name, **arguments)
+        return self.result(events, upload)
+
+    def request(self, name: str, **arguments: Any) -> None:
+        with contextlib.suppress(OSError):  # receiving will tell
+            self.send({"call": name, "arguments": arguments})
+
+    def result(self, events: Events | None = None, upload: Iterator[bytes] | None = None) -> Any:
+        while True:
+            message, data = self.receive()
+            if "result" in message:
+                return message["result"]
+            if message["event"] == "upload":
+                self.upload(upload or iter(()))
+            elif events:
+                events(message, data)
+
+    def upload(self, chunks: Iterator[bytes]) -> None:
+        with contextlib.suppress(ConnectionError):
+            for chunk in filter(None, chunks):
+                self.send({}, chunk)
+            self.send({})
+
+    def receive(self) -> tuple[wire.Message, bytes]:
+        """The next event or result. The agent's errors are raised."""
+        message, data = self._next_frame()
+        if "error" in message:
+            raise HvdctrError(host=self.host, **message["error"])
+        if "bug" in message:
+            raise RuntimeError(f"the agent on {self.host} failed:\n{message['bug']}")
+        return message, data
+
+
+class Direct(Connection):
+    """Over a program of our own: ssh, or the agent's Python itself."""
 
     def __init__(self, host: str, argv: Sequence[str]) -> None:
         self.host = host
@@ -70,7 +130,7 @@ class Connection:
 
     def start(self, timeout: float) -> None:
         """Send the agent and wait for its greeting, passing over whatever the login printed first."""
-        deadline, unsent, heard = time.monotonic() + timeout, _program(), b""
+        deadline, unsent, heard = time.monotonic() + timeout, program(), b""
         poller = select.poll()
         while not heard.endswith(wire.GREETING):
             poller.register(self, select.POLLIN | (select.POLLOUT if unsent else 0))
@@ -90,40 +150,15 @@ class Connection:
             except ConnectionError:
                 raise Unreachable("the login failed", None, self.host, self._last_words()) from None
 
-    def call(
-        self, name: str, events: Events | None = None, upload: Iterator[bytes] | None = None, **arguments: Any
-    ) -> Any:
-        """Run hvdctr.node.MODULE.FUNCTION there. `upload` is sent if the agent asks for it."""
-        self.request(name, **arguments)
-        while True:
-            message, data = self.receive()
-            if "result" in message:
-                return message["result"]
-            if message["event"] == "upload":
-                self._upload(upload or iter(()))
-            elif events:
-                events(message, data)
+    def send(self, message: wire.Message, data: bytes = b"") -> None:
+        wire.send(self.fileno(), message, data)
 
-    def request(self, name: str, **arguments: Any) -> None:
-        with contextlib.suppress(ConnectionError):  # receiving will tell
-            wire.send(self.fileno(), {"call": name, "arguments": arguments})
-
-    def _upload(self, chunks: Iterator[bytes]) -> None:
-        with contextlib.suppress(ConnectionError):
-            for chunk in filter(None, chunks):
-                wire.send(self.fileno(), {}, chunk)
-            wire.send(self.fileno(), {})
-
-    def receive(self) -> tuple[wire.Message, bytes]:
-        """The next event or result. The agent's errors are raised."""
-        frame = wire.receive(self.fileno())
+    def _next_frame(self) -> tuple[wire.Message, bytes]:
+        frame = None if self._complaints.closed else wire.receive(self.fileno())
         if frame is None:
             fix = "see that the host is up, and that its worker still runs"
-            raise HvdctrError("the connection was lost", fix, self.host, self._last_words())
-        if "error" in frame[0]:
-            raise HvdctrError(host=self.host, **frame[0]["error"])
-        if "bug" in frame[0]:
-            raise RuntimeError(f"the agent on {self.host} failed:\n{frame[0]['bug']}")
+            said = "" if self._complaints.closed else self._last_words()
+            raise HvdctrError("the connection was lost", fix, self.host, said)
         return frame
 
     def _last_words(self) -> str:
@@ -137,12 +172,10 @@ class Connection:
         return "\n".join(text.strip().splitlines())
 
     def hang_up(self) -> None:
-        """Tell the agent to finish. What it still sends can be received."""
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_WR)
 
     def close(self, patience: float = CLOSE_SECONDS) -> None:
-        """Hang up, and wait until the agent has cleaned up."""
         if self._complaints.closed:
             return
         self.hang_up()

@@ -7,26 +7,29 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from hvdctr.cluster import connection, ssh
-from hvdctr.cluster.connection import Connection, Unreachable
+from hvdctr.cluster.connection import Connection, Direct, Unreachable
 from hvdctr.cluster.hosts import MOST_HOSTS, Host
 from hvdctr.core.errors import HostErrors, HvdctrError
 from hvdctr.core.parallel import run_all
 from hvdctr.node.folders import HOME_VARIABLE
 
 FAN_OUT = 32
-_OPEN_FILES = 5 * MOST_HOSTS  # two connections a host, of two descriptors each; a login starts with 1024
+_OPEN_FILES = 5 * MOST_HOSTS  # up to two connections a host, of two descriptors each; a login starts with 1024
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
-def on_each(items: Sequence[Item], work: Callable[[Item], Result]) -> list[Result]:
+def on_each(
+    items: Sequence[Item], work: Callable[[Item], Result], named: Callable[[Item], str] | None = None
+) -> list[Result]:
     """One host's failure does not stop the others, so that the user learns of all of them in one run."""
 
     def attempt(item: Item) -> Result | HvdctrError:
         try:
             return work(item)
         except HvdctrError as error:
+            error.host = error.host or (named(item) if named else None)
             return error
 
     outcomes = run_all(attempt, items, FAN_OUT)
@@ -55,7 +58,7 @@ class Fleet:
             each.close(deadline - time.monotonic())
 
     def open(self, label: str, argv: Sequence[str]) -> Connection:
-        opened = Connection(label, argv)
+        opened = Direct(label, argv)
         self._connections.append(opened)
         opened.start(self.ssh.timeout)
         return opened

@@ -57,25 +57,26 @@ def _unignored(folder: Path) -> Iterator[str]:
 
 
 class OnHost(Protocol):
-    @property
-    def connection(self) -> Connection: ...
+    def host_agent(self) -> Connection: ...
 
     @property
     def folder(self) -> str | None: ...
 
 
-def collect(hosts: Sequence[OnHost], paths: Sequence[str], folder: Path) -> None:
+def collect(hosts: Sequence[OnHost], paths: Sequence[str], folder: Path, may_lose_hosts: bool = False) -> None:
     """Files come back to the same place. Where hosts differ on one, the later host's gets its name appended."""
     taken: dict[str, str] = {}  # by name: the digest on the first host that has it
     failures = []
     for host in hosts:
         try:
             if paths and host.folder:
-                _collect_from(host.connection, host.folder, paths, folder, taken)
+                _collect_from(host.host_agent(), host.folder, paths, folder, taken)
         except HvdctrError as error:
             failures.append(error)
-    if failures:
+    if failures and not may_lose_hosts:
         raise HostErrors(failures)
+    for failure in failures:
+        report.warn(f"nothing was collected from {failure}")
     for path in paths:
         if not os.path.lexists(folder / path):
             report.warn(f"no host has {path} to collect")

@@ -1,7 +1,7 @@
 """Host lists that others wrote down: hostfiles, and Slurm's variables."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,19 +16,21 @@ _SLOT_KEYS = ("slots", "slot", "count", "cpu")  # Open MPI's spellings
 
 def read(path: Path) -> list[Host]:
     """Open MPI's `a slots=4`, MPICH's `a:4`, and PBS's one line for each slot."""
-    lines = read_text(path, "hostfile").split("\n")
+    found = parse(read_text(path, "hostfile").split("\n"), str(path))
+    if not found:
+        raise UsageError(f"the hostfile {path} names no host", _FORMS)
+    return found
 
+
+def parse(lines: Sequence[str], origin: str) -> list[Host]:
     def listed() -> Iterator[Host]:
         for number, line in enumerate(lines, 1):
             try:
                 yield from _line(line)
             except HvdctrError as error:
-                raise UsageError(f"{path}, line {number}: {error.fact}", error.fix) from None
+                raise UsageError(f"{origin}, line {number}: {error.fact}", error.fix) from None
 
-    found = hosts.merged(listed())
-    if not found:
-        raise UsageError(f"the hostfile {path} names no host", _FORMS)
-    return found
+    return hosts.merged(listed())
 
 
 def _line(line: str) -> list[Host]:

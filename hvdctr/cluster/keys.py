@@ -26,6 +26,11 @@ class KeyPair:
     private: str = field(repr=False)
     public: str
 
+    @property
+    def bare_public(self) -> str:
+        """As "TYPE BASE64", without the comment."""
+        return " ".join(self.public.split()[:2])
+
     @classmethod
     def generate(cls) -> "KeyPair":
         from cryptography.hazmat.primitives import serialization as how

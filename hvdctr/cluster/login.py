@@ -35,7 +35,7 @@ def log_in(fleet: Fleet, worker: Worker, keys: Keys) -> Login:
     """With keys that the user chose, a host key other than ours is pinned on first use: a stock sshd has its own."""
     pin = folders.state() / "pins" / urllib.parse.quote(f"{worker.host.name.lower()}:{worker.port}", safe=":")
     pinned = pin.read_text().splitlines() if keys.chosen and pin.exists() else None
-    trusted = ([" ".join(keys.host.public.split()[:2])] if keys.host else []) + (pinned or [])
+    trusted = ([keys.host.bare_public] if keys.host else []) + (pinned or [])
     may_pin = keys.chosen and (pinned is None or not trusted)
     try:
         try:

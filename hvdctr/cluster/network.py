@@ -1,10 +1,11 @@
 """Choosing the network for a job: by subnet, from connections really made, and never by an interface's name."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from ipaddress import IPv4Interface, IPv4Network
+from typing import Any
 
 from hvdctr.cluster.connection import Connection
 from hvdctr.cluster.fleet import on_each
@@ -32,6 +33,22 @@ class Member:
 class Network:
     subnet: IPv4Network
     interfaces: tuple[Interface, ...]  # one for each member
+
+
+@dataclass(frozen=True)
+class Wishes:
+    names: tuple[str, ...] = ()  # of interfaces and subnets; none means any
+    port_range: tuple[int, int] | None = None
+
+
+def member(label: str, found: Mapping[str, Any]) -> Member:
+    """From what hvdctr.node.network.survey found."""
+    listed = (Interface(each["name"], IPv4Interface(each["address"]), each["speed"]) for each in found["interfaces"])
+    return Member(label, found["stack"], tuple(listed))
+
+
+def member_at(connection: Connection) -> Member:
+    return member(connection.host, connection.call("network.survey"))
 
 
 def limited_to(member: Member, wanted: Sequence[str]) -> Member:
@@ -86,8 +103,9 @@ def _nearest(own: Interface, offered: Sequence[Interface]) -> Interface:
     )
 
 
-def choose(members: Sequence[Member], connections: Sequence[Connection], port_range: tuple[int, int] | None) -> Network:
+def choose(members: Sequence[Member], connections: Sequence[Connection], wishes: Wishes) -> Network:
     """The first candidate on which the members can really connect to each other, on ports that they pick."""
+    members = on_each(members, lambda each: limited_to(each, wishes.names))
     possible = candidates(members)
     if not possible:
         listed = (f"{each.label}: {' '.join(str(one.address) for one in each.interfaces)}" for each in members)
@@ -99,7 +117,7 @@ def choose(members: Sequence[Member], connections: Sequence[Connection], port_ra
     indexes = range(len(members))
     tokens = [secrets.token_hex(16) for _ in indexes]
     ports = on_each(
-        indexes, lambda index: connections[index].call("network.listen", token=tokens[index], within=port_range)
+        indexes, lambda index: connections[index].call("network.listen", token=tokens[index], within=wishes.port_range)
     )
 
     def failures(network: Network) -> list[str]:
@@ -125,6 +143,15 @@ def choose(members: Sequence[Member], connections: Sequence[Connection], port_ra
     first, *rest = min(tried, key=len)
     fix = "open a range of ports in the firewall between the hosts, and pass it as in --port-range 20000-20099"
     raise HvdctrError(first, fix, detail="\n".join(rest[:5]))
+
+
+def place_in(network: Network, member: Member) -> Interface:
+    """The interface of a host that comes after the choice."""
+    for interface in member.interfaces:
+        if interface.address.ip in network.subnet and not network.subnet.is_loopback:
+            return interface
+    fix = "name a subnet that all hosts have with --network-interfaces"
+    raise HvdctrError(f"it is not on the job's network, {network.subnet}", fix, member.label)
 
 
 def _peers(index: int, count: int) -> list[int]:

@@ -7,10 +7,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from hvdctr import runtimes
+from hvdctr.cluster.connection import remote_command
 from hvdctr.cluster.keys import Keys, fingerprint
+from hvdctr.cluster.network import Wishes
 from hvdctr.core.errors import HvdctrError
 from hvdctr.core.shell import exports
 from hvdctr.images.config import ImageConfig
+from hvdctr.node import openssh, relay
 from hvdctr.node.keys import AUTHORIZED, HOST_KEY
 from hvdctr.runtimes.spec import Command, ContainerSpec, Gpu, Mount, Node
 
@@ -29,7 +32,8 @@ class WorkerOptions:
     workdir: str | None = None  # where logins start; by default that folder, or else the image's
     gpu_count: int | None = None
     gpu_ids: tuple[str, ...] | None = None
-    port_range: tuple[int, int] | None = None  # from which a free port is taken
+    network: Wishes = field(default_factory=Wishes)  # for a free port, and for passing the image on
+    for_one_job: bool = False  # then it starts an agent, which is reached through its host's
 
     @property
     def host_paths(self) -> list[str]:
@@ -42,6 +46,29 @@ class Layout:
 
     mounts: tuple[Mount, ...]
     workdir: str | None
+
+
+@dataclass(frozen=True)
+class LentSsh:
+    """The host's OpenSSH, as hvdctr.node.openssh laid it out."""
+
+    folder: str
+    empty_folder: str | None  # what its sshd needs when root runs it, if that is not /run/sshd
+
+    def mounts(self, node: Node) -> list[Mount]:
+        found = [Mount(self.folder, openssh.MOUNT_POINT, read_only=True)]
+        if self.empty_folder and (node.uid == 0 or node.rootless_docker):
+            found.append(Mount(f"{self.folder}/empty", self.empty_folder, read_only=True))
+        return found
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What a worker is made of."""
+
+    root: str = ""  # the staged image
+    config: ImageConfig = field(default_factory=ImageConfig)
+    lent: LentSsh | None = None
 
 
 @dataclass(frozen=True)
@@ -108,21 +135,24 @@ def plan(
     layout: Layout,
     folder: str,
     port: int,
-    root: str,
-    config: ImageConfig,
+    contents: Contents,
     unlimited_memlock: bool,
 ) -> WorkerPlan:
-    """`folder` is the worker's folder on the node, and `root` is the staged image."""
+    """`folder` is the worker's folder on the node."""
     in_place = node.runtime == "none"
     shared = f"{folder}/shared" if in_place else SHARED
     spec = ContainerSpec(
         name=f"hvdctr-{node.uid}-{port}",
-        root=root,
+        root=contents.root,
         command=("/bin/sh", f"{shared}/enter"),
         scratch=folder,
-        image_env=config.environment,
+        image_env=contents.config.environment,
         home=f"{shared}/home",
-        mounts=(*layout.mounts, Mount(f"{folder}/shared", SHARED)),
+        mounts=(
+            *layout.mounts,
+            Mount(f"{folder}/shared", SHARED),
+            *(contents.lent.mounts(node) if contents.lent else []),
+        ),
         gpus=choose_gpus(options, node),
         unlimited_memlock=unlimited_memlock,
     )
@@ -134,10 +164,14 @@ def plan(
     files = {
         "home/": "",
         "enter": _enter_script(shared, variables, in_place),
-        "start": _start_script(shared, layout.workdir or config.workdir or "/"),
+        "start": _start_script(
+            shared, layout.workdir or contents.config.workdir or "/", bool(contents.lent), options.for_one_job
+        ),
         "login": _login_script(shared),
         "sshd_config": _sshd_config(shared, port),
     }
+    if options.for_one_job:
+        files |= {f"{relay.TO_AGENT}|": "", f"{relay.FROM_AGENT}|": ""}
     return WorkerPlan(runtimes.command_for(spec, node), files)
 
 
@@ -159,16 +193,20 @@ exec /bin/sh {shared}/start
 """
 
 
-def _start_script(shared: str, workdir: str) -> str:
+def _start_script(shared: str, workdir: str, lent_ssh: bool, with_agent: bool) -> str:
     """Without PAM a login gets none of the container's variables, so they are saved here for the login script."""
+    lent = f'export PATH="$PATH:{openssh.MOUNT_POINT}/bin"\n'
+    agent = f'( ({remote_command()}) <"$shared/{relay.TO_AGENT}" >"$shared/{relay.FROM_AGENT}" & )\n'
     return f"""\
 shared={shlex.quote(shared)}
+{lent if lent_ssh else ""}\
 sshd=$(PATH=$PATH:/usr/local/sbin:/usr/sbin:/sbin command -v sshd) || {{ echo {NO_SSHD} >&2; exit 127; }}
 cd {shlex.quote(workdir)} || exit
 [ "$(id -u)" != 0 ] || mkdir -p /run/sshd
 unset SSH_AUTH_SOCK SSH_CLIENT SSH_CONNECTION SSH_TTY OLDPWD SHLVL
 export PWD
 export -p >"$shared/environment"
+{agent if with_agent else ""}\
 exec "$sshd" -De -f "$shared/sshd_config"
 """
 

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 
-from hvdctr import runtimes
 from hvdctr.cluster import workerplan
 from hvdctr.cluster.connection import Connection
 from hvdctr.cluster.fleet import Fleet, on_each
@@ -11,21 +10,23 @@ from hvdctr.cluster.folders import Copy
 from hvdctr.cluster.hosts import Host
 from hvdctr.cluster.keys import KeyPair, Keys
 from hvdctr.cluster.login import Login, Worker, log_in
+from hvdctr.cluster.relayed import Relayed
 from hvdctr.cluster.ssh import Ssh
-from hvdctr.cluster.staging import Stager
-from hvdctr.cluster.workerplan import Layout, WorkerOptions
+from hvdctr.cluster.staging import Stager, Target, survey
+from hvdctr.cluster.workerplan import Contents, Layout, LentSsh, WorkerOptions
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
-from hvdctr.images.config import ImageConfig
+from hvdctr.images.software import missing_ssh_programs
 from hvdctr.images.store import LocalImage
 from hvdctr.node.keys import AUTHORIZED
+from hvdctr.node.squashfs import Image
 from hvdctr.runtimes.spec import Node
 
 # What a runtime or sshd says as it fails, and what that means.
 _CAUSES = {
     workerplan.NO_SSHD: (
-        "the image has no sshd",
-        "add it: `hvdctr build ngc-tf2 --base IMAGE` installs OpenSSH on any Debian or Ubuntu image",
+        "the container has no sshd",
+        "install openssh-server in it, or run start-worker --image on its host, which lends the host's",
     ),
     "Address already in use": ("another program took the port just now", "try again, or choose another with --port"),
     "could not select device driver": (
@@ -49,6 +50,25 @@ class Started:
     folder: str | None  # where the host has the user's folder, or a copy of it
     login: Login | None  # to the worker itself
 
+    def host_agent(self) -> Connection:
+        """The connection to the host, once it no longer carries the worker's."""
+        if self.login:
+            self.login.connection.close()
+        return self.connection
+
+
+@dataclass(frozen=True)
+class _Surveyed:
+    host: Host
+    connection: Connection
+    node: Node
+    run_folder: str
+    layout: Layout
+    folder: str | None
+    settings: dict[str, str]
+    target: Target | None
+    lent: LentSsh | None
+
 
 class Starter:
     """Starts workers that are alike. Tied ones end with the fleet's connections, however those end."""
@@ -63,43 +83,51 @@ class Starter:
         copied: Copy | None = None,
     ) -> None:
         self._fleet, self._keys, self._options, self._tied, self._copied = fleet, keys, options, tied, copied
-        self._stager = Stager(image) if image else None
+        self._stager = Stager(image, options.network) if image else None
+        self._to_lend: list[str] = []
+        if image:
+            with Image(str(image.path)) as opened:
+                self._to_lend = missing_ssh_programs(opened, image.info.config)
 
     def start_all(self, hosts: Sequence[Host], port: int) -> list[Started]:
-        """With port 0, each worker takes a free one."""
-        return on_each(hosts, lambda host: self.start(host, port))
+        """With port 0, each worker takes a free one. No image is sent until all hosts have proved fit."""
+        surveyed = on_each(hosts, lambda host: self._survey(host, port), named=lambda host: host.label)
+        if self._stager:
+            self._stager.spread([each.target for each in surveyed if each.target], self._options.for_one_job)
+        return on_each(surveyed, lambda each: self._start(each, port), named=lambda each: each.host.label)
 
-    def start(self, host: Host, port: int) -> Started:
-        try:
-            return self._start(self._fleet.to_host(host), host, port)
-        except HvdctrError as error:
-            error.host = error.host or host.label
-            raise
-
-    def _start(self, connection: Connection, host: Host, port: int) -> Started:
-        options = self._options
-        wanted = runtimes.AUTO_ORDER if options.runtime == "auto" else [options.runtime]
-        survey = connection.call("facts.survey", runtimes=wanted, paths=options.host_paths)
-        node = Node.from_facts(survey["node"])
-        lacking = options.folder in survey["missing"]
+    def _survey(self, host: Host, port: int) -> _Surveyed:
+        options, connection = self._options, self._fleet.to_host(host)
+        node, found = survey(connection, options.runtime, options.host_paths)
+        lacking = options.folder in found["missing"]
         copy = self._copied.send(connection) if self._copied and lacking else None
-        layout = workerplan.choose_layout(options, node, survey["missing"], copy)
+        layout = workerplan.choose_layout(options, node, found["missing"], copy)
         settings = workerplan.settings(options, node, layout, self._stager.digest if self._stager else "", self._keys)
-        claim = connection.call("workers.claim", port=port, within=options.port_range)
-        worker = Worker(host, claim["port"])
-        keys = self._keys
+        if port and (running := connection.call("workers.look", port=port)):
+            self._require_same(Worker(host, port), running, settings)
+        target = self._stager.look(connection, node) if self._stager else None
+        lent = LentSsh(**connection.call("openssh.lend", names=self._to_lend)) if self._to_lend else None
+        folder = copy if lacking else options.folder
+        return _Surveyed(host, connection, node, found["run_folder"], layout, folder, settings, target, lent)
+
+    def _start(self, place: _Surveyed, port: int) -> Started:
+        connection, keys, contents = place.connection, self._keys, Contents()
+        if self._stager and place.target:
+            contents = Contents(self._stager.install(place.target), self._stager.image.info.config, place.lent)
+        claim = connection.call("workers.claim", port=port, within=self._options.network.port_range)
+        worker = Worker(place.host, claim["port"])
         if claim["running"]:
-            self._require_same(worker, claim["running"], settings)
+            self._require_same(worker, claim["running"], place.settings)
         else:
             # A node that was only sent keys lacks the one that logs in. It tries a worker with one made for that.
             keys = keys if keys.identity else replace(keys, identity=KeyPair.generate())
-            folder = f"{survey['run_folder']}/workers/{worker.port}"
-            self._launch(connection, worker, node, layout, folder, keys, settings)
-        login = self._try_login(connection, worker, keys) if keys.identity else None
+            self._launch(place, worker, contents, keys)
+        relayed = self._options.for_one_job
+        login = self._try_login(connection, worker, keys) if keys.identity and not relayed else None
         connection.call("workers.release", port=worker.port, authorized=self._keys.authorized, keep=not self._tied)
-        return Started(
-            worker, node.runtime, not claim["running"], connection, copy if lacking else options.folder, login
-        )
+        if relayed and keys.host:
+            login = Login(Relayed(connection, worker.port, self._fleet.ssh.timeout), (keys.host.bare_public,))
+        return Started(worker, place.node.runtime, not claim["running"], connection, place.folder, login)
 
     def _require_same(self, worker: Worker, running: dict[str, str], wanted: dict[str, str]) -> None:
         where = "" if worker.host.is_local else f" -H {worker.host.label}"
@@ -107,30 +135,20 @@ class Starter:
         if differing := [name for name, value in wanted.items() if running.get(name, value) != value]:
             raise HvdctrError(f"the worker that runs on port {worker.port} differs in: {', '.join(differing)}", fix)
 
-    def _launch(
-        self,
-        connection: Connection,
-        worker: Worker,
-        node: Node,
-        layout: Layout,
-        folder: str,
-        keys: Keys,
-        settings: dict[str, str],
-    ) -> None:
+    def _launch(self, place: _Surveyed, worker: Worker, contents: Contents, keys: Keys) -> None:
         assert keys.identity
-        root = self._stager.stage(connection, node) if self._stager else ""
-        config = self._stager.image.info.config if self._stager else ImageConfig()
+        node, layout, folder = place.node, place.layout, f"{place.run_folder}/workers/{worker.port}"
         key_files = keys.worker_files() | {AUTHORIZED: keys.identity.public}
         for unlimited in (True, False):
-            plan = workerplan.plan(self._options, node, layout, folder, worker.port, root, config, unlimited)
+            plan = workerplan.plan(self._options, node, layout, folder, worker.port, contents, unlimited)
             try:
-                connection.call(
+                place.connection.call(
                     "workers.start",
                     port=worker.port,
                     command=asdict(plan.command),
                     files={**plan.files, **key_files},
-                    settings=settings,
-                    tree=root if node.runtime in ("enroot", "bwrap") else None,
+                    settings=place.settings,
+                    tree=contents.root if node.runtime in ("enroot", "bwrap") else None,
                     mounts=[[mount.source, mount.target] for mount in layout.mounts],
                     tied=self._tied,
                     timeout=self._fleet.ssh.timeout,

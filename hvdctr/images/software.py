@@ -32,6 +32,7 @@ def survey(image: Image, config: ImageConfig) -> Software:
     libraries = env.get("PYTHONPATH", "").split(":")
     libraries += [found for each in prefixes for found in _matches(image, each, "lib*", "python*", "*-packages")]
     packages = [name for folder in filter(None, libraries) for name in _names(image, folder)]
+    missing = missing_ssh_programs(image, config)
     return Software(
         tensorflow=_package(packages, r"(?:nvidia_|intel_)?tensorflow(?:_cpu|_gpu|_cpu_aws)?")
         or env.get("TENSORFLOW_VERSION"),
@@ -40,9 +41,15 @@ def survey(image: Image, config: ImageConfig) -> Software:
         or _search(image, ["/usr/local/cuda/version.json"], r'"cuda"\s*:\s*\{[^}]*"version"\s*:\s*"([\w.]+)"')
         or _search(image, ["/usr/local/cuda/version.txt"], r"CUDA Version ([\w.]+)"),
         open_mpi=_open_mpi(image, [env.get("OPAL_PREFIX", "/nonexistent"), *prefixes]) or env.get("OPENMPI_VERSION"),
-        sshd=_has_program(image, [*path, "/usr/local/sbin", "/usr/sbin", "/sbin"], "sshd"),
-        ssh=_has_program(image, path, "ssh"),
+        sshd="sshd" not in missing,
+        ssh="ssh" not in missing,
     )
+
+
+def missing_ssh_programs(image: Image, config: ImageConfig) -> list[str]:
+    path = [folder for folder in config.environment["PATH"].split(":") if folder.startswith("/")]
+    places = {"sshd": [*path, "/usr/local/sbin", "/usr/sbin", "/sbin"], "ssh": path}
+    return [name for name, folders in places.items() if not _has_program(image, folders, name)]
 
 
 def _names(image: Image, folder: str) -> list[str]:

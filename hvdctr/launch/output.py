@@ -33,10 +33,6 @@ class Printer:
         self._held: dict[Writer, tuple[bytes, float]] = {}
         self._open: tuple[Writer, bytes] | None = None  # who left the last line unfinished, and its last byte
 
-    @property
-    def holding(self) -> bool:
-        return bool(self._held)
-
     def feed(self, writer: Writer, data: bytes) -> None:
         if self._folder and writer[0] is not None:
             path = self._folder / f"rank.{writer[0]}" / writer[1]

@@ -5,11 +5,23 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from hvdctr.cluster.hosts import Host
+from hvdctr.cluster.network import Wishes
 from hvdctr.cluster.ssh import Ssh
 from hvdctr.cluster.workerplan import WorkerOptions
 
 _FORWARDED_FAMILIES = ("HOROVOD_", "NCCL_", "TF_", "UCX_")
 _MCA = "OMPI_MCA_"
+
+
+@dataclass(frozen=True)
+class Elastic:
+    script: str | None = None  # prints the hosts; without one, they are those that the job starts with
+    least: int | None = None
+    most: int | None = None
+    slots_per_host: int | None = None
+    timeout: int = 600
+    reset_limit: int | None = None
+    cooldown: tuple[int, int] | None = None
 
 
 @dataclass(frozen=True)
@@ -19,12 +31,14 @@ class Job:
     env: Mapping[str, str] = field(default_factory=dict)
     folder: str | None = None  # the user's current folder, in which the job runs if the workers see it
     workdir: str | None = None  # a folder that it must run in
+    launcher: str = "mpirun"
+    gloo: bool = False
+    elastic: Elastic | None = None
     mca: Mapping[str, str] = field(default_factory=dict)
     bind_to: str = "none"
     map_by: str = "slot"
     mpirun_options: tuple[str, ...] = ()
-    networks: tuple[str, ...] = ()  # interface names and subnets; none means any
-    port_range: tuple[int, int] | None = None
+    network: Wishes = field(default_factory=Wishes)
     output_folder: Path | None = None
     timestamps: bool = False
     verbose: bool = False

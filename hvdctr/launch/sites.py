@@ -1,17 +1,16 @@
 """The places where a job's ranks run: a connection into each container, and what was found there."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from ipaddress import IPv4Interface
 from typing import TYPE_CHECKING
 
-from hvdctr.cluster import connection, login
+from hvdctr.cluster import connection, login, network
 from hvdctr.cluster.connection import Connection
 from hvdctr.cluster.fleet import Fleet, on_each
 from hvdctr.cluster.hosts import Host
 from hvdctr.cluster.keys import Keys
 from hvdctr.cluster.login import Worker
-from hvdctr.cluster.network import Interface, Member
+from hvdctr.cluster.network import Member
 from hvdctr.launch.request import Job
 
 if TYPE_CHECKING:
@@ -20,6 +19,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Site:
+    host: Host
     connection: Connection
     slots: int
     port: int | None  # None for the container that we are in
@@ -29,7 +29,8 @@ class Site:
     rdma: bool
     has_workdir: bool
     start_folder: str
-    missing_programs: tuple[str, ...]
+    programs: Mapping[str, str | None]  # the paths of those that a job may need
+    open_mpi: int  # its major version
 
     @property
     def label(self) -> str:
@@ -44,7 +45,7 @@ def at_workers(fleet: Fleet, workers: Sequence[Worker], keys: Keys, job: Job) ->
 
 
 def at_started(started: Sequence["Started"], job: Job) -> list[Site]:
-    """Over the logins with which the workers were tried."""
+    """Over the connections that they were started with."""
 
     def reach(each: "Started") -> Site:
         assert each.login
@@ -65,18 +66,17 @@ def _survey(link: Connection, host: Host, port: int | None, host_keys: tuple[str
     found = link.call(
         "job.survey", in_place=port is None, workdir=job.workdir or job.folder or "/", named=bool(job.workdir)
     )
-    interfaces = (
-        Interface(each["name"], IPv4Interface(each["address"]), each["speed"]) for each in found["interfaces"]
-    )
     return Site(
+        host=host,
         connection=link,
         slots=(found["gpus"] or host.slots_without_gpus) if host.slots is None else host.slots,
         port=port,
         host_keys=host_keys,
-        member=Member(link.host, found["stack"], tuple(interfaces)),
+        member=network.member(link.host, found["network"]),
         user=found["user"],
         rdma=found["rdma"],
         has_workdir=found["has_workdir"],
         start_folder=found["start_folder"],
-        missing_programs=tuple(found["missing_programs"]),
+        programs=found["programs"],
+        open_mpi=found["open_mpi"],
     )

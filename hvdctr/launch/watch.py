@@ -11,59 +11,95 @@ from hvdctr.cluster.connection import Connection
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
 from hvdctr.launch.output import HOLD_SECONDS, Printer
+from hvdctr.launch.roster import Roster
+from hvdctr.launch.sites import Site
 
 _WIND_DOWN_SECONDS = 15.0  # for a silent worker, once the job is over
 
 
-def watch(connections: Sequence[Connection], printer: Printer) -> int:
-    """Print the agents' output until the job has ended everywhere. Returns mpirun's status; the primary is first."""
-    status = 1
-    lost: list[HvdctrError] = []
-    interrupted = False
-    deadline: float | None = None
+def watch(sites: Sequence[Site], printer: Printer, roster: Roster | None) -> int:
+    """Print the agents' output until the job has ended everywhere. Returns its status; the primary is first."""
+    with selectors.DefaultSelector() as selector:
+        return _Watch(selector, sites, printer, roster).run()
 
-    def wind_down() -> None:
-        nonlocal deadline
-        deadline = time.monotonic() + _WIND_DOWN_SECONDS
-        for connection in connections:
+
+class _Watch:
+    def __init__(
+        self, selector: selectors.BaseSelector, sites: Sequence[Site], printer: Printer, roster: Roster | None
+    ) -> None:
+        self._selector, self._printer, self._roster = selector, printer, roster
+        self._primary = sites[0].connection
+        self._status = 1
+        self._lost: HvdctrError | None = None
+        self._interrupted = False
+        self._deadline: float | None = None
+        self._add(sites)
+
+    def _add(self, sites: Sequence[Site]) -> None:
+        for site in sites:
+            self._selector.register(site.connection.fileno(), selectors.EVENT_READ, site.connection)
+
+    @property
+    def _live(self) -> list[Connection]:
+        return [key.data for key in self._selector.get_map().values()]
+
+    def run(self) -> int:
+        with _on_ctrl_c(self._interrupt):
+            while self._selector.get_map():
+                ready = self._selector.select(HOLD_SECONDS / 2)
+                if not ready and self._deadline and time.monotonic() > self._deadline:
+                    for connection in self._live:
+                        report.warn(f"{connection.host} has not confirmed that the job has ended there")
+                        connection.close(0)
+                    break
+                for key, _ in ready:
+                    self._read(key.data)
+                if self._interrupted and not self._deadline:
+                    self._wind_down()
+                if self._roster and not self._deadline:
+                    self._add(self._roster.changes())
+                self._printer.release()
+        self._printer.finish()
+        if self._interrupted:
+            raise KeyboardInterrupt
+        if self._lost:
+            raise self._lost
+        return self._status
+
+    def _read(self, connection: Connection) -> None:
+        try:
+            message, data = connection.receive()
+        except HvdctrError as error:
+            self._selector.unregister(connection.fileno())
+            self._lose(connection, error)
+            return
+        if "result" not in message:
+            self._printer.feed((message["rank"], message["stream"]), data)
+            return
+        self._selector.unregister(connection.fileno())
+        if connection is self._primary and message["result"] is not None:
+            self._status = message["result"]
+        self._wind_down()
+
+    def _lose(self, connection: Connection, error: HvdctrError) -> None:
+        if self._deadline:
+            return
+        if self._roster and connection is not self._primary:
+            report.warn(f"{error}; the job goes on without it")
+            self._roster.lose(connection)
+        else:
+            self._lost = error
+            self._wind_down()
+
+    def _wind_down(self) -> None:
+        self._deadline = time.monotonic() + _WIND_DOWN_SECONDS
+        for connection in self._live:
             connection.hang_up()
 
-    def on_interrupt() -> None:
-        nonlocal interrupted
-        if interrupted:
+    def _interrupt(self) -> None:
+        if self._interrupted:
             raise KeyboardInterrupt
-        interrupted = True
-        wind_down()
-
-    with selectors.DefaultSelector() as selector, _on_ctrl_c(on_interrupt):
-        for connection in connections:
-            selector.register(connection, selectors.EVENT_READ, connection)
-        while selector.get_map():
-            ready = selector.select(HOLD_SECONDS / 2 if printer.holding else 1)
-            if not ready and deadline and time.monotonic() > deadline:
-                for key in selector.get_map().values():
-                    report.warn(f"{key.data.host} has not confirmed that the job has ended there")
-                break
-            for key, _ in ready:
-                try:
-                    message, data = key.data.receive()
-                except HvdctrError as error:
-                    lost += [error] if deadline is None else []
-                    message, data = {"result": status}, b""
-                if "result" not in message:
-                    printer.feed((message["rank"], message["stream"]), data)
-                    continue
-                selector.unregister(key.data)
-                if key.data is connections[0] and message["result"] is not None:
-                    status = message["result"]
-                wind_down()
-            printer.release()
-    printer.finish()
-    if interrupted:
-        raise KeyboardInterrupt
-    if lost:
-        raise lost[0]
-    return status
+        self._interrupted = True
 
 
 @contextlib.contextmanager

@@ -20,6 +20,8 @@ def main() -> None:
     os.dup2(2, 1)
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, _hang_up)
+    for number in (signal.SIGINT, signal.SIGQUIT):  # a shell's background jobs ignore these, and so would the ranks
+        signal.signal(number, signal.SIG_DFL)
     with contextlib.suppress(Disconnected), session.cleanup:
         while True:
             frame = wire.receive(session.incoming)

@@ -15,7 +15,7 @@ from .errors import HvdctrError
 from .session import Session
 
 _PROBE_SECONDS = 20
-_SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _DRIVER_LIBRARY = re.compile(r"^\s*(lib(?:cuda|cudadebugger|nvidia-[\w-]+)\.so[.\d]*) \(.*64.*\) => (.+)$", re.M)
 _USER_NAMESPACES = (
     "ask an administrator to allow unprivileged user namespaces "
@@ -24,7 +24,7 @@ _USER_NAMESPACES = (
 
 
 def find_program(name: str) -> Optional[str]:
-    return shutil.which(name) or shutil.which(name, path=_SYSTEM_PATH)
+    return shutil.which(name) or shutil.which(name, path=SYSTEM_PATH)
 
 
 def _probe(name: str, *arguments: str) -> Tuple[bool, str]:

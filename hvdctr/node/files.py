@@ -47,10 +47,12 @@ def write_file(path: Path, content: bytes, mode: int = 0o600) -> None:
 
 
 def write_private(folder: Path, files: Mapping[str, str]) -> None:
-    """Write texts that only the user can read. A name that ends in a slash makes an empty folder."""
+    """Write texts that only the user can read. A name that ends in / makes an empty folder, and in | a FIFO."""
     for name, text in files.items():
         if name.endswith("/"):
             (folder / name).mkdir(mode=0o700, parents=True, exist_ok=True)
+        elif name.endswith("|"):
+            os.mkfifo(str(folder / name[:-1]), 0o600)
         else:
             write_file(folder / name, os.fsencode(text))
 

@@ -6,13 +6,14 @@ import os
 import subprocess
 import tempfile
 from pathlib import Path
-from typing import Callable, Iterator, Optional
+from typing import Callable, Dict, Optional
 
 from . import folders, unpack
 from .errors import HvdctrError
 from .facts import find_program
-from .files import atomic_file, locked, remove_tree, require_space, write_file
+from .files import locked, remove_tree, write_file
 from .session import Session
+from .sharing import copy_path
 from .squashfs import Image
 
 DOCKER_REPOSITORY = "hvdctr-staged"
@@ -40,54 +41,44 @@ def use_lock(digest: str) -> Path:
     return folders.cache() / "users" / digest
 
 
-def stage(session: Session, runtime: str, digest: str, path: str, size: int, docker_id: Optional[str]) -> str:
-    """Returns what the runtime starts from: a Docker image's name, or the folder of an unpacked tree.
-
-    `path` is where the launcher has the file. This node may see it there too; if not, it asks for it.
-    """
+def look(
+    session: Session, runtime: str, digest: str, path: str, size: int, docker_id: Optional[str]
+) -> Dict[str, Optional[str]]:
+    """What this node has: `root`, which the runtime starts from, and `file`. `path` is the launcher's file."""
     session.state.setdefault("held", []).append(session.cleanup.enter_context(locked(use_lock(digest), shared=True)))
     if runtime == "docker":
-        name = f"{DOCKER_REPOSITORY}:{digest[:32]}"
-        if docker_id and _docker_has(docker_id):
-            return docker_id
-        if not _docker_has(name):
-            with locked(folders.run() / "locks" / digest):
-                if not _docker_has(name):
-                    with _opened(session, digest, path, size) as image:
-                        session.emit("step", text="loading the image into Docker")
-                        docker_import(image, name, session.check)
+        root = next((name for name in (_docker_name(digest), docker_id) if name and _docker_has(name)), None)
+    else:
+        root = str(_tree(digest)) if _tree(digest).is_dir() else None
+    if copy_path(digest).exists():
+        return {"root": root, "file": str(copy_path(digest))}
+    shared = not root and os.access(path, os.R_OK) and os.path.getsize(path) == size and digest_of(path) == digest
+    return {"root": root, "file": path if shared else None}
+
+
+def _docker_name(digest: str) -> str:
+    return f"{DOCKER_REPOSITORY}:{digest[:32]}"
+
+
+def _tree(digest: str) -> Path:
+    return folders.cache() / "trees" / digest
+
+
+def install(session: Session, runtime: str, digest: str, path: str) -> str:
+    """Returns what the runtime starts from: a Docker image's name, or the folder of an unpacked tree."""
+    if runtime == "docker":
+        name = _docker_name(digest)
+        with locked(folders.run() / "locks" / digest), Image(path) as image:
+            if not _docker_has(name):
+                session.emit("step", text="loading the image into Docker")
+                docker_import(image, name, session.check)
         return name
-    tree = folders.cache() / "trees" / digest
-    if not tree.is_dir():
-        with locked(tree.with_suffix(".lock")):
-            if not tree.is_dir():
-                with _opened(session, digest, path, size) as image:
-                    session.emit("step", text="unpacking the image")
-                    _unpack(session, image, tree)
+    tree = _tree(digest)
+    with locked(tree.with_suffix(".lock")), Image(path) as image:
+        if not tree.is_dir():
+            session.emit("step", text="unpacking the image")
+            _unpack(session, image, tree)
     return str(tree)
-
-
-@contextlib.contextmanager
-def _opened(session: Session, digest: str, path: str, size: int) -> Iterator[Image]:
-    if not (os.access(path, os.R_OK) and os.path.getsize(path) == size and digest_of(path) == digest):
-        copy = folders.cache() / "staged" / f"{digest}.sqsh"
-        with locked(copy.with_suffix(".lock")):
-            if not copy.exists():
-                _receive(session, copy, digest, size)
-        path = str(copy)
-    with Image(path) as image:
-        yield image
-
-
-def _receive(session: Session, copy: Path, digest: str, size: int) -> None:
-    require_space(copy.parent, size, "the image")
-    received = hashlib.sha256()
-    with atomic_file(copy, 0o600) as stream:
-        for chunk in session.upload():
-            received.update(chunk)
-            stream.write(chunk)
-        if received.hexdigest() != digest:
-            raise HvdctrError("the image changed while it was being sent", "wait until it is complete, and try again")
 
 
 def _unpack(session: Session, image: Image, tree: Path) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import resource
 import select
 import shlex
@@ -13,7 +14,7 @@ import tty
 from pathlib import Path
 from typing import Any, Dict, List, Optional
 
-from . import facts, mountpoints, network
+from . import facts, mountpoints, network, wire
 from .errors import HvdctrError
 from .files import remove_tree, write_private
 from .kept import STOP_SECONDS, hold_lifeline, keeper_command
@@ -53,12 +54,19 @@ def survey(session: Session, in_place: bool, workdir: str, named: bool) -> Dict[
         "user": facts.user_name(),
         "gpus": len(facts.gpus()[0]) if visible is None else len([each for each in visible.split(",") if each]),
         "rdma": bool(facts.rdma_devices()),
-        "stack": network.stack_identity(),
-        "interfaces": network.interfaces(),
+        "network": network.survey(session),
         "has_workdir": os.path.isdir(workdir) if in_place else mountpoints.is_usable(workdir, named),
         "start_folder": os.getcwd(),
-        "missing_programs": [name for name in ("mpirun", "ssh") if not shutil.which(name)],
+        "programs": {name: shutil.which(name) for name in ("mpirun", "horovodrun", "ssh")},
+        "open_mpi": _open_mpi_version(),
     }
+
+
+def _open_mpi_version() -> int:
+    """Asking mpirun would cost every launch a twentieth of a second. Up to 4, it is a link to orterun."""
+    mpirun = os.path.realpath(shutil.which("mpirun") or "")
+    beside = os.path.dirname(mpirun)
+    return 5 if os.path.basename(mpirun) != "orterun" and not os.path.exists(f"{beside}/orted") else 4
 
 
 class _Output:
@@ -68,7 +76,6 @@ class _Output:
         self.fd = fd
         self.stream = stream
         self._rank_file = rank_file
-        self._rank: Optional[int] = None
         os.set_blocking(fd, False)
 
     def forward(self, session: Session) -> bool:
@@ -76,9 +83,9 @@ class _Output:
             data = os.read(self.fd, 1 << 16)
         except BlockingIOError:
             return False
-        if self._rank is None and self._rank_file is not None:
-            self._rank = int(os.pread(self._rank_file, 32, 0))
-        session.emit("output", data, rank=self._rank, stream=self.stream)
+        # Read each time, since an elastic job may give the seat to a new rank.
+        rank = None if self._rank_file is None else int(os.pread(self._rank_file, 16, 0))
+        session.emit("output", data, rank=rank, stream=self.stream)
         return True
 
 
@@ -91,7 +98,8 @@ class _Job:
         self.shared_memory = self._private_folder("/dev/shm" if os.access("/dev/shm", os.W_OK) else None)
         self.lifeline = session.cleanup.enter_context(hold_lifeline(self.folder / "lifeline"))
         self.outputs: List[_Output] = []
-        self.mpirun: Optional[subprocess.Popen[bytes]] = None
+        self.launcher: Optional[subprocess.Popen[bytes]] = None
+        self.seats = 0
         session.cleanup.callback(self._end, False)
 
     def _private_folder(self, parent: Optional[str]) -> Path:
@@ -99,46 +107,60 @@ class _Job:
         self.session.cleanup.callback(remove_tree, folder)
         return folder
 
-    def open_outputs(self, local_rank: int) -> None:
-        # We hold the writing ends too, so a stream never ends: it is drained when the job has.
-        rank_file = os.open(str(self.folder / f"rank.{local_rank}"), os.O_CREAT | os.O_RDONLY, 0o600)
-        for stream in ("stdout", "stderr"):
-            path = self.folder / f"{stream}.{local_rank}"
-            terminal = _open_terminal(path) if stream == "stdout" else None
-            self.outputs.append(_Output(_open_fifo(path) if terminal is None else terminal, stream, rank_file))
+    def open_seats(self, count: int) -> None:
+        """Get ready for the output of this many local ranks."""
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(max(soft, 1024 + _FILES_PER_RANK * count), hard), hard))
+        for seat in range(self.seats, count):
+            # We hold the writing ends too, so a stream never ends: it is drained when the job has.
+            rank_file = os.open(str(self.folder / f"rank.{seat}"), os.O_CREAT | os.O_RDONLY, 0o600)
+            for stream in ("stdout", "stderr"):
+                path = self.folder / f"{stream}.{seat}"
+                terminal = _open_terminal(path) if stream == "stdout" else None
+                self.outputs.append(_Output(_open_fifo(path) if terminal is None else terminal, stream, rank_file))
+        self.seats = max(self.seats, count)
 
-    def keeper(self, name: str, argv: List[str], linger: bool) -> List[str]:
-        environment = self.session.state["environment"]
+    def environment(self) -> Dict[str, str]:
         hidden = _SCHEDULER_PREFIXES + _EXCLUDE_LISTS
-        kept = {key: value for key, value in environment.items() if not key.startswith(hidden)}
+        return dict(
+            {key: value for key, value in self.session.state["environment"].items() if not key.startswith(hidden)},
+            HVDCTR_JOB=str(self.folder),
+            HVDCTR_JOB_SHM=str(self.shared_memory),
+            HVDCTR_JOB_TMPDIR=tempfile.gettempdir(),
+            TMPDIR=str(self.folder),  # so that Open MPI's session files go when the job does
+        )
+
+    def keeper(self, name: str, argv: List[str], inherits: str = ".*", **how: bool) -> List[str]:
         return keeper_command(
             self.folder,
             name,
             argv=argv,
-            env=dict(
-                kept,
-                HVDCTR_JOB=str(self.folder),
-                HVDCTR_JOB_SHM=str(self.shared_memory),
-                HVDCTR_JOB_TMPDIR=tempfile.gettempdir(),
-                TMPDIR=str(self.folder),  # so that Open MPI's session files go when the job does
-            ),
+            env={key: value for key, value in self.environment().items() if re.fullmatch(inherits, key)},
             cwd=str(self.folder),
             lifeline=str(self.folder / "lifeline"),
-            linger=linger,
             remove=[str(self.folder), str(self.shared_memory)],
+            **how,
         )
 
-    def run(self, mpirun: Optional[List[str]]) -> Optional[int]:
-        if mpirun:
+    def run(self, start: Optional[Dict[str, Any]]) -> Optional[int]:
+        if start:
             read_end, write_end = os.pipe()
             self.outputs.append(_Output(read_end, "stderr", None))
-            command = self.keeper("mpirun", mpirun, linger=False)
-            self.mpirun = subprocess.Popen(command, stdout=write_end, stderr=write_end, start_new_session=True)
-        while self.mpirun is None or self.mpirun.poll() is None:
-            if self._forward([self.session.incoming], 0.02 if self.mpirun else None):
+            command = self.keeper("launcher", start["argv"], start["inherits"])
+            self.launcher = subprocess.Popen(command, stdout=write_end, stderr=write_end, start_new_session=True)
+        while self.launcher is None or self.launcher.poll() is None:
+            if self._forward([self.session.incoming], 0.02 if self.launcher else None) and not self._obey():
                 break
         self._end(True)
-        return self.mpirun.returncode if self.mpirun else None
+        return self.launcher.returncode if self.launcher else None
+
+    def _obey(self) -> bool:
+        """Take a change to the running job from the connection, and say whether that is still open."""
+        frame = wire.receive(self.session.incoming)
+        if frame:
+            self.open_seats(frame[0].get("slots", 0))
+            write_private(self.folder, frame[0].get("files", {}))
+        return frame is not None
 
     def _forward(self, also: List[int], timeout: Optional[float]) -> bool:
         """Pass on what output there is, and say whether one of the other descriptors is readable."""
@@ -192,25 +214,31 @@ def _has_reader(fifo: str) -> bool:
     return True
 
 
-def prepare(session: Session, slots: int, rank_script: str, program: str, workdir: str, path: Optional[str]) -> str:
-    """Get ready for ranks. Returns the remote command that starts Open MPI's daemon, whose line it reads on stdin."""
+def prepare(
+    session: Session, slots: int, rank_script: str, program: str, workdir: str, path: Optional[str], daemon: bool
+) -> str:
+    """Get ready for ranks. Returns a command that runs the line on its stdin: Open MPI's daemon, or else one rank."""
     if slots and not shutil.which(os.path.join(workdir, program) if "/" in program else program, path=path):
         if os.path.isfile(os.path.join(workdir, program)):
             fix = f"put its interpreter first (python {program}), or make it executable and write ./{program}"
         else:
             fix = "check its spelling; it must be in the image, or in a folder that the worker has mounted"
         raise HvdctrError(f"the worker cannot run {program!r}", fix)
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(max(soft, 1024 + _FILES_PER_RANK * slots), hard), hard))
     job = session.state["job"] = _Job(session)
-    write_private(job.folder, {"rank": rank_script})
-    for local_rank in range(slots):
-        job.open_outputs(local_rank)
-    return "exec " + " ".join(map(shlex.quote, job.keeper("daemon", ["/bin/sh", "-s"], linger=True)))
+    # Open MPI's own variables are left out: by the time that a rank reads this, mpirun has had its say on them.
+    own = (
+        each for each in job.environment().items() if re.fullmatch(r"(?!OMPI_|PMIX_)[A-Za-z_][A-Za-z0-9_]*", each[0])
+    )
+    saved = "".join(f"export {name}={shlex.quote(value)}\n" for name, value in own)
+    write_private(job.folder, {"rank": rank_script, "environment": saved})
+    job.open_seats(slots)
+    return "exec " + " ".join(
+        map(shlex.quote, job.keeper("login", ["/bin/sh", "-s"], linger=daemon, tether=not daemon))
+    )
 
 
-def run(session: Session, mpirun: Optional[List[str]], files: Dict[str, str]) -> Optional[int]:
-    """Forward output until mpirun exits, where it runs here, or until the launcher closes its side."""
+def run(session: Session, start: Optional[Dict[str, Any]], files: Dict[str, str]) -> Optional[int]:
+    """Forward output until mpirun or horovodrun exits, where it runs here, or until the connection is closed."""
     job: _Job = session.state["job"]
     write_private(job.folder, files)
-    return job.run(mpirun)
+    return job.run(start)

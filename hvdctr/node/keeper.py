@@ -8,6 +8,7 @@ when it gets SIGTERM, or when its lifeline is cut. It is started as a file of it
 Settings: argv, env and cwd of the command, and optionally
   lifeline  a FIFO; the keeper ends everything once nobody has it open for writing
   linger    wait for the command's descendants too, for a command that puts itself in the background
+  tether    end everything once nobody reads the keeper's output, as when its ssh login has gone
   stop      a command that ends what is no descendant: a Docker container
   record    a file that is to hold the command's process identity
   remove    folders to remove if the lifeline was cut, since their owner may be dead
@@ -98,7 +99,13 @@ class _Keeper:
             return False
 
     def _sleep(self, also: List[int], seconds: Optional[float]) -> None:
-        select.select([self.wakeup, *also], [], [], seconds)
+        poller = select.poll()
+        for fd in (self.wakeup, *also):
+            poller.register(fd, select.POLLIN)
+        if self.settings.get("tether") and not self.told_to_stop:
+            poller.register(1, 0)
+        if 1 in dict(poller.poll(None if seconds is None else seconds * 1000)):
+            self.told_to_stop = True
         with contextlib.suppress(BlockingIOError):
             os.read(self.wakeup, 4096)
 

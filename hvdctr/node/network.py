@@ -1,11 +1,13 @@
 """This node's addresses, and real connections to the other nodes of a job."""
 
+import contextlib
 import ctypes
 import os
 import socket
+import struct
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Dict, List, Optional
+from typing import Any, Callable, Dict, List, Optional, Tuple
 
 from .errors import HvdctrError
 from .session import Session
@@ -62,8 +64,12 @@ def stack_identity() -> str:
         return stream.read().strip() + os.readlink("/proc/self/ns/net")
 
 
-def reserve(session: Session, port: int) -> bool:
-    """Keep all other agents on this machine, in any container, off a free port that a program is to take."""
+def survey(session: Session) -> Dict[str, Any]:
+    return {"stack": stack_identity(), "interfaces": interfaces()}
+
+
+def _mark(port: int) -> Optional[socket.socket]:
+    """While this is open, it keeps all other agents on this machine, in any container, off a free port."""
     mark = socket.socket(socket.AF_UNIX)
     try:
         mark.bind(f"\0hvdctr-port-{port}")  # such names belong to the network stack, as ports do
@@ -71,17 +77,29 @@ def reserve(session: Session, port: int) -> bool:
             trial.bind(("", port))
     except OSError:
         mark.close()
-        return False
-    session.cleanup.enter_context(mark)
-    return True
+        return None
+    return mark
+
+
+def _marked_port(within: Optional[List[int]]) -> Tuple[int, socket.socket]:
+    """The highest free port of a range, whose low end ranks take from, or else any."""
+    for port in range(within[1], within[0] - 1, -1) if within else (_any_port() for _ in range(100)):
+        mark = _mark(port)
+        if mark:
+            return port, mark
+    raise HvdctrError("no port is free" + (f" from {within[0]} to {within[1]}" if within else ""), "widen --port-range")
+
+
+def reserve(session: Session, port: int) -> bool:
+    """Keep a port, if it is free, for a program that is to take it."""
+    mark = _mark(port)
+    return bool(mark and session.cleanup.enter_context(mark))
 
 
 def free_port(session: Session, within: Optional[List[int]]) -> int:
-    """Reserve a port: the highest free one of a range, whose low end ranks take from, or else any."""
-    for port in range(within[1], within[0] - 1, -1) if within else (_any_port() for _ in range(100)):
-        if reserve(session, port):
-            return port
-    raise HvdctrError("no port is free" + (f" from {within[0]} to {within[1]}" if within else ""), "widen --port-range")
+    port, mark = _marked_port(within)
+    session.cleanup.enter_context(mark)
+    return port
 
 
 def _any_port() -> int:
@@ -90,22 +108,51 @@ def _any_port() -> int:
         return int(trial.getsockname()[1])
 
 
+def serve(session: Session, handle: Callable[[socket.socket], None], within: Optional[List[int]]) -> int:
+    """Listen on a temporary port until `stop_serving`. Each connection is handled in a thread of its own."""
+    server = socket.socket()
+    session.state.setdefault("servers", []).append(server)
+    port, mark = _marked_port(within)
+    with mark:
+        server.bind(("", port))
+        server.listen(socket.SOMAXCONN)
+
+    def one(peer: socket.socket) -> None:
+        with peer, contextlib.suppress(OSError):
+            handle(peer)
+
+    def accept() -> None:
+        while server.fileno() >= 0:
+            with contextlib.suppress(OSError):
+                threading.Thread(target=one, args=(server.accept()[0],), daemon=True).start()
+
+    threading.Thread(target=accept, daemon=True).start()
+    return port
+
+
+def stop_serving(session: Session) -> None:
+    for server in session.state.pop("servers", []):
+        server.shutdown(socket.SHUT_RDWR)
+        server.close()
+
+
 def listen(session: Session, token: str, within: Optional[List[int]]) -> int:
     """Answer each connection to a temporary port with the token, so that a peer knows whom it reached."""
-    server = session.cleanup.enter_context(socket.socket())
-    server.bind(("", free_port(session, within) if within else 0))
-    server.listen(128)
+    return serve(session, lambda peer: peer.sendall(token.encode()), within)
 
-    def serve() -> None:
-        while server.fileno() >= 0:
-            try:
-                with server.accept()[0] as peer:
-                    peer.sendall(token.encode())
-            except OSError:
-                continue
 
-    threading.Thread(target=serve, daemon=True).start()
-    return int(server.getsockname()[1])
+def connect(address: str, port: int, timeout: float) -> socket.socket:
+    """A connection that fails if its peer vanishes, and whose end leaves the peer's port free at once."""
+    link = socket.create_connection((address, port), timeout)
+    link.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option in (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL, socket.TCP_KEEPCNT):
+        link.setsockopt(socket.IPPROTO_TCP, option, 5)
+    return link
+
+
+def wording(error: OSError, timeout: float) -> str:
+    return (error.strerror or f"no answer within {timeout:g} s").lower()
 
 
 def probe(session: Session, peers: List[Dict[str, Any]], timeout: float) -> List[Optional[str]]:
@@ -113,10 +160,10 @@ def probe(session: Session, peers: List[Dict[str, Any]], timeout: float) -> List
 
     def one(peer: Dict[str, Any]) -> Optional[str]:
         try:
-            with socket.create_connection((peer["address"], peer["port"]), timeout) as link:
+            with connect(peer["address"], peer["port"], timeout) as link:
                 return None if link.recv(256) == peer["token"].encode() else "another machine answers there"
         except OSError as error:
-            return (error.strerror or f"no answer within {timeout:g} s").lower()
+            return wording(error, timeout)
 
     with ThreadPoolExecutor(_MOST_PROBES_AT_ONCE) as pool:
         return list(pool.map(one, peers))

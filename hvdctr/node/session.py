@@ -2,7 +2,7 @@
 
 import contextlib
 import select
-from typing import Any, Dict, Iterator
+from typing import Any, Dict, Iterator, Optional
 
 from . import wire
 
@@ -28,9 +28,12 @@ class Session:
         """Tell the launcher something while the operation goes on."""
         self.send(dict(fields, event=event), data)
 
-    def check(self, wait: float = 0) -> None:
-        """Raise Disconnected if the launcher hangs up within this time. It sends nothing else during a call."""
-        if select.select([self.incoming], [], [], wait)[0]:
+    def check(self, wait: Optional[float] = 0, until: Optional[int] = None) -> None:
+        """Raise Disconnected if the launcher hangs up within this time, or before `until` can be read.
+
+        It sends nothing else during a call.
+        """
+        if self.incoming in select.select([self.incoming] + ([] if until is None else [until]), [], [], wait)[0]:
             raise Disconnected
 
     def upload(self) -> Iterator[bytes]:

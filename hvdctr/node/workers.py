@@ -26,7 +26,7 @@ RECORD_FORMAT = 1
 _LOG_LINES = 15
 
 
-def _folder(port: int) -> Path:
+def folder_of(port: int) -> Path:
     return folders.run() / "workers" / str(port)
 
 
@@ -36,7 +36,7 @@ def _lock(port: int) -> ContextManager[int]:
 
 def _record(port: int) -> Optional[Dict[str, Any]]:
     try:
-        record: Dict[str, Any] = json.loads((_folder(port) / "record.json").read_text())
+        record: Dict[str, Any] = json.loads((folder_of(port) / "record.json").read_text())
     except (FileNotFoundError, ValueError):
         return None
     if record["format"] > RECORD_FORMAT:
@@ -63,22 +63,32 @@ def _require_free(port: int) -> None:
             raise HvdctrError(f"cannot listen on port {port}: {error.strerror}", "choose a port above 1023") from None
 
 
+def look(session: Session, port: int) -> Optional[Dict[str, str]]:
+    """The settings of the worker on a port. A port that something else has is refused."""
+    with _lock(port):
+        return _settings_or_clear(port)
+
+
+def _settings_or_clear(port: int) -> Optional[Dict[str, str]]:
+    record = _running(port)
+    if not record:
+        _stop(port)
+        _require_free(port)
+    return record["settings"] if record else None
+
+
 def claim(session: Session, port: int, within: Optional[List[int]]) -> Dict[str, Any]:
     """Keep other starts and stops off a port (0: any free one) until `release`, and say what runs on it."""
     port = port or network.free_port(session, within)
     lock = session.cleanup.enter_context(contextlib.ExitStack())
     lock.enter_context(_lock(port))
     session.state["claim", port] = lock
-    record = _running(port)
-    if not record:
-        _stop(port)
-        _require_free(port)
-    return {"port": port, "running": record["settings"] if record else None}
+    return {"port": port, "running": _settings_or_clear(port)}
 
 
 def release(session: Session, port: int, authorized: str, keep: bool) -> None:
     """The worker has accepted a login: fix the keys that it accepts from now on, and give up the claim."""
-    write_private(_folder(port) / "shared", {"authorized_keys": authorized})
+    write_private(folder_of(port) / "shared", {"authorized_keys": authorized})
     started = session.state.pop(("unconfirmed", port), None)
     if started:
         worker = started.pop_all()
@@ -102,7 +112,7 @@ def start(
 
     Until `release`, the worker ends with the connection. A tied one does so even if the agent is killed.
     """
-    folder = _folder(port)
+    folder = folder_of(port)
     undo = session.cleanup.enter_context(contextlib.ExitStack())
     session.state["unconfirmed", port] = undo
     try:
@@ -112,7 +122,7 @@ def start(
             mountpoints.clear_the_way(tree, mounts)
         if tied:
             undo.enter_context(hold_lifeline(folder / "lifeline"))
-        process = _spawn(folder, command, tied, session.state.get("held", []))
+        process = _spawn(session, folder, command, tied)
         name = keeper.identity(process.pid) or ""
         undo.callback(_stop_if_ours, port, name, process)
         record = {"format": RECORD_FORMAT, "keeper": name, "stop": command["stop"], "settings": settings}
@@ -124,7 +134,7 @@ def start(
         raise
 
 
-def _spawn(folder: Path, command: Dict[str, Any], tied: bool, locks: List[int]) -> "subprocess.Popen[bytes]":
+def _spawn(session: Session, folder: Path, command: Dict[str, Any], tied: bool) -> "subprocess.Popen[bytes]":
     argv = keeper_command(
         folder,
         "worker",
@@ -134,8 +144,9 @@ def _spawn(folder: Path, command: Dict[str, Any], tied: bool, locks: List[int]) 
         stop=command["stop"],
         record=str(folder / "child"),
         lifeline=str(folder / "lifeline") if tied else None,
-        remove=[str(folder)],
+        remove=[str(folder), *session.state.get("copies", [])],
     )
+    locks = session.state.get("held", [])
     # systemd-tmpfiles ages old files out of /tmp, but spares a locked folder.
     guard = os.open(str(folder), os.O_RDONLY)
     try:
@@ -167,13 +178,13 @@ def _await_sshd(session: Session, port: int, process: "subprocess.Popen[bytes]",
 
 def log(session: Session, port: int) -> str:
     """The last lines that the runtime and sshd wrote."""
-    lines = os.fsdecode((_folder(port) / "log").read_bytes()).strip().splitlines()
+    lines = os.fsdecode((folder_of(port) / "log").read_bytes()).strip().splitlines()
     return "\n".join(lines[-_LOG_LINES:])
 
 
 def follow(session: Session, port: int) -> None:
     """Pass the worker's log on until the worker ends. Fails unless `stop` ended it."""
-    with (_folder(port) / "log").open("rb") as stream:
+    with (folder_of(port) / "log").open("rb") as stream:
         running = True
         while running:
             session.check(0.2)
@@ -206,7 +217,7 @@ def _stop_if_ours(port: int, name: str, process: "subprocess.Popen[bytes]") -> N
 
 def _stop(port: int) -> bool:
     """End a worker, or what a dead one left, and say whether anything was running."""
-    folder, record = _folder(port), _record(port)
+    folder, record = folder_of(port), _record(port)
     pid = keeper.live_pid(record["keeper"]) if record else None
     if pid:
         _end(port, [pid], signal.SIGTERM)

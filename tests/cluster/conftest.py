@@ -1,3 +1,4 @@
+import contextlib
 from pathlib import Path
 
 import pytest
@@ -55,8 +56,15 @@ def start(cluster, cpu_image):
     return start
 
 
-def assert_allreduce(done, uid):
-    """The output of allreduce.py on a:2,b:2."""
-    places = [(0, "a"), (1, "a"), (0, "b"), (1, "b")]
+@pytest.fixture
+def firewall(cluster):
+    """Closes all ports of the nodes but some, until the test ends."""
+    with contextlib.ExitStack() as undo:
+        yield lambda open_ports: [undo.enter_context(cluster[name].firewall(open_ports)) for name in "abc"]
+
+
+def assert_allreduce(done, uid, hosts="aabb"):
+    """The output of allreduce.py with four ranks, on these hosts."""
+    places = [(hosts[:rank].count(host), host) for rank, host in enumerate(hosts)]
     expected = [f"[{rank}] sum=1111..1111 local={at} on={host} uid={uid}" for rank, (at, host) in enumerate(places)]
     assert sorted(done.stdout.splitlines()) == expected, done.stdout + done.stderr

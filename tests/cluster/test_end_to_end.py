@@ -8,10 +8,10 @@ import sys
 import pytest
 
 from tests.cluster.conftest import assert_allreduce, need_runtime
-from tests.conftest import CACHE
 from tests.harness import needs, trees
 from tests.harness.cluster import HOME, REPOSITORY, UID, eventually
 from tests.harness.command import hvdctr, output, refused
+from tests.harness.needs import CACHE
 
 LAUNCH = "launch -np 4 -H a:2,b:2 -p 12345"
 
@@ -39,7 +39,7 @@ def test_four_ranks_on_two_hosts(cluster, login, start, runtime):
 
 
 def test_the_agent_runs_on_python_3_6(cluster, login, start):
-    needs.need(needs.python36(), "there is no Python 3.6; name one in HVDCTR_TEST_PYTHON36")
+    needs.conda("python3.6")
     assert login.run("ssh", "b", "python3 -V").stdout.startswith("Python 3.6.")
     # Its locale is ASCII there, and the folder's name is not.
     for host in (login, cluster["b"]):

@@ -23,7 +23,7 @@ def launch(cluster, login, cpu_image):
 
 def leftovers(cluster):
     found = []
-    for host in (cluster["a"], cluster["b"]):
+    for host in (cluster[name] for name in "abc"):
         found += host.running(*OURS).values()
         for pattern in (
             f"tmp/hvdctr-{UID}/workers/*",
@@ -37,7 +37,7 @@ def leftovers(cluster):
 
 
 def test_one_command_with_an_existing_mpirun_line(cluster, login, launch, runtime):
-    login.write("work/hosts", "# ours\r\na slots=2\r\n\r\nb slots=2\r\n")
+    login.write("work/hosts", "# ours\r\na slots=2\r\n\r\nb slots=1\r\nc slots=1\r\n")
     line = (
         "-np 4 -hostfile hosts -bind-to none -map-by slot -x NCCL_DEBUG=INFO -x PATH -mca pml ob1 -mca btl ^openib "
         "-mca btl_tcp_if_exclude lo,docker0 -x NCCL_SOCKET_IFNAME=ens3 -mca plm_rsh_no_tree_spawn 1"
@@ -45,15 +45,15 @@ def test_one_command_with_an_existing_mpirun_line(cluster, login, launch, runtim
 
     done = launch(f"{line} python allreduce.py", runtime=runtime)
 
-    assert_allreduce(done, UID)
+    assert_allreduce(done, UID, "aabc")
     assert leftovers(cluster) == []
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
 def test_nothing_is_left_however_it_ends(cluster, login, cpu_image, runtime, ending):
-    line = f"hvdctr launch --image {cpu_image} --runtime {runtime} -H a,b sh -c"
+    line = f"hvdctr launch --image {cpu_image} --runtime {runtime} -H a,b,c sh -c"
     with login.started(*line.split(), "trap '' TERM; setsid -f sleep 601; echo up; sleep 600", cwd="work") as job:
-        assert ["up" in job.stdout.readline() for _ in range(2)] == [True, True]
+        assert ["up" in job.stdout.readline() for _ in "abc"] == [True] * 3
 
         os.kill(job.inner, ending)
 
@@ -135,20 +135,42 @@ def test_a_job_file_in_a_slurm_allocation(cluster, login, cpu_image):
     assert login.path("work/logs/rank.3/stdout").read_text() == "b 2\n"
 
 
-def test_a_port_range_passes_a_firewall(cluster, launch):
-    needs.program("nft")
-    drop = 'iifname != "lo" tcp flags & (syn|ack) == syn tcp dport != { 22, 20000-20019 } drop'
-    for name in "ab":
-        cluster[name].run(
-            "nft", f"table inet test {{ chain in {{ type filter hook input priority 0; {drop}; }}; }}", root=True
-        )
-    try:
-        done = launch("-H a:2,b:2 --port-range 20000-20019 python allreduce.py")
-    finally:
-        for name in "ab":
-            cluster[name].run("nft", "delete table inet test", root=True)
+def test_a_port_range_passes_a_firewall(launch, firewall):
+    firewall("22, 20000-20019")
 
-    assert_allreduce(done, UID)
+    assert_allreduce(launch("-H a:2,b:2 --port-range 20000-20019 python allreduce.py"), UID)
+
+
+def test_the_launcher_makes_one_connection_to_each_host(cluster, login, launch):
+    def logins():
+        return [(cluster[name].folder / "sshd.log").read_text().count("Accepted publickey") for name in "ab"]
+
+    before = logins()
+    only_ssh = f"ip saddr {login.address} tcp dport != 22 drop"
+    with cluster["a"].filtering(only_ssh), cluster["b"].filtering(only_ssh):
+        launch("-H a,b --collect out touch out")
+
+    assert logins() == [count + 1 for count in before]
+
+
+def test_a_worker_that_is_stopped_under_its_job(cluster, login, cpu_image):
+    line = f"hvdctr launch --image {cpu_image} --runtime {need_runtime(cluster, 'bwrap')} -H a,b --collect last sh -c"
+    with login.started(*line.split(), "hostname >last; echo up; sleep 600", cwd="work") as job:
+        assert ["up" in job.stdout.readline() for _ in "ab"] == [True, True]
+
+        login.hvdctr("stop-worker -H b --all")
+
+        assert job.wait(30) == 1
+        assert "error: b: the worker has ended" in job.stderr.read()
+    assert login.path("work/last.b").read_text() == "b\n"
+    assert leftovers(cluster) == []
+
+
+def test_an_image_without_python(cluster, login, bare_image):
+    done = login.hvdctr(f"launch --image {bare_image} --runtime {need_runtime(cluster, 'bwrap')} -H a true", status=1)
+
+    refused(done, "a: the image has no Python 3.6 or later")
+    assert leftovers(cluster) == []
 
 
 def test_naming_the_network(cluster, launch):

@@ -183,10 +183,10 @@ def test_a_missing_working_folder(start):
     refused(start("-H a --workdir /nowhere", status=1), "a: the working folder does not exist in the container")
 
 
-def test_an_image_without_sshd(cluster, login, bare_image, runtime):
+def test_an_image_without_python(cluster, login, bare_image, runtime):
     done = login.hvdctr(f"start-worker -H a --runtime {runtime} --image {bare_image}", status=1)
 
-    refused(done, "a: the image has no sshd", "hvdctr build")
+    refused(done, "a: the worker's sshd is up, but the worker's image has no Python 3.6 or later")
     assert not list(cluster["a"].path(f"/tmp/hvdctr-{UID}/workers").iterdir())
 
 

@@ -15,6 +15,7 @@ import time
 from pathlib import Path
 
 from hvdctr.cluster.keys import KeyPair
+from tests.harness import needs
 
 REPOSITORY = Path(__file__).parents[2]
 USER, UID = "researcher", 4242
@@ -113,6 +114,34 @@ class Host:
 
     def running(self, *words):
         return {pid: line for pid, line in self.processes().items() if pid != 1 and any(word in line for word in words)}
+
+    def bytes_sent(self):
+        return int(self.path(f"/sys/class/net/{self.interface}/statistics/tx_bytes").read_text())
+
+    @contextlib.contextmanager
+    def _changed(self, do, undo):
+        self.run(*do, root=True)
+        try:
+            yield
+        finally:
+            self.run(*undo, root=True)
+
+    def filtering(self, rule):
+        """While this lasts, an nftables rule applies to what other hosts send."""
+        needs.program("nft")
+        chain = f'chain in {{ type filter hook input priority 0; iifname != "lo" {rule}; }}'
+        return self._changed(["nft", f"table inet test {{ {chain}; }}"], ["nft", "delete table inet test"])
+
+    def firewall(self, open_ports):
+        return self.filtering(f"tcp flags & (syn|ack) == syn tcp dport != {{ {open_ports} }} drop")
+
+    def unplugged(self):
+        return self._changed(*(["ip", "link", "set", self.interface, state] for state in ("down", "up")))
+
+    def small_disk(self, path, size, *options):
+        self.run("mkdir", "-pm700", path)
+        settings = ",".join([f"size={size}", f"uid={UID}", "mode=700", *options])
+        return self._changed(["mount", "-t", "tmpfs", "-o", settings, "tmpfs", path], ["umount", "--lazy", path])
 
     def stop(self):
         """Ending a host's first process ends all of it."""

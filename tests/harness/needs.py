@@ -2,12 +2,16 @@
 
 import functools
 import os
-import subprocess
+from pathlib import Path
 
 import pytest
 
 from hvdctr.core.errors import HvdctrError
 from hvdctr.node.facts import choose_runtime, find_program
+
+# Built images and conda-forge's programs are kept between runs, since the CPU image takes minutes.
+CACHE = Path(os.environ.get("HVDCTR_TEST_CACHE") or Path.home() / ".cache/hvdctr-tests")
+_CONDA = {"python3.6": "python=3.6", "openssh10": "openssh=10", "openmpi5": "openmpi=5"}
 
 
 def need(condition, reason):
@@ -45,9 +49,16 @@ def root(purpose):
     need(os.getuid() == 0, f"{purpose} needs root")
 
 
-@functools.cache
+def conda_prefixes():
+    return [CACHE / name for name in _CONDA if (CACHE / name / "conda-meta").exists()]
+
+
+def conda(name):
+    """Where .ci/run has installed a program from conda-forge."""
+    need(CACHE / name in conda_prefixes(), f"run: micromamba create -p {CACHE / name} -c conda-forge {_CONDA[name]}")
+    return CACHE / name
+
+
 def python36():
     """A real Python 3.6, if there is one."""
-    path = os.environ.get("HVDCTR_TEST_PYTHON36") or find_program("python3.6")
-    said = path and subprocess.run([path, "-V"], capture_output=True, text=True).stdout
-    return path if said and said.startswith("Python 3.6.") else None
+    return CACHE / "python3.6/bin/python3.6" if CACHE / "python3.6" in conda_prefixes() else None

@@ -36,6 +36,12 @@ _MPI_PROGRAM = re.compile(r"usr/bin/(mpirun|mpiexec|orted|orterun|ompi_info)(\.o
 _MPI_LIBRARY = re.compile(r"usr/lib/[^/]+/(lib(mpi|mpi_cxx|open-rte|open-pal)\.so\.[\d.]+)")
 
 
+def enroot_env(folder):
+    """What lets enroot import from our registries, and start the stand-in."""
+    paths = {f"ENROOT_{name}_PATH": f"{folder}/{name}" for name in ("DATA", "CACHE", "RUNTIME")}
+    return paths | {"ENROOT_ALLOW_HTTP": "y", "NVIDIA_VISIBLE_DEVICES": "void", "ENROOT_LOGIN_SHELL": "n"}
+
+
 def push_layer(registry, repository, write):
     """Pushes what `write` puts into a stream, gzipped. Returns the layer's descriptor and diff id."""
 

@@ -28,11 +28,6 @@ def user(tmp_path_factory, ngc):
         yield host
 
 
-def enroot_env(folder):
-    paths = {f"ENROOT_{name}_PATH": f"{folder}/{name}" for name in ("DATA", "CACHE", "RUNTIME")}
-    return paths | {"ENROOT_ALLOW_HTTP": "y", "NVIDIA_VISIBLE_DEVICES": "void", "ENROOT_LOGIN_SHELL": "n"}
-
-
 def test_the_stand_in_has_ngcs_traits(user):
     found = json.loads(user.hvdctr(f"images inspect --json {NAME}").stdout)
 
@@ -44,7 +39,7 @@ def test_the_stand_in_has_ngcs_traits(user):
 
 def test_enroot_starts_what_we_imported(user):
     needs.runtime("enroot")
-    env = enroot_env(f"{cluster.HOME}/enroot")
+    env = standin.enroot_env(f"{cluster.HOME}/enroot")
     user.run("enroot", "create", f"{NAME}.sqsh", env=env)
 
     said = user.run("enroot", "start", NAME, "sh", "-c", "pwd; mpirun --version", env=env).stdout.splitlines()
@@ -98,7 +93,7 @@ def test_an_image_that_enroot_imported_is_ours_but_for_etc_rc(tmp_path):
         pushed = standin.push_layer(registry, "team/image", lambda stream: stream.write(content))
         standin.push_image(registry, "team/image", "1", [pushed], settings)
         name = f"docker://{registry.address}#team/image:1"
-        output("enroot", "import", name, cwd=tmp_path, env=os.environ | enroot_env(tmp_path))
+        output("enroot", "import", name, cwd=tmp_path, env=os.environ | standin.enroot_env(tmp_path))
         (tmp_path / "team+image+1.sqsh").rename(tmp_path / "theirs.sqsh")
         hvdctr(f"import {name}", cwd=tmp_path)
     theirs, ours = tmp_path / "theirs.sqsh", tmp_path / "team+image+1.sqsh"

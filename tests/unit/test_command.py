@@ -34,7 +34,7 @@ def test_a_dry_run_touches_nothing(home, line):
 
 
 def test_all_that_is_sent_to_nodes_loads_on_python_3_6():
-    needs.need(needs.python36(), "there is no Python 3.6; name one in HVDCTR_TEST_PYTHON36")
+    needs.conda("python3.6")
     names = [
         f"{path.parent.name}.{path.stem}"
         for each in ("node", "workloads")

@@ -6,9 +6,11 @@ import shlex
 import pytest
 
 from hvdctr.cli import flags, launch_settings
-from hvdctr.cli.launch_flags import FLAGS, NOT_MPI
+from hvdctr.cli.launch_flags import FLAGS
 from hvdctr.core.errors import HvdctrError
 from hvdctr.launch import layout, mpirun
+from hvdctr.launch.plan import Ground
+from hvdctr.launch.request import Elastic
 
 JOB = """\
 version: 1
@@ -39,7 +41,7 @@ def read(tmp_path, monkeypatch):
     def read(line, file=None):
         if file is not None:
             (tmp_path / "file").write_bytes(file.encode())
-        given = flags.parse([*FLAGS, *NOT_MPI], shlex.split(line))
+        given = flags.parse(FLAGS, shlex.split(line))
         return launch_settings.read(launch_settings.with_files(given))
 
     return read
@@ -83,7 +85,7 @@ def test_the_users_mca_settings_win_and_none_is_repeated(read, monkeypatch):
     line = "-mca btl ^openib -mca btl_tcp_if_exclude lo --mpi-args='-mca pml ucx --report-bindings -bind-to core' true"
     job = read(line).job
 
-    argv = mpirun.command(job, layout.place([("a", 1), ("b", 1)], None), "10.0.0.0/24", rdma=False)
+    argv = mpirun.start(job, Ground((1, 1), 2, "10.0.0.0/24", "eth0")).argv
 
     pairs = [(argv[at + 1], argv[at + 2]) for at, word in enumerate(argv) if word == "--mca"]
     assert len(dict(pairs)) == len(pairs)
@@ -91,6 +93,22 @@ def test_the_users_mca_settings_win_and_none_is_repeated(read, monkeypatch):
     assert "btl_tcp_if_include" not in dict(pairs)
     assert "--bind-to core" in " ".join(argv)
     assert "--report-bindings" in argv
+
+
+def test_elastic_settings_from_flags_and_from_a_file(read):
+    flags = "--host-discovery-script d --min-num-proc 2 --max-np 8 --slots-per-host 4 --elastic-timeout 9"
+    text = "host-discovery-script: d\nmin-np: 2\nmax-np: 8\nslots-per-host: 4\nelastic-timeout: 9\nreset-limit: 0\n"
+
+    job = read(f"{flags} --reset-limit 0 --blacklist-cooldown-range 10 100 true").job
+
+    assert (job.launcher, job.gloo, job.elastic) == ("horovodrun", True, Elastic("d", 2, 8, 4, 9, 0, (10, 100)))
+    assert read("--job-file file true", text + "blacklist-cooldown-range: [10, 100]").job == job
+
+
+def test_the_controller_of_a_config_file_yields_to_a_flag(read):
+    assert read("--config-file file true", "controller: gloo").job.gloo
+    assert read("--config-file file --mpi true", "controller: gloo").job == read("true").job
+    assert read("-H a --jsrun true") == read("-H a true")
 
 
 def test_mpiruns_way_of_naming_the_port(read):
@@ -163,8 +181,14 @@ def test_mangled_job_files_are_read_or_refused(read):
 @pytest.mark.parametrize(
     ("line", "words"),
     [
-        ("--gloo true", "--gloo is not supported"),
-        ("--min-np 2 true", "--min-np is not supported"),
+        ("--gloo --launcher mpirun true", "Gloo needs horovodrun"),
+        ("--gloo --port-range 2000-3000 true", "Gloo cannot be kept to a range of ports"),
+        ("--min-np 2 true", "an elastic job needs two hosts or more"),
+        ("-H a,b --min-np 2 --mpi true", "an elastic job does not run on MPI"),
+        ("-H a,b --min-np 3 -np 2 true", "--min-np is 3, which is more than -np 2"),
+        ("-H a,b --min-np 1 --blacklist-cooldown-range 9 1 true", "--blacklist-cooldown-range is '9 1'"),
+        ("-H a --host-discovery-script d true", "both a list and a discovery script"),
+        ("--jsrun true", "the hosts are not taken from LSF"),
         ("--mount /data true", "--mount is for workers that launch starts itself"),
         ("-H a --hostfile f true", "both -H and a hostfile"),
         ("--port-range 80-90 true", "--port-range is '80-90'"),

@@ -1,0 +1,29 @@
+"""What each rank runs: a script in the job's private folder, HVDCTR_JOB, on its own host.
+
+The user's command and variables are here and not on mpirun's line, so that every word reaches the ranks as it is, and
+no value shows in `ps`. Output goes to this host's agent: see hvdctr.node.job.
+"""
+
+import shlex
+
+from hvdctr.core.shell import exports
+from hvdctr.launch.request import Job
+
+
+def script(job: Job, workdir: str, interface: str, prologue: str = "") -> str:
+    family = "HOROVOD" if job.gloo else "OMPI_COMM_WORLD"
+    # horovodrun names one interface for all hosts. Each is told its own.
+    own = {"HOROVOD_GLOO_IFACE": interface} if job.gloo else {}
+    return f"""\
+{prologue}\
+seat=${family}_LOCAL_RANK
+printf '%-15s\\n' "${family}_RANK" 1<>"$HVDCTR_JOB/rank.$seat"
+exec >"$HVDCTR_JOB/stdout.$seat" 2>"$HVDCTR_JOB/stderr.$seat"
+export TMPDIR="$HVDCTR_JOB_TMPDIR" PYTHONUNBUFFERED=1
+# Two workers on one machine would otherwise use the same shared-memory files, and hang.
+export OMPI_MCA_btl_vader_backing_directory="$HVDCTR_JOB_SHM"
+[ -n "$NCCL_SOCKET_IFNAME" ] || export NCCL_SOCKET_IFNAME={shlex.quote("=" + interface)}
+{exports({**own, **job.env})}\
+cd {shlex.quote(workdir)} || exit
+exec {shlex.join(job.command)}
+"""
