@@ -13,11 +13,11 @@ from hvdctr.cluster.network import Wishes
 from hvdctr.core.errors import HvdctrError
 from hvdctr.core.shell import exports
 from hvdctr.images.config import ImageConfig
-from hvdctr.node import openssh, relay
+from hvdctr.node import openssh, ownname, relay
+from hvdctr.node.folders import SHARED
 from hvdctr.node.keys import AUTHORIZED, HOST_KEY
 from hvdctr.runtimes.spec import Command, ContainerSpec, Gpu, Mount, Node
 
-SHARED = "/run/hvdctr"  # where a container sees its worker's files
 NO_SSHD = "hvdctr-no-sshd"
 # Mounting the current folder there would hide the image's own.
 _SYSTEM_FOLDER = re.compile(r"/(dev|etc|opt|proc|run|sys|var)?|(/usr(/local)?)?(/s?bin|/lib|/lib64|/share)?")
@@ -141,6 +141,9 @@ def plan(
     """`folder` is the worker's folder on the node."""
     in_place = node.runtime == "none"
     shared = f"{folder}/shared" if in_place else SHARED
+    ours = [Mount(f"{folder}/shared", SHARED)]
+    if not any(mount.target in ("/etc", "/etc/hosts") for mount in layout.mounts):
+        ours.append(Mount(f"{folder}/shared/{ownname.COPY}", "/etc/hosts", read_only=True))
     spec = ContainerSpec(
         name=f"hvdctr-{node.uid}-{port}",
         root=contents.root,
@@ -148,11 +151,7 @@ def plan(
         scratch=folder,
         image_env=contents.config.environment,
         home=f"{shared}/home",
-        mounts=(
-            *layout.mounts,
-            Mount(f"{folder}/shared", SHARED),
-            *(contents.lent.mounts(node) if contents.lent else []),
-        ),
+        mounts=(*layout.mounts, *ours, *(contents.lent.mounts(node) if contents.lent else [])),
         gpus=choose_gpus(options, node),
         unlimited_memlock=unlimited_memlock,
     )

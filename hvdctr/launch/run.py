@@ -41,6 +41,8 @@ def run(
     labels = {rsh.alias(index): site.label for index, site in enumerate(used)}
 
     def seat(site: Site, index: int, slots: int, interface: Interface, workdir: str) -> Seat:
+        if job.gloo:
+            site.connection.call("ownname.point_at", address=str(interface.address.ip))
         command = site.connection.call(
             "job.prepare",
             slots=slots,

@@ -16,7 +16,7 @@ import time
 from pathlib import Path
 from typing import Any, ContextManager, Dict, List, Optional
 
-from . import folders, keeper, mountpoints, network
+from . import folders, keeper, mountpoints, network, ownname
 from .errors import HvdctrError
 from .files import locked, remove_tree, write_private
 from .kept import STOP_SECONDS, hold_lifeline, keeper_command
@@ -116,7 +116,7 @@ def start(
     undo = session.cleanup.enter_context(contextlib.ExitStack())
     session.state["unconfirmed", port] = undo
     try:
-        write_private(folder / "shared", files)
+        write_private(folder / "shared", {ownname.COPY: ownname.host_file(), **files})
         write_private(folder, command["files"])
         if tree:
             mountpoints.clear_the_way(tree, mounts)

@@ -16,11 +16,16 @@ REPORT = "import json, os, sys; print(json.dumps([sys.argv[1:], *map(os.getenv, 
 
 
 @pytest.fixture
-def open_mpi_5(start):
+def open_mpi_5(cluster, login, start):
     """Workers in which conda-forge's Open MPI comes first, found only through variables as NGC's is."""
-    variables = {"PATH": f"{MPI5}/bin:/usr/local/bin:/usr/bin:/bin", "LD_LIBRARY_PATH": f"{MPI5}/lib"}
+    if not (cluster.shared / "libmpi_cxx.so.40").exists():
+        start("-H a --mount /home/shared")
+        login.hvdctr("launch -H a sh -c", (DATA / "no_cxx_bindings.sh").read_text(), "sh", "/home/shared")
+        login.hvdctr("stop-worker -H a")
+    variables = {"PATH": f"{MPI5}/bin:/usr/local/bin:/usr/bin:/bin", "LD_LIBRARY_PATH": f"{MPI5}/lib:/home/shared"}
     variables |= dict.fromkeys(("OPAL_PREFIX", "PMIX_PREFIX", "PRTE_PREFIX"), MPI5)
-    start(f"-H a,b,c --mount {needs.conda('openmpi5')}:{MPI5}:ro", *(f"--env={k}={v}" for k, v in variables.items()))
+    mounts = f"--mount /home/shared --mount {needs.conda('openmpi5')}:{MPI5}:ro"
+    start(f"-H a,b,c {mounts}", *(f"--env={k}={v}" for k, v in variables.items()))
 
 
 @pytest.mark.parametrize(
@@ -48,9 +53,11 @@ def test_open_mpi_5_behind_a_firewall_and_when_a_rank_fails(login, open_mpi_5, f
     login.hvdctr("launch -H a,b --port-range 20000-20019 sh -c", fail, status=7)
 
 
-@pytest.mark.parametrize("flags", ["--launcher horovodrun", "--gloo"])
-def test_horovodrun_on_hosts_whose_interfaces_differ(cluster, login, cpu_image, flags):
-    line = f"launch --image {cpu_image} --runtime {need_runtime(cluster, 'bwrap')} -H a:2,b,c {flags}"
+@pytest.mark.parametrize(
+    ("flags", "name"), [("--launcher horovodrun", "bwrap"), ("--gloo", "docker"), ("--gloo", "enroot")]
+)
+def test_horovodrun_on_hosts_whose_interfaces_differ(cluster, login, cpu_image, flags, name):
+    line = f"launch --image {cpu_image} --runtime {need_runtime(cluster, name)} -H a:2,b,c {flags}"
 
     assert_allreduce(login.hvdctr(f"{line} python allreduce.py", cwd="work"), UID, "aabc")
 

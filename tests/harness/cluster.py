@@ -151,7 +151,8 @@ class Host:
 
 
 class Cluster:
-    def __init__(self, folder, names):
+    def __init__(self, folder, names, awkward=True):
+        self.awkward = awkward  # with differing interface names, and a docker0 on each host
         self.folder = folder
         self.hosts = {}
         self.addresses = {name: f"{SUBNET}.{index}" for index, name in enumerate(names, 1)}
@@ -230,7 +231,8 @@ class Cluster:
 
     def _plug_in(self, host):
         number = host.address.rpartition(".")[2]
-        host.interface = f"{('eth', 'ens', 'eno')[int(number) % 3]}{number}"
+        host.interface = f"{('eth', 'ens', 'eno')[int(number) % 3]}{number}" if self.awkward else "eth0"
+        docker0 = ("link add docker0 type bridge", "address add 172.17.0.1/16 dev docker0", "link set docker0 up")
         self._ip(
             self._switch.pid,
             f"link add port{number} type veth peer name {host.interface} netns {host.pid}",
@@ -239,9 +241,7 @@ class Cluster:
         self._ip(
             host.pid,
             "link set lo up",
-            "link add docker0 type bridge",
-            "address add 172.17.0.1/16 dev docker0",
-            "link set docker0 up",
+            *(docker0 if self.awkward else ()),
             f"address add {host.address}/24 dev {host.interface}",
             f"link set {host.interface} up",
         )
