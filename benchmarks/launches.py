@@ -1,10 +1,15 @@
-"""`hvdctr launch` beside horovodrun and bare mpirun, on test hosts. Needs root, and the CPU image."""
+"""`hvdctr launch` beside horovodrun and bare mpirun, on test hosts.
+
+    python -m benchmarks.launches [--runs 7] [--only three|many]
+
+It needs root, a container runtime and 25 GB of disk.
+"""
 
 import argparse
+import compileall
 import contextlib
 import json
 import re
-import shlex
 import statistics
 import subprocess
 import sys
@@ -75,7 +80,9 @@ def three_hosts(runs):
     with hosts("abc", image, "docker" in runtimes) as made:
         login = made["login"]
         login.write("/home/shared/step.py", (HERE / "step.py").read_text())
-        login.hvdctr(f"start-worker {HOSTS} --image {image} --runtime {runtimes[-1]} --ssh-dir {KEYS} --mount /home/shared")
+        login.hvdctr(
+            f"start-worker {HOSTS} --image {image} --runtime {runtimes[-1]} --ssh-dir {KEYS} --mount /home/shared"
+        )
         on_workers = f"launch {HOSTS} --ssh-dir {KEYS}"
         contenders = {
             "horovodrun --disable-cache": lambda: in_primary(login, HOROVODRUN)[1],
@@ -91,7 +98,7 @@ def three_hosts(runs):
         print_table(("`true` on 3 hosts", "Seconds", "Times faster than horovodrun"), rows)
 
         def step(said):
-            return float(re.search(r"milliseconds=(\S+)", said)[1])
+            return float(re.search(r"milliseconds=([0-9.]+)", said)[1])
 
         train = "python /home/shared/step.py"
         trainers = {
@@ -123,12 +130,13 @@ def many_hosts(runs):
 
 def main():
     parts = {"three": three_hosts, "many": many_hosts}
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", choices=parts)
     parser.add_argument("--runs", type=int, default=7)
     given = parser.parse_args()
     if reason := cluster.unavailable():
         raise SystemExit(reason)
+    compileall.compile_dir(HERE.parent / "hvdctr", quiet=1)  # as pip does when it installs
     for name in [given.only] if given.only else parts:
         parts[name](given.runs)
 

@@ -21,8 +21,8 @@ _GIVEN_TO_A_RANK = (
     "HOSTNAME RANK SIZE LOCAL_RANK LOCAL_SIZE CROSS_RANK CROSS_SIZE "
     "GLOO_RENDEZVOUS_ADDR GLOO_RENDEZVOUS_PORT CONTROLLER CPU_OPERATIONS"
 )
-# The line that horovodrun would run on a host is run here. All it does is to set variables for the script below.
-_SSH = '#!/bin/sh\nfor line; do :; done\nexec /bin/sh -c "$line"\n'
+# The line that horovodrun would run on a host, `cd FOLDER ; VARIABLES COMMAND`, is run here. Its command logs in.
+_SSH = '#!/bin/sh\nfor line; do :; done\nexec /bin/sh -c "exec env ${line#*; }"\n'
 
 
 def start(job: Job, ground: Ground) -> Start:
@@ -44,10 +44,7 @@ chmod +x bin/ssh
 export PATH="$PWD/bin:$PATH" HVDCTR_PRIMARY_JOB="$PWD" PYTHONUNBUFFERED=1
 export RES_OPTIONS=attempts:0  # it looks up our aliases, and must not wait for a name server
 {exports(settings)}\
-"$@" && exit
-status=$?
-[ ! -s failures ] || read -r status <failures
-exit "$status"
+exec "$@"
 """
     return Start(("/bin/sh", "horovodrun", *argv), files, _NEEDED, prologue)
 
@@ -71,12 +68,7 @@ def _gloo_rank(job: Job) -> str:
     """Runs on the primary, once for each rank."""
     names = _GIVEN_TO_A_RANK.split() + ["ELASTIC"] * bool(job.elastic)
     variables = " ".join(f"HOROVOD_{name}=$HOROVOD_{name}" for name in names)
-    return f"""\
-/bin/sh rsh "$HOROVOD_HOSTNAME" "export {variables};" '. "$HVDCTR_JOB/rank"' && exit
-status=$?
-echo "$status" >>failures
-exit "$status"
-"""
+    return f"""exec /bin/sh rsh "$HOROVOD_HOSTNAME" "export {variables};" '. "$HVDCTR_JOB/rank"'\n"""
 
 
 def _mpi_prologue(settings: Mapping[str, str]) -> str:

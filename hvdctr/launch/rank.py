@@ -1,7 +1,7 @@
 """What each rank runs: a script in the job's private folder, HVDCTR_JOB, on its own host.
 
 The user's command and variables are here and not on mpirun's line, so that every word reaches the ranks as it is, and
-no value shows in `ps`. Output goes to this host's agent: see hvdctr.node.job.
+no value shows in `ps`. Output and the exit status go to this host's agent: see hvdctr.node.job.
 """
 
 import shlex
@@ -16,9 +16,13 @@ def script(job: Job, workdir: str, interface: str, prologue: str = "") -> str:
     own = {"HOROVOD_GLOO_IFACE": interface} if job.gloo else {}
     return f"""\
 {prologue}\
-seat=${family}_LOCAL_RANK
-printf '%-15s\\n' "${family}_RANK" 1<>"$HVDCTR_JOB/rank.$seat"
-exec >"$HVDCTR_JOB/stdout.$seat" 2>"$HVDCTR_JOB/stderr.$seat"
+printf '%-15s\\n' "${family}_RANK" 1<>"$HVDCTR_JOB/rank.${family}_LOCAL_RANK"
+exec 2>/dev/null
+hvdctr_ending=own
+trap hvdctr_ending=told TERM INT HUP
+trap : USR1 USR2
+(
+exec >"$HVDCTR_JOB/stdout.${family}_LOCAL_RANK" 2>"$HVDCTR_JOB/stderr.${family}_LOCAL_RANK"
 export TMPDIR="$HVDCTR_JOB_TMPDIR" PYTHONUNBUFFERED=1
 # Two workers on one machine would otherwise use the same shared-memory files, and hang.
 export OMPI_MCA_btl_vader_backing_directory="$HVDCTR_JOB_SHM"
@@ -26,4 +30,8 @@ export OMPI_MCA_btl_vader_backing_directory="$HVDCTR_JOB_SHM"
 {exports({**own, **job.env})}\
 cd {shlex.quote(workdir)} || exit
 exec {shlex.join(job.command)}
+)
+status=$?
+echo "${family}_RANK $status $hvdctr_ending" 1<>"$HVDCTR_JOB/exits"
+exit "$status"
 """

@@ -41,18 +41,21 @@ def files(peers: Sequence[Peer], ssh: str | None, give_up_after: int | None = No
         options += ["ServerAliveInterval=1", f"ServerAliveCountMax={give_up_after}"]
     client = [ssh or "ssh", "-T", "-F", "/dev/null", "-i", "key", *(f"-o{each}" for each in options)]
     cases = "".join(f"{peer.alias}) set -- {_words(peer)} ;;\n" for peer in peers)
+    # It ends in exec, since mpirun and horovodrun signal only the process that they started.
     script = f"""\
-log_in() {{ exec {shlex.join(client)} -oHostKeyAlias="$host" "$@"; }}
 host=$1
 shift
 line=$*
 case $host in
 {cases}esac
-printf '%s\\n' "$line" | "$@"
+[ "$1" != -p ] || set -- {shlex.join(client)} -oHostKeyAlias="$host" "$@"
+exec "$@" <<END
+$line
+END
 """
     return {"known_hosts": "".join(f"{peer.alias} {key}\n" for peer in peers for key in peer.host_keys), "rsh": script}
 
 
 def _words(peer: Peer) -> str:
-    login = ["log_in", "-p", str(peer.port), "-l", peer.user, peer.address]
+    login = ["-p", str(peer.port), "-l", peer.user, peer.address]
     return shlex.join([*(login if peer.index else ["/bin/sh", "-c"]), peer.command])

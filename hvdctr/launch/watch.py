@@ -30,6 +30,7 @@ class _Watch:
         self._selector, self._printer, self._roster = selector, printer, roster
         self._primary = sites[0].connection
         self._status = 1
+        self._first_failure = 0  # horovodrun does not pass a rank's status on
         self._lost: HvdctrError | None = None
         self._interrupted = False
         self._deadline: float | None = None
@@ -64,7 +65,7 @@ class _Watch:
             raise KeyboardInterrupt
         if self._lost:
             raise self._lost
-        return self._status
+        return self._status and (self._first_failure or self._status)
 
     def _read(self, connection: Connection) -> None:
         try:
@@ -72,6 +73,9 @@ class _Watch:
         except HvdctrError as error:
             self._selector.unregister(connection.fileno())
             self._lose(connection, error)
+            return
+        if message.get("event") == "exit":
+            self._first_failure = self._first_failure or (0 if message["told"] else message["status"])
             return
         if "result" not in message:
             self._printer.feed((message["rank"], message["stream"]), data)

@@ -100,6 +100,8 @@ class _Job:
         self.outputs: List[_Output] = []
         self.launcher: Optional[subprocess.Popen[bytes]] = None
         self.seats = 0
+        self.exits = _open_fifo(self.folder / "exits")
+        os.set_blocking(self.exits, False)
         session.cleanup.callback(self._end, False)
 
     def _private_folder(self, parent: Optional[str]) -> Path:
@@ -165,13 +167,20 @@ class _Job:
     def _forward(self, also: List[int], timeout: Optional[float]) -> bool:
         """Pass on what output there is, and say whether one of the other descriptors is readable."""
         poller = select.poll()
-        for fd in [output.fd for output in self.outputs] + also:
+        for fd in [output.fd for output in self.outputs] + [self.exits] + also:
             poller.register(fd, select.POLLIN)
         ready = dict(poller.poll(None if timeout is None else timeout * 1000))
         for output in self.outputs:
             if output.fd in ready:
                 output.forward(self.session)
+        if self.exits in ready:
+            self._report_exits()
         return any(fd in ready for fd in also)
+
+    def _report_exits(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            for rank, status, ending in re.findall(rb"(\d+) (\d+) (\w+)\n", os.read(self.exits, 1 << 16)):
+                self.session.emit("exit", rank=int(rank), status=int(status), told=ending == b"told")
 
     def _end(self, with_output: bool) -> None:
         """End the job's processes on this worker, and wait until they have gone."""
@@ -188,6 +197,8 @@ class _Job:
                 time.sleep(0.01)
         while with_output and [output for output in self.outputs if output.forward(self.session)]:
             pass
+        if with_output:
+            self._report_exits()
 
 
 def _open_terminal(link: Path) -> Optional[int]:
