@@ -29,7 +29,9 @@ def settings(job: Job, ground: Ground) -> dict[str, str]:
     """Ours and the user's, merged by key: mpirun refuses a repeated key, and an include list beside an exclude list."""
     ours = {"if_base_do_not_resolve": "1"}
     for layer in ("oob", "btl"):
-        if f"{layer}_tcp_if_exclude" not in job.mca:
+        if layer in ground.excluding:  # a file's list can be replaced, but not removed
+            ours[f"{layer}_tcp_if_exclude"] = ",".join(ground.other_interfaces)
+        elif f"{layer}_tcp_if_exclude" not in job.mca:
             ours[f"{layer}_tcp_if_include"] = ground.subnet
     if ground.open_mpi >= 5 and ground.subnet.startswith("127."):  # its daemons refuse to be kept to loopback
         ours.pop("oob_tcp_if_include", None)

@@ -15,6 +15,8 @@ class Ground:
     rdma: bool = False
     control_port: int | None = None
     open_mpi: int = 4  # its major version
+    excluding: frozenset[str] = frozenset()  # the layers to which a settings file gives an exclude list
+    other_interfaces: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ from hvdctr.launch.sites import Site
 from hvdctr.launch.watch import watch
 
 _SILENT_RANK_SECONDS = 20  # after which an elastic job goes on without it
+_NOISE = re.compile(rb"(?m)^.*Warning: setpgid\(\d+,\d+\) failed in parent.*\n")  # a harmless race within mpirun
 
 
 def run(
@@ -101,6 +102,7 @@ def _settle(job: Job, found: Sequence[Site]) -> tuple[Sequence[Site], Ground, Ne
     ranks = sum(len(each.ranks) for each in placements)
     if job.elastic and not job.ranks:
         ranks = min(ranks, job.elastic.most or ranks)
+    names = {each.name for site in used for each in site.member.interfaces}
     ground = Ground(
         slots=tuple(each.slots for each in placements),
         ranks=ranks,
@@ -109,6 +111,8 @@ def _settle(job: Job, found: Sequence[Site]) -> tuple[Sequence[Site], Ground, Ne
         rdma=all(site.rdma for site in used),
         control_port=network.common_port(connections, ranged) if ranged else None,
         open_mpi=used[0].open_mpi,
+        excluding=frozenset(layer for site in used for layer in site.excluding),
+        other_interfaces=tuple(sorted(names - {each.name for each in chosen.interfaces})),
     )
     return used, ground, chosen
 
@@ -137,4 +141,10 @@ def _workdirs(job: Job, used: Sequence[Site]) -> list[str]:
 
 def _with_real_names(labels: Mapping[str, str]) -> Callable[[bytes], bytes]:
     pattern = re.compile(rsh.ALIAS.encode() + rb"\d+")
-    return lambda text: pattern.sub(lambda found: labels.get(found[0].decode(), found[0].decode()).encode(), text)
+
+    def reword(text: bytes) -> bytes:
+        return pattern.sub(
+            lambda found: labels.get(found[0].decode(), found[0].decode()).encode(), _NOISE.sub(b"", text)
+        )
+
+    return reword

@@ -31,6 +31,7 @@ class Site:
     start_folder: str
     programs: Mapping[str, str | None]  # the paths of those that a job may need
     open_mpi: int  # its major version
+    excluding: tuple[str, ...]  # the layers to which its settings files give an exclude list
 
     @property
     def label(self) -> str:
@@ -78,5 +79,6 @@ def _survey(link: Connection, host: Host, port: int | None, host_keys: tuple[str
         has_workdir=found["has_workdir"],
         start_folder=found["start_folder"],
         programs=found["programs"],
-        open_mpi=found["open_mpi"],
+        open_mpi=found["open_mpi"]["version"],
+        excluding=tuple(found["open_mpi"]["excluding"]),
     )

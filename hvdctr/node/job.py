@@ -14,7 +14,7 @@ import tty
 from pathlib import Path
 from typing import Any, Dict, List, Optional
 
-from . import facts, mountpoints, network, wire
+from . import facts, mountpoints, network, openmpi, wire
 from .errors import HvdctrError
 from .files import remove_tree, write_private
 from .kept import STOP_SECONDS, hold_lifeline, keeper_command
@@ -58,15 +58,8 @@ def survey(session: Session, in_place: bool, workdir: str, named: bool) -> Dict[
         "has_workdir": os.path.isdir(workdir) if in_place else mountpoints.is_usable(workdir, named),
         "start_folder": os.getcwd(),
         "programs": {name: shutil.which(name) for name in ("mpirun", "horovodrun", "ssh")},
-        "open_mpi": _open_mpi_version(),
+        "open_mpi": openmpi.survey(environment),
     }
-
-
-def _open_mpi_version() -> int:
-    """Asking mpirun would cost every launch a twentieth of a second. Up to 4, it is a link to orterun."""
-    mpirun = os.path.realpath(shutil.which("mpirun") or "")
-    beside = os.path.dirname(mpirun)
-    return 5 if os.path.basename(mpirun) != "orterun" and not os.path.exists(f"{beside}/orted") else 4
 
 
 class _Output:

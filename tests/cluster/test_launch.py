@@ -4,8 +4,8 @@ import signal
 
 import pytest
 
-from tests.harness import needs
-from tests.harness.cluster import HOME, SUBNET, eventually
+from tests.cluster.conftest import assert_allreduce
+from tests.harness.cluster import HOME, SUBNET, UID, eventually
 from tests.harness.command import refused
 
 LEFTOVERS = ("orted", "mpirun", "sleep", "hvdctr-job", "hvdctr-agent")
@@ -84,6 +84,13 @@ def test_the_containers_variables_do_not_mislead_mpirun(login, start):
     assert sorted(login.hvdctr("launch -H a,b hostname", cwd="work").stdout.splitlines()) == ["[0] a", "[1] b"]
 
 
+def test_an_exclude_list_in_open_mpis_own_settings(cluster, launch):
+    settings = "btl_tcp_if_exclude = lo\noob_tcp_if_exclude = lo\n"  # which leaves docker0 in
+    launch("-H a,b sh -c", 'mkdir ~/.openmpi && printf "$0" >~/.openmpi/mca-params.conf', settings)
+
+    assert_allreduce(launch("-H a:2,b:2 python allreduce.py"), UID)
+
+
 def test_the_users_ssh_aliases_are_used(cluster, login, launch):
     login.write(
         "work/config", f"Host first\n HostName a\nHost second\n HostName {cluster['b'].address}\n ProxyJump first\n"
@@ -122,15 +129,8 @@ def test_refusals_name_the_host_and_the_cause(login, launch):
 
 
 def test_a_firewall_is_named_instead_of_hanging(cluster, launch):
-    needs.program("nft")
-    rules = (
-        "table inet test { chain input { type filter hook input priority 0; tcp flags syn tcp dport > 12345 drop; }; }"
-    )
-    cluster["b"].run("nft", rules, root=True)
-    try:
+    with cluster["b"].firewall("22, 12345"):
         done = launch("-H a,b true", status=1)
-    finally:
-        cluster["b"].run("nft", "delete table inet test", root=True)
 
     refused(done, f"b cannot be reached from a on {SUBNET}.0/24", "firewall")
 
