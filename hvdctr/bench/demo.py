@@ -53,14 +53,12 @@ def demo(image_name: str, runtime: str) -> Outcome:
         report.note(f"training on the workers at ports {' and '.join(str(each.worker.port) for each in started)}")
         streams = {"stdout": output, "stderr": sys.stderr.buffer}
         job = Job(("python3", "-c", program))
-        status = run(job, at_started(started, job), keys.identity, streams)
-    return Outcome(runtime, _checked_losses(status, output.getvalue().decode(errors="replace")))
+        run(job, at_started(started, job), keys.identity, ssh, streams)
+    return Outcome(runtime, _checked_losses(output.getvalue().decode(errors="replace")))
 
 
-def _checked_losses(status: int, output: str) -> tuple[float, ...]:
+def _checked_losses(output: str) -> tuple[float, ...]:
     fix = "see the ranks' output above; the demo needs an image with TensorFlow 2 and Horovod"
-    if status:
-        raise HvdctrError(f"the training ended with status {status}", fix)
     losses = tuple(float(loss) for loss in re.findall(r"epoch +\d+ +loss (\S+)", output))
     if not losses or not losses[-1] < losses[0]:
         raise HvdctrError("the loss did not fall", fix)

@@ -26,14 +26,15 @@ def launch(context: typer.Context) -> None:
         return print(f"hvdctr {__version__}")
 
     from hvdctr.cli import launch_settings
-    from hvdctr.launch import lifecycle
+    from hvdctr.launch import lifecycle, supervisor
 
     asked = launch_settings.read(launch_settings.with_files(given))
     if "dry-run" in given:
         return _print_plan(asked, "json" in given)
     if "json" in given:
         raise UsageError("a job's output is not JSON", "use --json together with --dry-run")
-    raise typer.Exit(lifecycle.launch(asked))
+    supervisor.split()
+    return lifecycle.launch(asked)
 
 
 def _print_plan(asked: "Launch", as_json: bool) -> None:
@@ -46,7 +47,7 @@ def _print_plan(asked: "Launch", as_json: bool) -> None:
     share = -(-left // len(unknown)) if unknown else 0
     slots = [(host.label, host.slots or max(share, host.slots_without_gpus)) for host in asked.hosts]
     placements = layout.place(slots, job.ranks, job.map_by) if slots else []
-    if not job.elastic:
+    if not job.elastic and layout.is_foreseeable(job.map_by) and "idle" not in job.skipped_checks:
         layout.warn_of_idle(placements)
     fields: dict[str, object] = {"port": asked.port or None, "in_place": asked.in_place}
     fields |= {"workdir": job.workdir or job.folder, "launcher": job.launcher, "gloo": job.gloo}

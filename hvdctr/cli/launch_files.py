@@ -3,6 +3,7 @@
 import difflib
 import shlex
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,7 @@ def job_file(path: Path) -> Parsed:
 def horovod_config(path: Path) -> Parsed:
     document = yamlfiles.read(path, "config file", "mend the file; its keys are those of horovodrun's --config-file")
     names = {knob.in_config.replace("_", "-"): knob.name for knob in KNOBS}
+    names["logging.hide-timestamp"] = "log-with-timestamp"  # its older name, and its opposite
     sections = ["controller", *dict.fromkeys(name.partition(".")[0] for name in names)]
     given = {}
     for section, (place, content) in _entries(document, (), document.values, sections).items():
@@ -48,7 +50,9 @@ def horovod_config(path: Path) -> Parsed:
         keys = [name.partition(".")[2] for name in names if name.startswith(f"{section}.")]
         for key, (inner, value) in _entries(document, place, content, keys).items():
             flag = _FLAGS[names[f"{section}.{key}"]]
-            given[flag.key] = _uses(document, inner, flag, value)
+            (use,) = _uses(document, inner, flag, value)
+            opposite = replace(use, values=(OFF if use.values == (ON,) else ON,))
+            given[flag.key] = [opposite if key == "hide-timestamp" else use]
     return Parsed(given)
 
 

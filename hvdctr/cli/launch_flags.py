@@ -41,6 +41,13 @@ REACH = _section(
     Flag("network-interfaces", "--network-interfaces --network-interface", "LIST", "Use only these names or subnets."),
     Flag("port-range", "--port-range", "LOW-HIGH", "Between the hosts, use only these ports."),
 )
+FAULTS = _section(
+    "Faults",
+    Flag("skip-check", "--skip-check", "NAME", "Turn one of the quick checks off; `all` for all.", adds_up=True),
+    Flag("stall-timeout", "--stall-timeout", "SECONDS", "End a job that has stalled. Default: only name the rank."),
+    Flag("host-timeout", "--host-timeout", "SECONDS", "After how long a silent host is lost. Default: 20."),
+    Flag("lease", "--lease", "SECONDS", "How long a job outlives a cut from this machine. Default: 600."),
+)
 MPIRUN = _section(
     "mpirun's",
     Flag("mca", "-mca --mca", "KEY VALUE", "Set an Open MPI parameter. Yours win over ours.", adds_up=True),
@@ -102,5 +109,5 @@ COMMAND_LINE_ONLY = _section(
     Flag("version", "-v --version", "", "Print hvdctr's version."),
     Flag("help", "-h --help", "", "Show this message and exit."),
 )
-SETTINGS = [*PLACE, *OWN_WORKERS, *REACH, *MPIRUN, *LAUNCHER, *ELASTIC, *OUTPUT, *HOROVODRUN]
+SETTINGS = [*PLACE, *OWN_WORKERS, *REACH, *FAULTS, *MPIRUN, *LAUNCHER, *ELASTIC, *OUTPUT, *HOROVODRUN]
 FLAGS = [*SETTINGS, *COMMAND_LINE_ONLY]

@@ -18,12 +18,14 @@ from hvdctr.cluster.hosts import Host
 from hvdctr.cluster.network import Wishes
 from hvdctr.cluster.ssh import Ssh
 from hvdctr.core.errors import UsageError
+from hvdctr.launch import checks, mpirun
 from hvdctr.launch.request import Job, Launch, OwnWorkers, family_variables, mca_variables
 from hvdctr.node.facts import in_container
 from hvdctr.runtimes.spec import Mount
 
 # Bare, these mean the container's own values, which every rank has anyway.
 _CONTAINER_VARIABLES = ("PATH", "LD_LIBRARY_PATH")
+_LEASE_SECONDS = 600
 _OURS_ALONE = ("plm_rsh_agent", "plm_ssh_agent", "orte_rsh_agent", "plm")
 
 
@@ -64,7 +66,12 @@ def read(given: Parsed) -> Launch:
         port=given.number("port", 65535) or (0 if own else options.DEFAULT_PORT),
         in_place=in_place,
         own_workers=own,
-        ssh=Ssh(_path(given, "ssh-config"), timeout),
+        ssh=Ssh(
+            _path(given, "ssh-config"),
+            timeout,
+            given.number("host-timeout", 3600, least=4) or Ssh.host_timeout,
+            given.number("lease", 30 * 86400, least=5) or _LEASE_SECONDS,
+        ),
         ssh_dir=_path(given, "ssh-dir"),
         identity_file=_path(given, "ssh-identity-file"),
     )
@@ -93,6 +100,8 @@ def _with_mpi_args(given: Parsed) -> tuple[Parsed, tuple[str, ...]]:
         if word in counts:
             ours += [word, *words[: counts[word]]]
             del words[: counts[word]]
+        elif word in ("-N", "-npernode", "--npernode") and words:
+            ours += ["-map-by", f"ppr:{words.pop(0)}:node"]
         elif word.lstrip("-") not in ("allow-run-as-root", "tag-output"):
             passed_on.append(word)
     return given.over(flags.parse(known, ours), FLAGS), tuple(passed_on)
@@ -128,27 +137,41 @@ def _job(given: Parsed, mca: dict[str, str], passed_on: tuple[str, ...]) -> Job:
     for each in given.each("env", lambda entry: options.variables([] if entry in _CONTAINER_VARIABLES else [entry])):
         env |= each
     names = " ".join(given.each("network-interfaces", str))
+    listed = given.each("skip-check", _check_names)
+    skipped = frozenset(name for each in listed for name in each)
+    ports = given.last("port-range", options.port_range)
+    mca = mca_variables(env) | mca
+    for key in (key for key, value in mca.items() if mpirun.reads(key) and re.search(r'["$`\\\n]', value)):
+        fact = f"the value of {key} holds a quote, a backslash, a $ or a line break"
+        raise UsageError(fact, "leave it out: mpirun hands this parameter to a shell on the other hosts")
     return Job(
         command=command,
         ranks=1 if checking else given.number("np", 1_000_000),
         env=env,
         folder=options.current_folder(),
         workdir=options.container_path(given.text("workdir")),
-        mca=mca_variables(env) | mca,
+        mca=mca,
         bind_to=given.text("bind-to") or Job.bind_to,
         map_by=given.text("map-by") or Job.map_by,
         mpirun_options=passed_on,
-        network=Wishes(tuple(names.replace(",", " ").split()), given.last("port-range", options.port_range)),
+        network=Wishes(tuple(names.replace(",", " ").split()), ports, "network" not in skipped),
         output_folder=_path(given, "output-filename"),
         timestamps=given.switch("prefix-output-with-timestamp"),
         verbose=given.switch("verbose"),
+        skipped_checks=skipped,
+        stall_timeout=given.number("stall-timeout", 30 * 86400),
     )
+
+
+def _check_names(text: str) -> Sequence[str]:
+    names = list(map(one_of("all", *checks.NAMES), text.replace(",", " ").split() or [""]))
+    return checks.NAMES if "all" in names else names
 
 
 def _hosts(given: Parsed, ranks: int | None) -> Sequence[Host]:
     if "hosts" in given and "hostfile" in given:
         raise UsageError("both -H and a hostfile name the hosts", "give one of them")
-    if "host-discovery-script" in given:
+    if "host-discovery-script" in given and not given.switch("check-build"):
         if "hosts" in given or "hostfile" in given:
             raise UsageError("both a list and a discovery script name the hosts", "give one of them")
         return []

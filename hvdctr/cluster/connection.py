@@ -10,17 +10,20 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import hvdctr.node
+from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
 from hvdctr.node import wire
 
 NO_PYTHON = "hvdctr-no-python"
 CLOSE_SECONDS = 15.0
+_SLOW_CALL_SECONDS = 20.0
 
 Events = Callable[[wire.Message, bytes], object]
 
@@ -53,19 +56,33 @@ def remote_command() -> str:
     return f"exec /bin/sh -c {shlex.quote(script)}"
 
 
+def wait_for(fd: int, events: int, seconds: float) -> int:
+    poller = select.poll()
+    poller.register(fd, events)
+    return sum(happened for _, happened in poller.poll(max(seconds, 0) * 1000))
+
+
 class Connection(abc.ABC):
     """Whatever the agent has set up for this connection, it undoes when the connection ends."""
 
-    host: str
+    def __init__(self, host: str, patience: float) -> None:
+        self.host = host
+        self.patience = patience  # how long the agent may be silent during a call; it sends a beat each second
+        self.heard = time.monotonic()
 
     @abc.abstractmethod
     def fileno(self) -> int: ...
 
     @abc.abstractmethod
-    def send(self, message: wire.Message, data: bytes = b"") -> None: ...
+    def send(self, message: wire.Message, data: bytes = b"") -> None:
+        """If the connection is lost, this does nothing: receiving will tell."""
 
     @abc.abstractmethod
-    def _next_frame(self) -> tuple[wire.Message, bytes]: ...
+    def fill(self) -> None:
+        """Take in what has arrived. This never waits, not even for the rest of a frame."""
+
+    @abc.abstractmethod
+    def _take(self) -> wire.Frame | None: ...
 
     @abc.abstractmethod
     def hang_up(self) -> None:
@@ -75,20 +92,50 @@ class Connection(abc.ABC):
     def close(self, patience: float = CLOSE_SECONDS) -> None:
         """Hang up, and wait until the agent has cleaned up."""
 
+    def take(self) -> wire.Frame | None:
+        """The next event or result among what was taken in. The agent's errors, and its loss, are raised."""
+        while frame := self._take():
+            self.heard, message = time.monotonic(), frame[0]
+            if "error" in message:
+                raise HvdctrError(host=self.host, **message["error"])
+            if "bug" in message:
+                raise RuntimeError(f"the agent on {self.host} failed:\n{message['bug']}")
+            if "beat" not in message:
+                return frame
+        return None
+
+    def receive(self, slow_after: float | None = None) -> wire.Frame:
+        started = time.monotonic()
+        while not (frame := self.take()):
+            if time.monotonic() > max(started, self.heard) + self.patience:
+                raise self._silence()
+            if slow_after and time.monotonic() > started + slow_after and time.monotonic() < self.heard + 3:
+                report.note(f"{self.host}: still waiting; a hung file system, driver or Docker daemon can cause this")
+                slow_after = None
+            wait_for(self.fileno(), select.POLLIN, 1)
+            self.fill()
+        return frame
+
+    def _silence(self) -> HvdctrError:
+        self.close(0)
+        fix = "see that it is up and connected; if it is only overloaded, raise --host-timeout"
+        return HvdctrError(f"it has not answered for {self.patience:g} s", fix, self.host)
+
     def call(
         self, name: str, events: Events | None = None, upload: Iterator[bytes] | None = None, **arguments: Any
     ) -> Any:
         """Run hvdctr.node.MODULE.FUNCTION there. `upload` is sent if the agent asks for it."""
         self.request(name, **arguments)
-        return self.result(events, upload)
+        return self.result(events, upload, None if events or upload else _SLOW_CALL_SECONDS)
 
     def request(self, name: str, **arguments: Any) -> None:
-        with contextlib.suppress(OSError):  # receiving will tell
-            self.send({"call": name, "arguments": arguments})
+        self.send({"call": name, "arguments": arguments})
 
-    def result(self, events: Events | None = None, upload: Iterator[bytes] | None = None) -> Any:
+    def result(
+        self, events: Events | None = None, upload: Iterator[bytes] | None = None, slow_after: float | None = None
+    ) -> Any:
         while True:
-            message, data = self.receive()
+            message, data = self.receive(slow_after)
             if "result" in message:
                 return message["result"]
             if message["event"] == "upload":
@@ -97,68 +144,93 @@ class Connection(abc.ABC):
                 events(message, data)
 
     def upload(self, chunks: Iterator[bytes]) -> None:
-        with contextlib.suppress(ConnectionError):
-            for chunk in filter(None, chunks):
-                self.send({}, chunk)
-            self.send({})
-
-    def receive(self) -> tuple[wire.Message, bytes]:
-        """The next event or result. The agent's errors are raised."""
-        message, data = self._next_frame()
-        if "error" in message:
-            raise HvdctrError(host=self.host, **message["error"])
-        if "bug" in message:
-            raise RuntimeError(f"the agent on {self.host} failed:\n{message['bug']}")
-        return message, data
+        for chunk in filter(None, chunks):
+            self.send({}, chunk)
+        self.send({})
 
 
 class Direct(Connection):
     """Over a program of our own: ssh, or the agent's Python itself."""
 
-    def __init__(self, host: str, argv: Sequence[str]) -> None:
-        self.host = host
+    def __init__(self, host: str, argv: Sequence[str], patience: float) -> None:
+        super().__init__(host, patience)
         self._socket, theirs = socket.socketpair()
         self._complaints = tempfile.TemporaryFile()  # noqa: SIM115
+        self._received = bytearray()
+        self._unsent = b""  # the rest of a beat that did not fit
+        self._sending = threading.RLock()
+        self._greeted = self._ended = False
         with theirs:
             # In a session of its own, so that Ctrl-C reaches us alone and we can end things in order.
             self._process = subprocess.Popen(
                 argv, stdin=theirs.fileno(), stdout=theirs.fileno(), stderr=self._complaints, start_new_session=True
             )
+        self._socket.setblocking(False)
+        self._fd = self._socket.fileno()
 
     def fileno(self) -> int:
-        return self._socket.fileno()
+        return self._fd
 
     def start(self, timeout: float) -> None:
         """Send the agent and wait for its greeting, passing over whatever the login printed first."""
-        deadline, unsent, heard = time.monotonic() + timeout, program(), b""
-        poller = select.poll()
-        while not heard.endswith(wire.GREETING):
-            poller.register(self, select.POLLIN | (select.POLLOUT if unsent else 0))
-            ready = poller.poll(max(deadline - time.monotonic(), 0) * 1000)
+        deadline, unsent = time.monotonic() + timeout, program()
+        while (at := self._received.find(wire.GREETING)) < 0:
+            del self._received[:-4096]
+            if self._ended:
+                raise Unreachable("the login failed", None, self.host, self._last_words())
             if time.monotonic() > deadline:
                 self._process.terminate()
                 fix = "see that a plain ssh to it neither hangs nor asks; if it is just slow, raise --start-timeout"
                 raise HvdctrError(f"the login did not finish within {timeout:g} s", fix, self.host, self._said())
-            try:
-                if ready and ready[0][1] & ~select.POLLOUT:
-                    piece = self._socket.recv(1 << 16)
-                    if not piece:
-                        raise ConnectionResetError
-                    heard = heard[-4096:] + piece
-                elif ready:
-                    unsent = unsent[self._socket.send(unsent, socket.MSG_DONTWAIT) :]
-            except ConnectionError:
-                raise Unreachable("the login failed", None, self.host, self._last_words()) from None
+            wait_for(self._fd, select.POLLIN | (select.POLLOUT if unsent else 0), deadline - time.monotonic())
+            unsent = unsent[self._write(unsent) :] if unsent else b""
+            self.fill()
+        del self._received[: at + len(wire.GREETING)]
+        self._greeted = True
+
+    def _write(self, data: bytes | memoryview) -> int:
+        try:
+            return self._socket.send(data)
+        except BlockingIOError:
+            return 0
+        except OSError:
+            return len(data)
 
     def send(self, message: wire.Message, data: bytes = b"") -> None:
-        wire.send(self.fileno(), message, data)
+        with self._sending:
+            rest, self._unsent = memoryview(self._unsent + wire.encode(message, data)), b""
+            while rest := rest[self._write(rest) :]:
+                happened = wait_for(self._fd, select.POLLIN | select.POLLOUT, self.patience)
+                if not happened:
+                    raise self._silence()
+                self.fill()  # its beats show that it is only busy
+                if self._ended:
+                    return
 
-    def _next_frame(self) -> tuple[wire.Message, bytes]:
-        frame = None if self._complaints.closed else wire.receive(self.fileno())
-        if frame is None:
+    def beat(self, lease: float) -> None:
+        """Tell the agent that we are here, and how long to wait for us once we are not. This never waits."""
+        if self._greeted and self._sending.acquire(blocking=False):
+            try:
+                data = self._unsent or wire.encode({"beat": lease})
+                self._unsent = data[self._write(data) :]
+            finally:
+                self._sending.release()
+
+    def fill(self) -> None:
+        try:
+            piece = self._socket.recv(1 << 20)
+        except BlockingIOError:
+            return
+        except OSError:
+            piece = b""
+        self._received += piece
+        self._ended = not piece
+
+    def _take(self) -> wire.Frame | None:
+        frame = wire.take(self._received)
+        if frame is None and self._ended:
             fix = "see that the host is up, and that its worker still runs"
-            said = "" if self._complaints.closed else self._last_words()
-            raise HvdctrError("the connection was lost", fix, self.host, said)
+            raise HvdctrError("the connection was lost", fix, self.host, self._last_words())
         return frame
 
     def _last_words(self) -> str:
@@ -167,6 +239,8 @@ class Direct(Connection):
         return self._said()
 
     def _said(self) -> str:
+        if self._complaints.closed:
+            return ""
         size = os.fstat(self._complaints.fileno()).st_size
         text = os.pread(self._complaints.fileno(), 4096, max(size - 4096, 0)).decode(errors="replace")
         return "\n".join(text.strip().splitlines())
@@ -179,12 +253,15 @@ class Direct(Connection):
         if self._complaints.closed:
             return
         self.hang_up()
+        deadline = time.monotonic() + patience
         try:
-            with contextlib.suppress(OSError):
-                self._socket.settimeout(max(patience, 0))
-                while self._process.poll() is None and self._socket.recv(1 << 16):
-                    pass
+            while self._greeted and not self._ended and wait_for(self._fd, select.POLLIN, deadline - time.monotonic()):
+                self.fill()
+                self._received.clear()
+                if time.monotonic() > deadline:
+                    break
         finally:
+            self._ended = True
             self._process.terminate()
             self._process.wait()
             self._socket.close()

@@ -1,9 +1,11 @@
 """Many hosts at once: bounded fan-out, failures grouped, and connections that all get closed."""
 
+import contextlib
 import os
 import resource
+import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from hvdctr.cluster import connection, ssh
@@ -11,6 +13,7 @@ from hvdctr.cluster.connection import Connection, Direct, Unreachable
 from hvdctr.cluster.hosts import MOST_HOSTS, Host
 from hvdctr.core.errors import HostErrors, HvdctrError
 from hvdctr.core.parallel import run_all
+from hvdctr.node import wire
 from hvdctr.node.folders import HOME_VARIABLE
 
 FAN_OUT = 32
@@ -43,25 +46,47 @@ class Fleet:
 
     def __init__(self, client: ssh.Ssh) -> None:
         self.ssh = client
-        self._connections: list[Connection] = []
+        self._connections: list[Direct] = []
+        self._over = threading.Event()
 
     def __enter__(self) -> "Fleet":
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(max(soft, _OPEN_FILES), hard), hard))
+        if self.ssh.lease:
+            threading.Thread(target=self._beat, args=(self.ssh.lease,), daemon=True).start()
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._over.set()
         for each in self._connections:
             each.hang_up()
         deadline = time.monotonic() + connection.CLOSE_SECONDS
         for each in self._connections:
             each.close(deadline - time.monotonic())
 
+    def _beat(self, lease: int) -> None:
+        while not self._over.wait(wire.BEAT_SECONDS):
+            for each in self._connections:
+                each.beat(lease)
+
     def open(self, label: str, argv: Sequence[str]) -> Connection:
-        opened = Direct(label, argv)
+        opened = Direct(label, argv, self.ssh.host_timeout)
         self._connections.append(opened)
         opened.start(self.ssh.timeout)
+        if self.ssh.lease:
+            opened.beat(self.ssh.lease)
         return opened
+
+    @contextlib.contextmanager
+    def on_trial(self, host: Host) -> Iterator[None]:
+        """If the block fails, the connections to this host end, and with them all that was set up there."""
+        try:
+            yield
+        except HvdctrError:
+            for each in [each for each in self._connections if each.host == host.label]:
+                each.close()
+                self._connections.remove(each)
+            raise
 
     def to_host(self, host: Host) -> Connection:
         """An agent on the host itself, outside any container."""

@@ -46,6 +46,10 @@ def _unignored(folder: Path) -> Iterator[str]:
     """What git tracks or would track; outside a repository, everything."""
     argv = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
     listed = subprocess.run(argv, cwd=folder, capture_output=True) if shutil.which("git") else None
+    if (listed is None or listed.returncode) and any((each / ".git").exists() for each in (folder, *folder.parents)):
+        said = os.fsdecode(listed.stderr).strip() if listed else "git is not installed"
+        fix = "make `git status` work there, so that --sync can leave out what git ignores"
+        raise HvdctrError(f"{folder} is in a git repository, whose files git cannot list", fix, detail=said)
     if listed is None or listed.returncode or not listed.stdout:
         yield from transfer.walk(folder, ".")
         return

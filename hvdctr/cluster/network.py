@@ -1,5 +1,6 @@
 """Choosing the network for a job: by subnet, from connections really made, and never by an interface's name."""
 
+import itertools
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -39,6 +40,13 @@ class Network:
 class Wishes:
     names: tuple[str, ...] = ()  # of interfaces and subnets; none means any
     port_range: tuple[int, int] | None = None
+    tried: bool = True  # False: take the most promising network on trust
+
+
+class Unconnected(HvdctrError):
+    def __init__(self, fact: str, fix: str, detail: str, hosts: Sequence[str]) -> None:
+        super().__init__(fact, fix, detail=detail)
+        self.hosts = tuple(dict.fromkeys(hosts))  # those that cannot be reached
 
 
 def member(label: str, found: Mapping[str, Any]) -> Member:
@@ -103,46 +111,84 @@ def _nearest(own: Interface, offered: Sequence[Interface]) -> Interface:
     )
 
 
-def choose(members: Sequence[Member], connections: Sequence[Connection], wishes: Wishes) -> Network:
-    """The first candidate on which the members can really connect to each other, on ports that they pick."""
+def choose(
+    members: Sequence[Member], connections: Sequence[Connection], wishes: Wishes, logins: Sequence[int | None] = ()
+) -> Network:
+    """The first candidate on which the members can really connect to each other, on ports that they pick.
+
+    `logins` has each member's ssh port, which the first must reach too.
+    """
     members = on_each(members, lambda each: limited_to(each, wishes.names))
     possible = candidates(members)
     if not possible:
         listed = (f"{each.label}: {' '.join(str(one.address) for one in each.interfaces)}" for each in members)
-        raise HvdctrError(
-            "the hosts have no network in common", "MPI needs one that joins them all", detail="\n".join(listed)
-        )
-    if possible[0].subnet.is_loopback:
+        fact, fix = "the hosts have no network in common", "MPI needs one that joins them all"
+        raise Unconnected(fact, fix, "\n".join(listed), [each.label for each in members])
+    if possible[0].subnet.is_loopback or not wishes.tried or len(members) == 1:
         return possible[0]
-    indexes = range(len(members))
-    tokens = [secrets.token_hex(16) for _ in indexes]
-    ports = on_each(
-        indexes, lambda index: connections[index].call("network.listen", token=tokens[index], within=wishes.port_range)
-    )
-
-    def failures(network: Network) -> list[str]:
-        def from_one(index: int) -> list[str]:
-            others = _peers(index, len(members))
-            peers = [
-                {"address": str(network.interfaces[i].address.ip), "port": ports[i], "token": tokens[i]} for i in others
-            ]
-            answers = connections[index].call("network.probe", peers=peers, timeout=_PROBE_SECONDS)
-            return [
-                f"{members[other].label} cannot be reached from {members[index].label} on {network.subnet}: {answer}"
-                for other, answer in zip(others, answers, strict=True)
-                if answer
-            ]
-
-        return [failure for each in on_each(indexes, from_one) for failure in each]
-
-    tried = []
-    for network in possible:
-        tried.append(failures(network))
-        if not tried[-1]:
+    trial = _Trial(members, connections, wishes, logins)
+    failures = trial.failures(possible[:1])
+    if failures[possible[0]] and possible[1:]:  # all at once, since each may take its time to fail
+        failures |= trial.failures(possible[1:])
+    for network, found in failures.items():
+        if not found:
             return network
-    first, *rest = min(tried, key=len)
-    fix = "open a range of ports in the firewall between the hosts, and pass it as in --port-range 20000-20099"
-    raise HvdctrError(first, fix, detail="\n".join(rest[:5]))
+    nearest = min(failures.values(), key=len)
+    hosts, facts, fixes = zip(*nearest, strict=True)
+    raise Unconnected(facts[0], fixes[0], "\n".join(facts[1:6]), hosts)
+
+
+class _Trial:
+    def __init__(
+        self, members: Sequence[Member], connections: Sequence[Connection], wishes: Wishes, logins: Sequence[int | None]
+    ) -> None:
+        self._members, self._connections, self._logins, self._range = members, connections, logins, wishes.port_range
+        self._tokens = [secrets.token_hex(16) for _ in members]
+        self._ports = on_each(
+            range(len(members)),
+            lambda at: connections[at].call("network.listen", token=self._tokens[at], within=self._range),
+        )
+
+    def failures(self, networks: Sequence[Network]) -> dict[Network, list[tuple[str, str, str]]]:
+        """For each network: the host, the fact and the fix of each connection that fails."""
+        found: dict[Network, list[tuple[str, str, str]]] = {network: [] for network in networks}
+        for index, answers in enumerate(on_each(range(len(self._members)), lambda at: self._probe(at, networks))):
+            for network, other in dict.fromkeys(key[:2] for key in answers):
+                login = self._logins[other] if (network, other, True) in answers else None
+                cause = self._cause(answers[network, other, False], login, answers.get((network, other, True)))
+                if cause:
+                    host, origin = self._members[other].label, self._members[index].label
+                    fact = f"{host} cannot be reached from {origin} on {network.subnet}: {cause[0]}"
+                    found[network].append((host, fact, cause[1]))
+        return found
+
+    def _probe(self, index: int, networks: Sequence[Network]) -> dict[tuple[Network, int, bool], str | None]:
+        """By network, peer and whether it was its ssh port: what went wrong."""
+        asked: dict[tuple[Network, int, bool], dict[str, Any]] = {}
+        for network, other in itertools.product(networks, _peers(index, len(self._members))):
+            address = str(network.interfaces[other].address.ip)
+            asked[network, other, False] = {
+                "address": address,
+                "port": self._ports[other],
+                "token": self._tokens[other],
+            }
+            if index == 0 and self._logins and self._logins[other]:
+                asked[network, other, True] = {"address": address, "port": self._logins[other], "token": None}
+        answers = self._connections[index].call("network.probe", peers=list(asked.values()), timeout=_PROBE_SECONDS)
+        return dict(zip(asked, answers, strict=True))
+
+    def _cause(self, problem: str | None, login: int | None, login_problem: str | None) -> tuple[str, str] | None:
+        fix = "open a range of ports in the firewall between the hosts, and pass it as in --port-range 20000-20099"
+        if self._range:
+            fix = f"open all of the ports {self._range[0]} to {self._range[1]} in the firewall between the hosts"
+        if problem and login and not login_problem:
+            return f"port {login} answers, other ports do not ({problem})", fix
+        if problem:
+            return problem, fix
+        if login_problem:
+            fix = f"open port {login} in the firewall between the hosts, or start the workers on another"
+            return f"other ports answer, but not the worker's port {login} ({login_problem})", fix
+        return None
 
 
 def place_in(network: Network, member: Member) -> Interface:

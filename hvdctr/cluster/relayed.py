@@ -14,9 +14,10 @@ class Relayed(Connection):
     """The host's own agent takes no calls until this has ended."""
 
     def __init__(self, carrier: Connection, port: int, timeout: float) -> None:
-        self.host = carrier.host
+        super().__init__(carrier.host, carrier.patience)
         self._carrier = carrier
-        self._ended = self._hung_up = False
+        self._hung_up = False
+        self._end: HvdctrError | None = None
         carrier.request("relay.run", port=port, timeout=timeout)
         while "result" not in (message := carrier.receive()[0]):
             if message["event"] == "attached":
@@ -33,31 +34,33 @@ class Relayed(Connection):
     def send(self, message: wire.Message, data: bytes = b"") -> None:
         self._carrier.send({"inner": message}, data)
 
-    def _next_frame(self) -> tuple[wire.Message, bytes]:
-        said = ""
-        if not self._ended:
+    def fill(self) -> None:
+        self._carrier.fill()
+
+    def _take(self) -> wire.Frame | None:
+        if not self._end:
             try:
-                message, data = self._carrier.receive()
-            except HvdctrError:
-                self._ended = True
+                frame = self._carrier.take()
+            except HvdctrError as error:
+                self._end = error
                 raise
-            if "inner" in message:
-                return message["inner"], data
-            self._ended, said = True, message["result"]
-        raise HvdctrError("the worker has ended", "see whether someone stopped it", self.host, said)
+            if frame is None or "inner" in frame[0]:
+                return frame and (frame[0]["inner"], frame[1])
+            self._end = HvdctrError("the worker has ended", "see who or what stopped it", self.host, frame[0]["result"])
+        raise self._end
 
     def hang_up(self) -> None:
         if not self._hung_up:
             self._hung_up = True
-            with contextlib.suppress(OSError):
-                self._carrier.send({})
+            self._carrier.send({})
 
     def close(self, patience: float = CLOSE_SECONDS) -> None:
-        self.hang_up()
-        deadline, poller = time.monotonic() + patience, select.poll()
-        with contextlib.suppress(HvdctrError, ValueError):
-            poller.register(self, select.POLLIN)
-            while not self._ended and poller.poll(max(deadline - time.monotonic(), 0) * 1000):
-                self._next_frame()
-        if not self._ended:
+        deadline = time.monotonic() + patience
+        with contextlib.suppress(HvdctrError):
+            while time.monotonic() < deadline:
+                self.hang_up()
+                if not self._take():
+                    connection.wait_for(self.fileno(), select.POLLIN, deadline - time.monotonic())
+                    self.fill()
+        if not self._end:
             self._carrier.close(0)

@@ -14,14 +14,13 @@ from hvdctr.core.errors import HvdctrError
 
 # OpenSSH 9's default, sntrup761, costs each login a tenth of a second of processor time.
 QUICK_KEY_EXCHANGE = "curve25519-sha256@libssh.org,ecdh-sha2-nistp256"
-_CONNECT_SECONDS = 10
+_CONNECT_SECONDS = 8
 _OURS = {
     "BatchMode": "yes",
     "ClearAllForwardings": "yes",
     "ForwardX11": "no",
     "PermitLocalCommand": "no",
-    "ServerAliveInterval": "15",
-    "ServerAliveCountMax": "40",
+    "ServerAliveInterval": "0",  # the agents' beats do that, with the patience that each moment needs
 }
 
 
@@ -29,6 +28,8 @@ _OURS = {
 class Ssh:
     config: Path | None = None
     timeout: float = 30.0  # for a login, and for a worker to start
+    host_timeout: int = 20  # after which a silent host is lost
+    lease: int | None = None  # after which the agents give a silent launcher up
 
     def command(self, host: Host, options: Mapping[str, str] | None = None) -> list[str]:
         """Starts the agent on a host."""
@@ -37,7 +38,7 @@ class Ssh:
             raise HvdctrError("there is no ssh command on this machine", "install it: apt install openssh-client")
         if self.config and not self.config.exists():
             raise HvdctrError(f"there is no ssh configuration at {self.config}", "check the path after --ssh-config")
-        patience = max(1, round(min(self.timeout, max(_CONNECT_SECONDS, self.timeout / 3))))
+        patience = max(1, round(min(self.timeout, max(_CONNECT_SECONDS, self.timeout / 4))))
         settings = {**(options or {}), **_OURS, "ConnectTimeout": str(patience)}
         if _version(program) >= (7, 6):  # the first with this option, which would clash with our command
             settings["RemoteCommand"] = "none"

@@ -15,9 +15,11 @@ from hvdctr.cluster.ssh import Ssh
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
 from hvdctr.images.config import oci_architecture
+from hvdctr.images.software import missing_ssh_programs
 from hvdctr.images.source import file_chunks
 from hvdctr.images.store import LocalImage
 from hvdctr.node.images import digest_of
+from hvdctr.node.squashfs import Image
 from hvdctr.runtimes.spec import Node
 
 
@@ -38,6 +40,9 @@ class Stager:
         self.digest = digest_of(str(image.path))
         self._size = image.path.stat().st_size
         self._wishes = wishes
+        with Image(str(image.path)) as opened:
+            self._compression = opened.compression
+            self.missing_ssh_programs = missing_ssh_programs(opened, image.info.config)
 
     def look(self, connection: Connection, node: Node) -> Target:
         image, here = self.image, oci_architecture(node.architecture)
@@ -50,6 +55,7 @@ class Stager:
             digest=self.digest,
             path=str(image.path),
             size=self._size,
+            compression=self._compression,
             docker_id=image.docker_id,
         )
         return Target(connection, node, found["root"], found["file"], None if found["root"] else "file")

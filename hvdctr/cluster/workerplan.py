@@ -22,6 +22,15 @@ NO_SSHD = "hvdctr-no-sshd"
 # Mounting the current folder there would hide the image's own.
 _SYSTEM_FOLDER = re.compile(r"/(dev|etc|opt|proc|run|sys|var)?|(/usr(/local)?)?(/s?bin|/lib|/lib64|/share)?")
 
+# Under `enroot start --root` there is one user id, and sshd drops each login once it finds that it could not become
+# another. So it gets a view of its own, in which its account and the user's are root too.
+_PRETENDED_ROOT = """\
+if [ "$(id -u)" = 0 ] && read -r _ real count </proc/self/uid_map && [ "$count" = 1 ]; then
+    awk -F: -v OFS=: -v real="$real" '$1 == "sshd" || $3 == real { $3 = $4 = 0 } 1' /etc/passwd >"$shared/passwd"
+    exec unshare --mount sh -c 'mount --bind "$0" /etc/passwd && exec "$@"' "$shared/passwd" "$@"
+fi
+"""
+
 
 @dataclass(frozen=True)
 class WorkerOptions:
@@ -69,6 +78,7 @@ class Contents:
     root: str = ""  # the staged image
     config: ImageConfig = field(default_factory=ImageConfig)
     lent: LentSsh | None = None
+    digest: str = ""  # the image's, by which a launch tells whether its workers are alike
 
 
 @dataclass(frozen=True)
@@ -158,14 +168,14 @@ def plan(
     # The user's variables may be secrets, so they go through a private file and not through the runtime's arguments.
     own = {} if in_place else {"HOME": spec.home, "USER": node.user, "LOGNAME": node.user}
     if not in_place:
+        own["HVDCTR_IMAGE"] = contents.digest
         own["HVDCTR_MOUNTS"] = "\n".join(mount.target for mount in layout.mounts)
     variables = {**own, **options.env, "HVDCTR_WORKER": str(port)}
+    workdir = layout.workdir or contents.config.workdir or "/"
     files = {
         "home/": "",
         "enter": _enter_script(shared, variables, in_place),
-        "start": _start_script(
-            shared, layout.workdir or contents.config.workdir or "/", bool(contents.lent), options.for_one_job
-        ),
+        "start": _start_script(shared, workdir, bool(contents.lent), options.for_one_job, in_place),
         "login": _login_script(shared),
         "sshd_config": _sshd_config(shared, port),
     }
@@ -192,7 +202,7 @@ exec /bin/sh {shared}/start
 """
 
 
-def _start_script(shared: str, workdir: str, lent_ssh: bool, with_agent: bool) -> str:
+def _start_script(shared: str, workdir: str, lent_ssh: bool, with_agent: bool, in_place: bool) -> str:
     """Without PAM a login gets none of the container's variables, so they are saved here for the login script."""
     lent = f'export PATH="$PATH:{openssh.MOUNT_POINT}/bin"\n'
     agent = f'( ({remote_command()}) <"$shared/{relay.TO_AGENT}" >"$shared/{relay.FROM_AGENT}" & )\n'
@@ -206,7 +216,11 @@ unset SSH_AUTH_SOCK SSH_CLIENT SSH_CONNECTION SSH_TTY OLDPWD SHLVL
 export PWD
 export -p >"$shared/environment"
 {agent if with_agent else ""}\
-exec "$sshd" -De -f "$shared/sshd_config"
+set -- "$sshd" -De -f "$shared/sshd_config"
+# From 9.8 on, a few logins with a wrong key would lock the launcher out, and hide what was wrong.
+! grep -qis persourcepenalties "$sshd" {openssh.MOUNT_POINT}/libexec/sshd || set -- "$@" -oPerSourcePenalties=no
+{_PRETENDED_ROOT if in_place else ""}\
+exec "$@"
 """
 
 
@@ -240,6 +254,4 @@ PermitTunnel no
 PermitUserRC no
 PrintMotd no
 MaxStartups 100
-ClientAliveInterval 60
-ClientAliveCountMax 10
 """

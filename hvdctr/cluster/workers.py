@@ -16,10 +16,8 @@ from hvdctr.cluster.staging import Stager, Target, survey
 from hvdctr.cluster.workerplan import Contents, Layout, LentSsh, WorkerOptions
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
-from hvdctr.images.software import missing_ssh_programs
 from hvdctr.images.store import LocalImage
 from hvdctr.node.keys import AUTHORIZED
-from hvdctr.node.squashfs import Image
 from hvdctr.runtimes.spec import Node
 
 # What a runtime or sshd says as it fails, and what that means.
@@ -84,10 +82,7 @@ class Starter:
     ) -> None:
         self._fleet, self._keys, self._options, self._tied, self._copied = fleet, keys, options, tied, copied
         self._stager = Stager(image, options.network) if image else None
-        self._to_lend: list[str] = []
-        if image:
-            with Image(str(image.path)) as opened:
-                self._to_lend = missing_ssh_programs(opened, image.info.config)
+        self._to_lend = self._stager.missing_ssh_programs if self._stager else []
 
     def start_all(self, hosts: Sequence[Host], port: int) -> list[Started]:
         """With port 0, each worker takes a free one. No image is sent until all hosts have proved fit."""
@@ -113,7 +108,9 @@ class Starter:
     def _start(self, place: _Surveyed, port: int) -> Started:
         connection, keys, contents = place.connection, self._keys, Contents()
         if self._stager and place.target:
-            contents = Contents(self._stager.install(place.target), self._stager.image.info.config, place.lent)
+            info = self._stager.image.info
+            root = self._stager.install(place.target)
+            contents = Contents(root, info.config, place.lent, info.digest or f"sha256:{self._stager.digest}")
         claim = connection.call("workers.claim", port=port, within=self._options.network.port_range)
         worker = Worker(place.host, claim["port"])
         if claim["running"]:
@@ -158,7 +155,7 @@ class Starter:
                 # A rootless or nested Docker daemon may not raise limits, and says so only when it is asked to.
                 if not (unlimited and "error setting rlimit" in error.detail):
                     raise _explained(error) from None
-                if node.rdma_devices:
+                if node.rdma_devices and not self._options.for_one_job:  # whose checks say so
                     fact = f"{worker.host.label}: Docker may not lift the memlock limit, which RDMA needs"
                     report.warn(fact, "have the daemon started with LimitMEMLOCK=infinity")
 

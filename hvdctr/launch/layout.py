@@ -15,7 +15,9 @@ class Placement:
     ranks: tuple[int, ...]
 
 
-def place(slots: Sequence[tuple[str, int]], count: int | None, map_by: str = "slot") -> list[Placement]:
+def place(
+    slots: Sequence[tuple[str, int]], count: int | None, map_by: str = "slot", flag: str = "-np"
+) -> list[Placement]:
     """Where mpirun will put the ranks. Without a count, every slot gets one.
 
     They fill the hosts in order, unless the mapping is `node`, which deals them out, or `ppr:N:node`.
@@ -26,12 +28,19 @@ def place(slots: Sequence[tuple[str, int]], count: int | None, map_by: str = "sl
     count = count or total
     if count > total:
         listed = ",".join(f"{host}:{number}" for host, number in slots[:8]) + (",…" if len(slots) > 8 else "")
-        raise UsageError(f"-np is {count}, but {listed} has only {total} slots", "lower -np, or give more, as in a:4")
+        raise UsageError(
+            f"{flag} is {count}, but {listed} has only {total} slots", f"lower {flag}, or give more, as in a:4"
+        )
     seats = [(seat, index) for index, (_, number) in enumerate(slots) for seat in range(number)]
     ranks: list[list[int]] = [[] for _ in slots]
     for rank, (_, index) in enumerate((sorted(seats) if map_by.lower().startswith("node") else seats)[:count]):
         ranks[index].append(rank)
     return [Placement(host, number, tuple(own)) for (host, number), own in zip(slots, ranks, strict=True)]
+
+
+def is_foreseeable(map_by: str) -> bool:
+    """Other mappings depend on the hosts' sockets and cores, or on a file. Any host may get ranks under those."""
+    return not re.match(r"ppr:(?![0-9]+:node)|seq|rankfile|dist|.*span", map_by, re.IGNORECASE)
 
 
 def warn_of_idle(placements: Sequence[Placement]) -> None:

@@ -1,11 +1,11 @@
 """A launch from beginning to end."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from hvdctr.cluster import keys
+from hvdctr.cluster import folders, keys
 from hvdctr.cluster.fleet import Fleet
 from hvdctr.cluster.hosts import LOCAL, Host
 from hvdctr.cluster.login import Worker
@@ -17,61 +17,86 @@ from hvdctr.launch.run import run
 from hvdctr.launch.sites import Site
 
 
-def launch(asked: Launch) -> int:
-    """Returns the job's exit status."""
+def launch(asked: Launch) -> None:
+    """A job that fails raises its first cause, whose `exit_status` is the job's."""
     job = asked.job
     if job.elastic and job.elastic.script:
-        found = discovery.first_hosts(job.elastic, job.ranks, least_hosts=1 if job.network.names else 2)
-        asked = replace(asked, hosts=tuple(found))
+        listed = discovery.first_hosts(job.elastic, job.ranks, least_hosts=1 if job.network.names else 2)
+        asked = replace(asked, hosts=tuple(listed))
     if all(host.slots for host in asked.hosts):  # then too high an -np can be refused before any login
         layout.place([(host.label, host.slots or 0) for host in asked.hosts], job.ranks, job.map_by)
     with Fleet(asked.ssh) as fleet:
-        return _on_own_workers(fleet, asked, asked.own_workers) if asked.own_workers else _on_running(fleet, asked)
+        workers = OnOwnWorkers(fleet, asked, asked.own_workers) if asked.own_workers else OnRunning(fleet, asked)
+        found = workers.reach(asked.hosts)
+        try:
+            run(asked.job, found, workers.key, asked.ssh, reach=workers.joining)
+        except (HvdctrError, OSError, KeyboardInterrupt, SystemExit):
+            # The checkpoints of a job that was cut short may be all that there is, and a copied folder is about to go.
+            workers.collect(may_lose_hosts=True)
+            raise
+        workers.collect(may_lose_hosts=bool(job.elastic))
 
 
-def _on_running(fleet: Fleet, asked: Launch) -> int:
-    """In place, the job is started here, and a local first host needs no worker."""
-    hosts, found = asked.hosts, []
-    if asked.in_place:
-        local_first = hosts[0].resolves_here()
-        found.append(sites.in_place(fleet, hosts[0] if local_first else replace(LOCAL, slots=0), asked.job))
-        hosts = hosts[local_first:]
-    if not hosts and not asked.job.elastic:
-        return run(asked.job, found, None)
-    login_keys = keys.for_login(asked.ssh_dir, asked.identity_file)
+class OnRunning:
+    """Workers that are up. In place, the job is started here, and a local first host needs no worker."""
 
-    def reach(some: Sequence[Host]) -> list[Site]:
-        return sites.at_workers(fleet, [Worker(host, asked.port) for host in some], login_keys, asked.job)
+    def __init__(self, fleet: Fleet, asked: Launch) -> None:
+        self._fleet, self._asked = fleet, asked
+        self.key: keys.KeyPair | None = None
 
-    return run(asked.job, found + reach(hosts), login_keys.identity, reach=lambda host: reach([host])[0])
+    def reach(self, hosts: Sequence[Host]) -> list[Site]:
+        found = []
+        if self._asked.in_place:
+            local_first = hosts[0].resolves_here()
+            here = hosts[0] if local_first else replace(LOCAL, slots=0)
+            found.append(sites.in_place(self._fleet, here, self._asked.job))
+            hosts = hosts[local_first:]
+        return found + (self._log_in(hosts) if hosts or self._asked.job.elastic else [])
+
+    def _log_in(self, hosts: Sequence[Host]) -> list[Site]:
+        asked = self._asked
+        login_keys = keys.for_login(asked.ssh_dir, asked.identity_file)
+        self.key = login_keys.identity
+        return sites.at_workers(self._fleet, [Worker(host, asked.port) for host in hosts], login_keys, asked.job)
+
+    @contextlib.contextmanager
+    def joining(self, host: Host) -> Iterator[Site]:
+        with self._fleet.on_trial(host):
+            yield self._log_in([host])[0]
+
+    def collect(self, may_lose_hosts: bool) -> None:
+        """Only workers of a job's own have anything to bring back."""
 
 
-def _on_own_workers(fleet: Fleet, asked: Launch, own: OwnWorkers) -> int:
-    # Loaded here, so that a launch on running workers does not wait for the image libraries.
-    from hvdctr.cluster import folders
-    from hvdctr.cluster.workers import Started, Starter
-    from hvdctr.images.resolve import resolve
+class OnOwnWorkers:
+    def __init__(self, fleet: Fleet, asked: Launch, own: OwnWorkers) -> None:
+        # Loaded here, so that a launch on running workers does not wait for the image libraries.
+        from hvdctr.cluster.workers import Started, Starter
+        from hvdctr.images.resolve import resolve
 
-    folder = Path(asked.job.folder or ".")
-    copied = folders.Copy(folder) if own.sync else None
-    job_keys = keys.Keys.generate()
-    starter = Starter(fleet, resolve(own.image), job_keys, own.options, tied=True, copied=copied)
-    started: list[Started] = []
+        self._fleet, self._asked, self._own = fleet, asked, own
+        self._folder = Path(asked.job.folder or ".")
+        copied = folders.Copy(self._folder) if own.sync else None
+        job_keys = keys.Keys.generate()
+        self.key = job_keys.identity
+        self._starter = Starter(fleet, resolve(own.image), job_keys, own.options, tied=True, copied=copied)
+        self._started: list[Started] = []
 
-    def reach(some: Sequence[Host]) -> list[Site]:
-        new = starter.start_all(some, asked.port)
-        started.extend(new)
-        if lacking := [each.worker.host.label for each in new if not each.folder and not asked.job.workdir]:
-            report.warn(f"{', '.join(lacking)}: there is no folder {folder}", "pass --sync to copy it there")
-        return sites.at_started(new, asked.job)
+    def reach(self, hosts: Sequence[Host]) -> list[Site]:
+        started = self._starter.start_all(hosts, self._asked.port)
+        self._started += started
+        if lacking := [each.worker.host.label for each in started if not each.folder and not self._asked.job.workdir]:
+            report.warn(f"{', '.join(lacking)}: there is no folder {self._folder}", "pass --sync to copy it there")
+        return sites.at_started(started, self._asked.job)
 
-    found = reach(asked.hosts)
-    try:
-        status = run(asked.job, found, job_keys.identity, reach=lambda host: reach([host])[0])
-    except (HvdctrError, KeyboardInterrupt):
-        # The checkpoints of a job that was cut short may be all that there is, and a copied folder is about to go.
-        with contextlib.suppress(HvdctrError):
-            folders.collect(started, own.collect, folder)
-        raise
-    folders.collect(started, own.collect, folder, may_lose_hosts=bool(asked.job.elastic))
-    return status
+    @contextlib.contextmanager
+    def joining(self, host: Host) -> Iterator[Site]:
+        try:
+            with self._fleet.on_trial(host):
+                yield self.reach([host])[0]
+        except HvdctrError:
+            self._started = [each for each in self._started if each.worker.host.label != host.label]
+            raise
+
+    def collect(self, may_lose_hosts: bool) -> None:
+        folders.collect(self._started, self._own.collect, self._folder, may_lose_hosts)

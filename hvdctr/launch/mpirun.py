@@ -1,5 +1,6 @@
 """mpirun's command line. Nothing here touches a machine."""
 
+import re
 from collections.abc import Sequence
 
 from hvdctr.launch import rsh
@@ -7,6 +8,16 @@ from hvdctr.launch.plan import Ground, Start
 from hvdctr.launch.request import Job
 
 RANK_COMMAND = ("/bin/sh", "-c", '. "$HVDCTR_JOB/rank"')
+# The parameters that mpirun or its daemons read, and those that we set too. The rest go to the ranks alone, since
+# mpirun puts all that it is given on its daemons' command lines, unquoted and for anyone to see.
+_FOR_MPIRUN = re.compile(
+    r"(orte|prte|opal|pmix|mca|errmgr|ess|filem|grpcomm|iof|odls|oob|plm|ras|regx|rmaps|rml|routed|rtc|schizo|state"
+    r"|dl|event|gds|hwloc|if|psec|ptl|reachable|shmem|btl_tcp)(_\w+)?|pml|btl"
+)
+
+
+def reads(key: str) -> bool:
+    return bool(_FOR_MPIRUN.fullmatch(key))
 
 
 def start(job: Job, ground: Ground) -> Start:
@@ -47,4 +58,4 @@ def settings(job: Job, ground: Ground) -> dict[str, str]:
         "plm_rsh_no_tree_spawn": "1",  # so that only the primary needs the private key
         "plm_rsh_num_concurrent": str(len(ground.slots) + 1),  # a login lasts as long as its daemon
     }
-    return ours | dict(job.mca) | fixed
+    return ours | {key: value for key, value in job.mca.items() if reads(key)} | fixed

@@ -33,13 +33,15 @@ class Printer:
         self._held: dict[Writer, tuple[bytes, float]] = {}
         self._open: tuple[Writer, bytes] | None = None  # who left the last line unfinished, and its last byte
 
-    def feed(self, writer: Writer, data: bytes) -> None:
+    def save(self, writer: Writer, data: bytes) -> None:
         if self._folder and writer[0] is not None:
             path = self._folder / f"rank.{writer[0]}" / writer[1]
             path.parent.mkdir(exist_ok=True)
             with path.open("ab" if writer in self._files else "wb") as stream:  # not held open: ranks may be thousands
                 stream.write(data)
             self._files.add(writer)
+
+    def feed(self, writer: Writer, data: bytes) -> None:
         held, since = self._held.pop(writer, (b"", time.monotonic()))
         data = held + data
         end = len(data) if len(data) > _LONGEST_HELD and b"\n" not in data else data.rfind(b"\n") + 1

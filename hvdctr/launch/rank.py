@@ -1,12 +1,13 @@
 """What each rank runs: a script in the job's private folder, HVDCTR_JOB, on its own host.
 
 The user's command and variables are here and not on mpirun's line, so that every word reaches the ranks as it is, and
-no value shows in `ps`. Output and the exit status go to this host's agent: see hvdctr.node.job.
+no value shows in `ps`. Output and the exit status go to this host's agent: see hvdctr.node.seats.
 """
 
 import shlex
 
 from hvdctr.core.shell import exports
+from hvdctr.launch import mpirun
 from hvdctr.launch.request import Job
 
 
@@ -14,9 +15,13 @@ def script(job: Job, workdir: str, interface: str, prologue: str = "") -> str:
     family = "HOROVOD" if job.gloo else "OMPI_COMM_WORLD"
     # horovodrun names one interface for all hosts. Each is told its own.
     own = {"HOROVOD_GLOO_IFACE": interface} if job.gloo else {}
+    own |= {f"OMPI_MCA_{key}": value for key, value in job.mca.items() if not mpirun.reads(key)}
+    if job.stall_timeout:  # Horovod looks for stalls only as often as it warns of them
+        own["HOROVOD_STALL_CHECK_TIME_SECONDS"] = str(job.stall_warning)
+        own["HOROVOD_STALL_SHUTDOWN_TIME_SECONDS"] = str(job.stall_timeout)
     return f"""\
 {prologue}\
-printf '%-15s\\n' "${family}_RANK" 1<>"$HVDCTR_JOB/rank.${family}_LOCAL_RANK"
+printf '%-31s\\n' "${family}_RANK $$" 1<>"$HVDCTR_JOB/rank.${family}_LOCAL_RANK"
 exec 2>/dev/null
 hvdctr_ending=own
 trap hvdctr_ending=told TERM INT HUP

@@ -1,5 +1,7 @@
 """What the user asks of a launch."""
 
+import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,6 +13,7 @@ from hvdctr.cluster.workerplan import WorkerOptions
 
 _FORWARDED_FAMILIES = ("HOROVOD_", "NCCL_", "TF_", "UCX_")
 _MCA = "OMPI_MCA_"
+_INTERPRETER = re.compile(r"python[0-9.]*|(?:ba|da)?sh")
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,24 @@ class Job:
     output_folder: Path | None = None
     timestamps: bool = False
     verbose: bool = False
+    skipped_checks: frozenset[str] = frozenset()
+    stall_timeout: int | None = None  # None: a stall is named, and the job is left to go on
+
+    @property
+    def script(self) -> str | None:
+        """The file that the command runs, where its words leave no doubt of that."""
+        program, *words = self.command
+        if not _INTERPRETER.fullmatch(os.path.basename(program)):
+            return program if "/" in program else None
+        harmless = re.compile("-[uBOEIsSbqv]+" if "python" in os.path.basename(program) else "-[euxv]+")
+        word = next((word for word in words if not harmless.fullmatch(word)), "-")
+        # A shell looks for a bare name on the PATH too.
+        certain = "python" in program or "/" in word or word.endswith(".sh")
+        return word if certain and not word.startswith(("-", "+")) else None
+
+    @property
+    def stall_warning(self) -> int:
+        return min(60, max(1, (self.stall_timeout or 240) // 4))
 
 
 @dataclass(frozen=True)

@@ -60,7 +60,7 @@ class Roster:
             self._seats.pop(connection.host, None)
             self._barred_until[connection.host] = time.monotonic() + cooldown[0] if cooldown else float("inf")
 
-    def changes(self) -> list[Site]:
+    def changes(self) -> list[Seat]:
         """Tell the job what has changed. Returns the hosts that are new to it."""
         with self._lock:
             seats = list(self._seats.values())
@@ -68,11 +68,11 @@ class Roster:
         before, self._told = self._told, slots
         if slots != before:
             files = self._login_files([seat.peer for seat in seats])
-            with contextlib.suppress(OSError):  # receiving will tell
+            with contextlib.suppress(HvdctrError):  # receiving will tell
                 for seat in (seat for seat in seats if slots[seat.peer.index] > before.get(seat.peer.index, 0)):
                     seat.site.connection.send({"slots": slots[seat.peer.index]})
                 self._primary.send({"files": files | {horovodrun.HOSTS_FILE: horovodrun.host_lines(slots)}})
-        return [seat.site for seat in seats if seat.peer.index not in before]
+        return [seat for seat in seats if seat.peer.index not in before]
 
     def _follow(self) -> None:
         script = self._elastic.script

@@ -5,6 +5,7 @@ import re
 import shlex
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import BinaryIO
 
 from hvdctr.cluster import network
@@ -12,9 +13,13 @@ from hvdctr.cluster.fleet import on_each
 from hvdctr.cluster.hosts import Host
 from hvdctr.cluster.keys import KeyPair
 from hvdctr.cluster.network import Interface, Network
+from hvdctr.cluster.ssh import Ssh
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
-from hvdctr.launch import horovodrun, layout, mpirun, rank, rsh
+from hvdctr.launch import checks, findings, horovodrun, layout, mpirun, rank, rsh
+from hvdctr.launch.inquest import Inquest
+from hvdctr.launch.layout import Placement
+from hvdctr.launch.lookout import Lookout
 from hvdctr.launch.output import Printer
 from hvdctr.launch.plan import Ground
 from hvdctr.launch.request import Job
@@ -22,7 +27,7 @@ from hvdctr.launch.roster import Roster, Seat
 from hvdctr.launch.sites import Site
 from hvdctr.launch.watch import watch
 
-_SILENT_RANK_SECONDS = 20  # after which an elastic job goes on without it
+_LOOK_SECONDS = 5.0  # between an agent's looks at the state of its ranks
 _NOISE = re.compile(rb"(?m)^.*Warning: setpgid\(\d+,\d+\) failed in parent.*\n")  # a harmless race within mpirun
 
 
@@ -30,16 +35,24 @@ def run(
     job: Job,
     found: Sequence[Site],
     key: KeyPair | None,
+    ssh: Ssh,
     streams: Mapping[str, BinaryIO] | None = None,
-    reach: Callable[[Host], Site] | None = None,
-) -> int:
-    """Returns the job's exit status. It is started at the first site, which logs in to the others with the key.
+    reach: Callable[[Host], AbstractContextManager[Site]] | None = None,
+) -> None:
+    """The job is started at the first site, which logs in to the others with the key. If it fails, that is raised.
 
-    An elastic job calls `reach` for each host that joins it later.
+    An elastic job uses `reach` for each host that joins it later.
     """
-    used, ground, chosen = _settle(job, found)
+    placements = lay_out(job, found)
+    used = found[: len(placements)]
+    workdirs = _workdirs(job, used)
+    findings.enforce(checks.judge(scene_of(job, used, placements)))
+    chosen = choose_network(job, used)
+    ground = _ground(job, used, placements, chosen)
     start = (horovodrun if job.launcher == "horovodrun" else mpirun).start(job, ground)
+    lookout = Lookout(job, used[0], chosen, ssh.host_timeout)
     labels = {rsh.alias(index): site.label for index, site in enumerate(used)}
+    look_every = min(_LOOK_SECONDS, job.stall_warning / 2)
 
     def seat(site: Site, index: int, slots: int, interface: Interface, workdir: str) -> Seat:
         if job.gloo:
@@ -53,27 +66,27 @@ def run(
             path=job.env.get("PATH"),
             daemon=not job.gloo,
         )
+        if index:
+            lookout.add(site, index)
         if job.verbose:
             report.note(f"{site.label}: {interface.address} on {interface.name}, in {workdir}")
-        peer = rsh.Peer(index, str(interface.address.ip), site.port or 0, site.user, site.host_keys, command)
+        peer = rsh.Peer(index, str(interface.address.ip), site.port or 0, site.found.user, site.host_keys, command)
         return Seat(site, peer, slots)
 
     def join(host: Host, index: int) -> Seat:
         assert reach
-        site = reach(host)
-        try:
+        with reach(host) as site:
+            scene = checks.Scene(job, [used[0], site], {used[0].label: ground.slots[0], site.label: site.slots})
+            findings.enforce([each for each in checks.judge(scene) if site.label in each.hosts])
             joined = seat(site, index, site.slots, network.place_in(chosen, site.member), *_workdirs(job, [site]))
-        except HvdctrError:
-            site.connection.close()
-            raise
         labels[joined.peer.alias] = site.label
-        site.connection.request("job.run", start=None, files={})
+        site.connection.request("job.run", start=None, files={}, look_every=look_every)
         return joined
 
     def login_files(peers: Sequence[rsh.Peer]) -> dict[str, str]:
-        return rsh.files(peers, used[0].programs["ssh"], _SILENT_RANK_SECONDS if job.elastic else None)
+        return rsh.files(peers, used[0].found.programs["ssh"], ssh.host_timeout if job.elastic else None)
 
-    rows = list(zip(used, range(len(used)), ground.slots, chosen.interfaces, _workdirs(job, used), strict=True))
+    rows = list(zip(used, range(len(used)), ground.slots, chosen.interfaces, workdirs, strict=True))
     seats = on_each(rows, lambda row: seat(*row))
     if job.verbose:
         report.note(f"{used[0].label}: {shlex.join(start.argv)}")
@@ -81,62 +94,68 @@ def run(
     printer = Printer(streams, _with_real_names(labels), job.timestamps, job.output_folder)
     files = {**start.files, **login_files([each.peer for each in seats]), "key": key.private if key else ""}
     for site in used[1:]:
-        site.connection.request("job.run", start=None, files={})
-    used[0].connection.request("job.run", start={"argv": start.argv, "inherits": start.inherits}, files=files)
+        site.connection.request("job.run", start=None, files={}, look_every=look_every)
+    process = {"argv": start.argv, "inherits": start.inherits}
+    used[0].connection.request("job.run", start=process, files=files, look_every=look_every)
     roster = Roster(job.elastic, seats, join, login_files) if job.elastic else None
+    inquest = Inquest(job, printer, {number: each.host for each in placements for number in each.ranks})
     with roster.following() if roster else contextlib.nullcontext():
-        return watch(used, printer, roster)
+        watch(seats, inquest, roster, ssh)
 
 
-def _settle(job: Job, found: Sequence[Site]) -> tuple[Sequence[Site], Ground, Network]:
-    """The sites that take part, and the network between them."""
-    placements = layout.place([(site.label, site.slots) for site in found], job.ranks, job.map_by)
-    if not job.elastic:  # which uses all slots, and takes -np for the least that it starts with
+def lay_out(job: Job, found: Sequence[Site]) -> list[Placement]:
+    """For the sites that take part. The idle ones are the last, and are left out."""
+    slots = [(site.label, site.slots) for site in found]
+    placements = layout.place(slots, job.ranks, job.map_by)
+    if job.elastic:  # which uses all slots, and takes -np for the least that it starts with
+        layout.place(slots, job.elastic.least, flag="--min-np")
+    if job.elastic or not layout.is_foreseeable(job.map_by):
+        return placements
+    if "idle" not in job.skipped_checks:
         layout.warn_of_idle(placements)
-        placements = [each for each in placements if each.ranks or not each.slots]
-    used = found[: len(placements)]  # the idle hosts are the last ones
-    on_each(used, lambda site: _require_programs(job, site, site is used[0], len(used) > 1))
-    connections = [site.connection for site in used]
-    chosen = network.choose([site.member for site in used], connections, job.network)
+    return [each for each in placements if each.ranks or not each.slots]
+
+
+def scene_of(job: Job, used: Sequence[Site], placements: Sequence[Placement]) -> checks.Scene:
+    return checks.Scene(job, used, {each.host: each.slots if job.elastic else len(each.ranks) for each in placements})
+
+
+def choose_network(job: Job, used: Sequence[Site]) -> Network:
+    members, connections = [site.member for site in used], [site.connection for site in used]
+    return network.choose(members, connections, job.network, [site.port for site in used])
+
+
+def _ground(job: Job, used: Sequence[Site], placements: Sequence[Placement], chosen: Network) -> Ground:
     ranged = job.network.port_range if not chosen.subnet.is_loopback else None
     ranks = sum(len(each.ranks) for each in placements)
     if job.elastic and not job.ranks:
         ranks = min(ranks, job.elastic.most or ranks)
     names = {each.name for site in used for each in site.member.interfaces}
-    ground = Ground(
+    return Ground(
         slots=tuple(each.slots for each in placements),
         ranks=ranks,
         subnet=str(chosen.subnet),
         interface=chosen.interfaces[0].name,
-        rdma=all(site.rdma for site in used),
-        control_port=network.common_port(connections, ranged) if ranged else None,
-        open_mpi=used[0].open_mpi,
-        excluding=frozenset(layer for site in used for layer in site.excluding),
+        rdma=all(site.found.rdma for site in used),
+        control_port=network.common_port([site.connection for site in used], ranged) if ranged else None,
+        open_mpi=used[0].found.open_mpi,
+        excluding=frozenset(layer for site in used for layer in site.found.excluding),
         other_interfaces=tuple(sorted(names - {each.name for each in chosen.interfaces})),
     )
-    return used, ground, chosen
-
-
-def _require_programs(job: Job, site: Site, primary: bool, several: bool) -> None:
-    if not job.gloo and not site.programs["mpirun"]:
-        raise HvdctrError("there is no mpirun on the container's PATH", "use an image with Open MPI", site.label)
-    if primary and job.launcher == "horovodrun" and not site.programs["horovodrun"]:
-        raise HvdctrError("there is no horovodrun on the container's PATH", "use an image with Horovod", site.label)
-    if primary and several and not site.programs["ssh"]:
-        fix = "install openssh-client in it, or use --image or start-worker, which lend it the host's"
-        raise HvdctrError("the container has no ssh client, with which to reach the others", fix, site.label)
 
 
 def _workdirs(job: Job, used: Sequence[Site]) -> list[str]:
     wanted = job.workdir or job.folder
-    blind = [site for site in used if not site.has_workdir]
+    blind = [site for site in used if not site.found.has_workdir]
     if blind and job.workdir:
         fix = f"start the worker with --mount {job.workdir}, or change --workdir"
         raise HvdctrError(f"the worker has no folder {job.workdir}", fix, ", ".join(site.label for site in blind))
-    for folder in dict.fromkeys(site.start_folder for site in blind if wanted and site.start_folder != wanted):
-        hosts = ", ".join(site.label for site in blind if site.start_folder == folder)
+    for folder in dict.fromkeys(
+        site.found.start_folder for site in blind if wanted and site.found.start_folder != wanted
+    ):
+        hosts = ", ".join(site.label for site in blind if site.found.start_folder == folder)
         report.note(f"{hosts}: the worker does not see {wanted}, so its ranks run in {folder}")
-    return [wanted if wanted and site.has_workdir else site.start_folder for site in used]
+    return [wanted if wanted and site.found.has_workdir else site.found.start_folder for site in used]
 
 
 def _with_real_names(labels: Mapping[str, str]) -> Callable[[bytes], bytes]:

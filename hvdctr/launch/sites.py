@@ -1,5 +1,6 @@
 """The places where a job's ranks run: a connection into each container, and what was found there."""
 
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -18,6 +19,40 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
+class Card:
+    """A GPU. Its memory is in MiB, and 0 where the driver does not say."""
+
+    index: str
+    uuid: str
+    used: int
+    total: int
+    driver: str
+    model: str
+
+
+@dataclass(frozen=True)
+class Found:
+    """A container, as hvdctr.node.container saw it from inside."""
+
+    user: str
+    in_container: bool
+    variables: Mapping[str, str]  # the few that the checks read
+    packages: Mapping[str, str]  # the versions of TensorFlow, Horovod and Keras
+    programs: Mapping[str, str | None]  # the paths of those that a job may need
+    open_mpi: int  # its major version
+    excluding: Sequence[str]  # the layers to which Open MPI's settings files give an exclude list
+    has_workdir: bool
+    start_folder: str
+    script: str | None  # a digest of the job's script
+    gpus: Sequence[Card]
+    rdma: bool  # whether it has the devices
+    rdma_cards: bool  # whether its host has the hardware
+    memlock: int | None
+    shared_memory: int
+    clock: float  # seconds ahead of ours
+
+
+@dataclass(frozen=True)
 class Site:
     host: Host
     connection: Connection
@@ -25,13 +60,7 @@ class Site:
     port: int | None  # None for the container that we are in
     host_keys: tuple[str, ...]
     member: Member
-    user: str
-    rdma: bool
-    has_workdir: bool
-    start_folder: str
-    programs: Mapping[str, str | None]  # the paths of those that a job may need
-    open_mpi: int  # its major version
-    excluding: tuple[str, ...]  # the layers to which its settings files give an exclude list
+    found: Found
 
     @property
     def label(self) -> str:
@@ -64,21 +93,15 @@ def in_place(fleet: Fleet, host: Host, job: Job) -> Site:
 
 
 def _survey(link: Connection, host: Host, port: int | None, host_keys: tuple[str, ...], job: Job) -> Site:
-    found = link.call(
-        "job.survey", in_place=port is None, workdir=job.workdir or job.folder or "/", named=bool(job.workdir)
+    fields = link.call(
+        "container.survey",
+        in_place=port is None,
+        workdir=job.workdir or job.folder or "/",
+        named=bool(job.workdir),
+        script=job.script,
+        visible=job.env.get("CUDA_VISIBLE_DEVICES"),
     )
-    return Site(
-        host=host,
-        connection=link,
-        slots=(found["gpus"] or host.slots_without_gpus) if host.slots is None else host.slots,
-        port=port,
-        host_keys=host_keys,
-        member=network.member(link.host, found["network"]),
-        user=found["user"],
-        rdma=found["rdma"],
-        has_workdir=found["has_workdir"],
-        start_folder=found["start_folder"],
-        programs=found["programs"],
-        open_mpi=found["open_mpi"]["version"],
-        excluding=tuple(found["open_mpi"]["excluding"]),
-    )
+    member = network.member(link.host, fields.pop("network"))
+    fields |= {"gpus": [Card(**each) for each in fields["gpus"]], "clock": fields["clock"] - time.time()}
+    slots = (len(fields["gpus"]) or host.slots_without_gpus) if host.slots is None else host.slots
+    return Site(host, link, slots, port, host_keys, member, Found(**fields))

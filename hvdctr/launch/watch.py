@@ -1,4 +1,4 @@
-"""Following a running job to its end."""
+"""Following a running job to its end, and noticing the hosts that it loses."""
 
 import contextlib
 import selectors
@@ -7,98 +7,165 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-from hvdctr.cluster.connection import Connection
+from hvdctr.cluster.ssh import Ssh
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
-from hvdctr.launch.output import HOLD_SECONDS, Printer
-from hvdctr.launch.roster import Roster
-from hvdctr.launch.sites import Site
+from hvdctr.launch.inquest import Inquest
+from hvdctr.launch.output import HOLD_SECONDS
+from hvdctr.launch.roster import Roster, Seat
 
-_WIND_DOWN_SECONDS = 15.0  # for a silent worker, once the job is over
+_WIND_DOWN_SECONDS = 15.0  # for a worker to confirm the end
+_MISSED_BEATS_SECONDS = 3.0
+_HOST_FIX = "see that it is up and that its link is; then start again, from a checkpoint"
 
 
-def watch(sites: Sequence[Site], printer: Printer, roster: Roster | None) -> int:
-    """Print the agents' output until the job has ended everywhere. Returns its status; the primary is first."""
-    with selectors.DefaultSelector() as selector:
-        return _Watch(selector, sites, printer, roster).run()
+def watch(seats: Sequence[Seat], inquest: Inquest, roster: Roster | None, ssh: Ssh) -> None:
+    """Until the job has ended everywhere. The primary is first. A job that fails raises its first cause."""
+    with selectors.PollSelector() as selector:
+        _Watch(selector, seats[0], inquest, roster, ssh).run(seats)
+
+
+def _silence(seat: Seat) -> float:
+    return time.monotonic() - seat.site.connection.heard
 
 
 class _Watch:
     def __init__(
-        self, selector: selectors.BaseSelector, sites: Sequence[Site], printer: Printer, roster: Roster | None
+        self, selector: selectors.BaseSelector, primary: Seat, inquest: Inquest, roster: Roster | None, ssh: Ssh
     ) -> None:
-        self._selector, self._printer, self._roster = selector, printer, roster
-        self._primary = sites[0].connection
-        self._status = 1
-        self._first_failure = 0  # horovodrun does not pass a rank's status on
+        self._selector, self._primary, self._inquest, self._roster, self._ssh = selector, primary, inquest, roster, ssh
+        self._seats: dict[int, Seat] = {}
+        self._live: dict[int, Seat] = {}
+        self._unheard: set[int] = set()
+        self._status: int | None = None
         self._lost: HvdctrError | None = None
         self._interrupted = False
         self._deadline: float | None = None
-        self._add(sites)
 
-    def _add(self, sites: Sequence[Site]) -> None:
-        for site in sites:
-            self._selector.register(site.connection.fileno(), selectors.EVENT_READ, site.connection)
-
-    @property
-    def _live(self) -> list[Connection]:
-        return [key.data for key in self._selector.get_map().values()]
-
-    def run(self) -> int:
+    def run(self, seats: Sequence[Seat]) -> None:
         with _on_ctrl_c(self._interrupt):
-            while self._selector.get_map():
-                ready = self._selector.select(HOLD_SECONDS / 2)
-                if not ready and self._deadline and time.monotonic() > self._deadline:
-                    for connection in self._live:
-                        report.warn(f"{connection.host} has not confirmed that the job has ended there")
-                        connection.close(0)
-                    break
-                for key, _ in ready:
+            self._add(seats)
+            next_review = 0.0
+            while self._live:
+                for key, _ in self._selector.select(HOLD_SECONDS / 2):
                     self._read(key.data)
-                if self._interrupted and not self._deadline:
-                    self._wind_down()
-                if self._roster and not self._deadline:
-                    self._add(self._roster.changes())
-                self._printer.release()
-        self._printer.finish()
+                if time.monotonic() > next_review:
+                    self._review()
+                    next_review = time.monotonic() + HOLD_SECONDS / 4
         if self._interrupted:
+            self._inquest.close()
             raise KeyboardInterrupt
-        if self._lost:
-            raise self._lost
-        return self._status and (self._first_failure or self._status)
+        self._inquest.conclude(1 if self._status is None else self._status, self._lost, self._primary.site.label)
 
-    def _read(self, connection: Connection) -> None:
-        try:
-            message, data = connection.receive()
-        except HvdctrError as error:
-            self._selector.unregister(connection.fileno())
-            self._lose(connection, error)
-            return
-        if message.get("event") == "exit":
-            self._first_failure = self._first_failure or (0 if message["told"] else message["status"])
-            return
-        if "result" not in message:
-            self._printer.feed((message["rank"], message["stream"]), data)
-            return
-        self._selector.unregister(connection.fileno())
-        if connection is self._primary and message["result"] is not None:
-            self._status = message["result"]
-        self._wind_down()
+    def _add(self, seats: Sequence[Seat]) -> None:
+        for seat in seats:
+            self._seats[seat.peer.index] = self._live[seat.peer.index] = seat
+            self._selector.register(seat.site.connection.fileno(), selectors.EVENT_READ, seat)
 
-    def _lose(self, connection: Connection, error: HvdctrError) -> None:
-        if self._deadline:
-            return
-        if self._roster and connection is not self._primary:
-            report.warn(f"{error}; the job goes on without it")
-            self._roster.lose(connection)
+    def _remove(self, seat: Seat) -> None:
+        if self._live.pop(seat.peer.index, None):
+            self._selector.unregister(seat.site.connection.fileno())
+
+    def _read(self, seat: Seat) -> None:
+        connection = seat.site.connection
+        connection.fill()
+        while seat.peer.index in self._live:
+            try:
+                frame = connection.take()
+            except HvdctrError as error:
+                self._remove(seat)
+                return self._lose(seat, error)
+            if not frame:
+                break
+            message, data = frame
+            if "result" in message:
+                self._remove(seat)
+                self._status = message["result"] if seat is self._primary else self._status
+                self._wind_down()
+            elif message["event"] == "lost":
+                self._cut_between(seat, self._seats.get(message["index"], seat))
+            else:
+                self._inquest.take(seat.site.label, message, data)
+                self._deadline = self._deadline and time.monotonic() + _WIND_DOWN_SECONDS
+        return None
+
+    def _cut_between(self, witness: Seat, other: Seat) -> None:
+        """One of the two is the primary. If we do not hear the other either, that one has gone."""
+        seconds = self._ssh.host_timeout
+        if _silence(other) > _MISSED_BEATS_SECONDS:
+            fact = f"the host was lost: it has not answered {witness.site.label} for {seconds} s, nor this machine"
+            self._abandon(other, HvdctrError(fact, _HOST_FIX, other.site.label))
         else:
-            self._lost = error
+            peer = other if witness is self._primary else witness
+            fact = f"its link to {self._primary.site.label} has been down for {seconds} s, though both hosts are up"
+            fix = "look at the cable, the switch and the firewalls between them; --host-timeout allows longer cuts"
+            (self._abandon if self._roster else self._lose)(peer, HvdctrError(fact, fix, peer.site.label))
+
+    def _abandon(self, seat: Seat, error: HvdctrError) -> None:
+        if seat.peer.index in self._live:
+            self._remove(seat)
+            seat.site.connection.close(0)
+            self._lose(seat, error)
+
+    def _lose(self, seat: Seat, error: HvdctrError) -> None:
+        if self._roster and seat is not self._primary:
+            if not self._deadline:
+                report.warn(f"{error}; the job goes on without it")
+                self._roster.lose(seat.site.connection)
+        elif self._status != 0:
+            self._lost = self._lost or error
             self._wind_down()
 
+    def _review(self) -> None:
+        if not self._deadline and (self._interrupted or self._inquest.stalled):
+            self._wind_down()
+        if self._roster and not self._deadline:
+            self._add(self._roster.changes())
+        self._inquest.tick(ending=bool(self._deadline))
+        late = self._deadline is not None and time.monotonic() > self._deadline
+        for seat in list(self._live.values()):
+            if late or _silence(seat) > self._ssh.host_timeout:
+                self._read(seat)  # it may be we who were held up
+        if self._deadline:
+            self._give_up_on_stragglers(time.monotonic() > self._deadline)
+        else:
+            self._mind_silence()
+
+    def _mind_silence(self) -> None:
+        """While the hosts still hear each other, the cut may be at our end, and the job is left to run."""
+        lease = self._ssh.lease or float("inf")
+        unheard = {index for index, seat in self._live.items() if _silence(seat) > self._ssh.host_timeout + 3}
+        if new := sorted(unheard - self._unheard):
+            fact = f"{self._labels(new)}: not heard for {self._ssh.host_timeout} s: down, or cut off from this machine"
+            report.warn(fact, f"see to the host and the network; the job is given up after {lease:g} s (--lease)")
+        if back := sorted((self._unheard - unheard) & self._live.keys()):
+            report.note(f"{self._labels(back)}: heard again")
+        self._unheard = unheard
+        if gone := [index for index in sorted(unheard) if _silence(self._live[index]) > lease]:
+            error = HvdctrError(f"not heard for {lease:g} s, so the job was given up", _HOST_FIX, self._labels(gone))
+            for index in gone:
+                self._abandon(self._seats[index], error)
+
+    def _give_up_on_stragglers(self, late: bool) -> None:
+        for seat in list(self._live.values()):
+            label, seconds = seat.site.label, _silence(seat)
+            if not late and seconds < self._ssh.host_timeout:
+                continue
+            if seconds > _MISSED_BEATS_SECONDS and self._status != 0 and not self._interrupted:
+                fact = f"the host was lost: it has not answered for {seconds:.0f} s"
+                self._abandon(seat, HvdctrError(fact, _HOST_FIX, label))
+            else:
+                report.warn(f"{label} has not confirmed that the job has ended there")
+                self._remove(seat)
+                seat.site.connection.close(0)
+
+    def _labels(self, indexes: Sequence[int]) -> str:
+        return ", ".join(self._seats[index].site.label for index in indexes)
+
     def _wind_down(self) -> None:
-        self._deadline = time.monotonic() + _WIND_DOWN_SECONDS
-        for connection in self._live:
-            connection.hang_up()
+        self._deadline = self._deadline or time.monotonic() + _WIND_DOWN_SECONDS
+        for seat in self._live.values():
+            seat.site.connection.hang_up()
 
     def _interrupt(self) -> None:
         if self._interrupted:

@@ -23,8 +23,9 @@ def main() -> None:
     for number in (signal.SIGINT, signal.SIGQUIT):  # a shell's background jobs ignore these, and so would the ranks
         signal.signal(number, signal.SIG_DFL)
     with contextlib.suppress(Disconnected), session.cleanup:
+        session.open()
         while True:
-            frame = wire.receive(session.incoming)
+            frame = session.receive()
             if frame is None:
                 return
             if "call" in frame[0]:  # anything else is the rest of an upload that failed

@@ -27,7 +27,7 @@ def find_program(name: str) -> Optional[str]:
     return shutil.which(name) or shutil.which(name, path=SYSTEM_PATH)
 
 
-def _probe(name: str, *arguments: str) -> Tuple[bool, str]:
+def probe(name: str, *arguments: str) -> Tuple[bool, str]:
     """Whether a program ran well, with its output or else its complaint."""
     program = find_program(name)
     if not program:
@@ -44,7 +44,7 @@ def _probe(name: str, *arguments: str) -> Tuple[bool, str]:
 
 
 def _docker_problem() -> Optional[str]:
-    works, said = _probe("docker", "version", "--format", "{{.Server.Version}}")
+    works, said = probe("docker", "version", "--format", "{{.Server.Version}}")
     return None if works else said
 
 
@@ -53,12 +53,12 @@ def _enroot_problem() -> Optional[str]:
         return "not installed"
     if os.getuid() == 0 or not find_program("enroot-nsenter"):
         return None
-    works, said = _probe("enroot-nsenter", "--user", "--mount", "true")
+    works, said = probe("enroot-nsenter", "--user", "--mount", "true")
     return None if works else said
 
 
 def _bwrap_problem() -> Optional[str]:
-    works, said = _probe("bwrap", "--ro-bind", "/", "/", "true")
+    works, said = probe("bwrap", "--ro-bind", "/", "/", "true")
     return None if works else said
 
 
@@ -102,7 +102,7 @@ def in_container() -> bool:
 
 def gpus() -> Tuple[List[Dict[str, Any]], Optional[str]]:
     """The GPUs, and nvidia-smi's complaint if there may be some that it fails to list."""
-    works, said = _probe("nvidia-smi", "--query-gpu=index,uuid", "--format=csv,noheader")
+    works, said = probe("nvidia-smi", "--query-gpu=index,uuid", "--format=csv,noheader")
     if works:
         return [{"index": int(n), "uuid": uuid} for n, uuid in re.findall(r"^(\d+), *(\S+)", said, re.M)], None
     # Clusters often give their nodes without GPUs the same system image, nvidia-smi and all.
@@ -133,7 +133,7 @@ def user_name() -> str:
 
 def _driver_files() -> Dict[str, str]:
     """The NVIDIA driver's files by name, for the runtime that has no hook to bring them in."""
-    found = dict(_DRIVER_LIBRARY.findall(_probe("ldconfig", "-p")[1]))
+    found = dict(_DRIVER_LIBRARY.findall(probe("ldconfig", "-p")[1]))
     found["nvidia-smi"] = find_program("nvidia-smi")
     return found
 
@@ -142,7 +142,7 @@ def node(runtimes: List[str]) -> Dict[str, Any]:
     """The fields of hvdctr.runtimes.spec.Node."""
     runtime = choose_runtime(runtimes)
     found, gpu_problem = gpus()
-    security = _probe("docker", "info", "--format", "{{.SecurityOptions}}")[1] if runtime == "docker" else ""
+    security = probe("docker", "info", "--format", "{{.SecurityOptions}}")[1] if runtime == "docker" else ""
     return {
         "runtime": runtime,
         "program": find_program(runtime) or "",

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Callable, Dict, Optional
 
 from . import folders, unpack
+from .decompress import decompressor
 from .errors import HvdctrError
 from .facts import find_program
 from .files import locked, remove_tree, write_file
@@ -42,7 +43,7 @@ def use_lock(digest: str) -> Path:
 
 
 def look(
-    session: Session, runtime: str, digest: str, path: str, size: int, docker_id: Optional[str]
+    session: Session, runtime: str, digest: str, path: str, size: int, compression: str, docker_id: Optional[str]
 ) -> Dict[str, Optional[str]]:
     """What this node has: `root`, which the runtime starts from, and `file`. `path` is the launcher's file."""
     session.state.setdefault("held", []).append(session.cleanup.enter_context(locked(use_lock(digest), shared=True)))
@@ -50,6 +51,8 @@ def look(
         root = next((name for name in (_docker_name(digest), docker_id) if name and _docker_has(name)), None)
     else:
         root = str(_tree(digest)) if _tree(digest).is_dir() else None
+    if not root:
+        decompressor(compression)  # refuse now, and not after the file has come
     if copy_path(digest).exists():
         return {"root": root, "file": str(copy_path(digest))}
     shared = not root and os.access(path, os.R_OK) and os.path.getsize(path) == size and digest_of(path) == digest

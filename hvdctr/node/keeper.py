@@ -57,12 +57,21 @@ def live_pid(name: str) -> Optional[int]:
     return int(pid) if pid.isdigit() and identity(int(pid)) == name else None
 
 
-def descendants(root: int) -> List[int]:
+def is_stopped(pid: int) -> bool:
+    return _status(pid)[:1] == [b"T"]
+
+
+def children_by_parent() -> Dict[int, List[int]]:
     children: Dict[int, List[int]] = {}
     for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
         fields = _status(pid)
         if fields:
             children.setdefault(int(fields[1]), []).append(pid)
+    return children
+
+
+def descendants(root: int, children: Optional[Dict[int, List[int]]] = None) -> List[int]:
+    children = children_by_parent() if children is None else children
     found = children.pop(root, [])
     for pid in found:
         found.extend(children.pop(pid, []))

@@ -13,7 +13,7 @@ from .errors import HvdctrError
 from .session import Session
 
 _IFF_UP = 0x1
-_MOST_PROBES_AT_ONCE = 32
+_MOST_PROBES_AT_ONCE = 128
 
 
 class _SocketAddress(ctypes.Structure):
@@ -156,12 +156,13 @@ def wording(error: OSError, timeout: float) -> str:
 
 
 def probe(session: Session, peers: List[Dict[str, Any]], timeout: float) -> List[Optional[str]]:
-    """For each peer, None if it answered with its token, or else what happened."""
+    """For each peer, None if it answered (with its token, if it has one), or else what happened."""
 
     def one(peer: Dict[str, Any]) -> Optional[str]:
         try:
             with connect(peer["address"], peer["port"], timeout) as link:
-                return None if link.recv(256) == peer["token"].encode() else "another machine answers there"
+                known = not peer["token"] or link.recv(256) == peer["token"].encode()
+                return None if known else "another machine answers there"
         except OSError as error:
             return wording(error, timeout)
 

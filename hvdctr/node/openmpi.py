@@ -18,4 +18,4 @@ def survey(environment: Mapping[str, str]) -> Dict[str, Any]:
         with contextlib.suppress(OSError):
             text = os.fsdecode(Path(path).read_bytes())
             excluding.update(re.findall(r"(?m)^\s*(oob|btl)_tcp_if_exclude\s*=", text))
-    return {"version": 4 if mpirun.with_name("orted").exists() else 5, "excluding": sorted(excluding)}
+    return {"open_mpi": 4 if mpirun.with_name("orted").exists() else 5, "excluding": sorted(excluding)}

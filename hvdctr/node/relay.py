@@ -9,7 +9,7 @@ import os
 import select
 import threading
 import time
-from typing import Optional, Tuple
+from typing import Optional
 
 from . import wire, workers
 from .errors import HvdctrError
@@ -22,27 +22,47 @@ def run(session: Session, port: int, timeout: float) -> str:
     """Upload the agent's program, emit "attached", and relay until that agent ends. Returns the worker's log."""
     shared = workers.folder_of(port) / "shared"
     deadline = time.monotonic() + timeout
-    with contextlib.ExitStack() as opened:
-        answers = os.open(str(shared / FROM_AGENT), os.O_RDONLY | os.O_NONBLOCK)
-        session.cleanup.callback(os.close, answers)
-        calls = _open_once_read(session, str(shared / TO_AGENT), deadline)
-        if calls is None:
-            return workers.log(session, port)
-        opened.callback(os.close, calls)
-        with contextlib.suppress(BrokenPipeError):
-            for chunk in session.upload():
-                wire.write_all(calls, chunk)
+    answers = os.open(str(shared / FROM_AGENT), os.O_RDONLY | os.O_NONBLOCK)
+    session.cleanup.callback(os.close, answers)
+    fd = _open_once_read(session, str(shared / TO_AGENT), deadline)
+    if fd is None:
+        return workers.log(session, port)
+    with contextlib.closing(_Calls(fd)) as calls:
+        for chunk in session.upload():
+            calls.write(chunk)
         if not _greets(answers, deadline):
             return workers.log(session, port)
         session.emit("attached")
+        session.pass_beats_to(calls.beat)
         ended, ending = os.pipe()
         session.cleanup.callback(os.close, ended)
-        upward = threading.Thread(target=_pass_up, args=(session, answers, ending), daemon=True)
-        upward.start()
-        _pass_down(session, calls, ended)
-    while _next_frame(session, ended):  # it may take a while to end its job
+        threading.Thread(target=_pass_up, args=(session, answers, ending), daemon=True).start()
+        _pass_down(session, calls)
+    while _next_frame(session, ended, select.POLLIN):  # it may take a while to end its job
         pass
     return workers.log(session, port)
+
+
+class _Calls:
+    """The way to the inner agent, which two threads use."""
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+        self._lock = threading.RLock()
+
+    def write(self, data: bytes) -> None:
+        with self._lock, contextlib.suppress(BrokenPipeError):
+            wire.write_all(self.fd, data)
+
+    def beat(self, message: wire.Message) -> None:
+        with self._lock:
+            if self.fd >= 0 and select.select([], [self.fd], [], 0)[1]:
+                self.write(wire.encode(message))
+
+    def close(self) -> None:
+        with self._lock:
+            os.close(self.fd)
+            self.fd = -1
 
 
 def _open_once_read(session: Session, fifo: str, deadline: float) -> Optional[int]:
@@ -77,20 +97,23 @@ def _pass_up(session: Session, answers: int, ending: int) -> None:
         os.close(ending)
 
 
-def _next_frame(session: Session, ended: int) -> Optional[Tuple[wire.Message, bytes]]:
-    """None once the inner agent has ended."""
-    if ended in select.select([session.incoming, ended], [], [])[0]:
+def _next_frame(session: Session, fd: int, events: int) -> Optional[wire.Frame]:
+    """None once these events, or its end, have happened to the other descriptor."""
+    poller = select.poll()
+    poller.register(session.incoming, select.POLLIN)
+    poller.register(fd, events)
+    if fd in dict(poller.poll()):
         return None
-    frame = wire.receive(session.incoming)
+    frame = session.receive()
     if frame is None:
         raise Disconnected
     return frame
 
 
-def _pass_down(session: Session, calls: int, ended: int) -> None:
+def _pass_down(session: Session, calls: _Calls) -> None:
     """Until the launcher sends a frame that is not wrapped, which hangs up on the inner agent."""
-    for message, data in iter(lambda: _next_frame(session, ended), None):
+    for message, data in iter(lambda: _next_frame(session, calls.fd, 0), None):
         if "inner" not in message:
             return
-        with contextlib.suppress(BrokenPipeError):
-            wire.send(calls, message["inner"], data)
+        calls.write(wire.encode(message["inner"], data))
+    session.lose_patience()  # it has ended unasked

@@ -1,10 +1,20 @@
-"""What an operation may do with the connection that it was called over."""
+"""What an operation may do with the connection that it was called over.
+
+Two threads keep the connection alive whatever the operation does: one reads, and one sends a beat now and then.
+"""
 
 import contextlib
+import os
+import queue
 import select
-from typing import Any, Dict, Iterator, Optional
+import signal
+import threading
+import time
+from typing import Any, Callable, Dict, Iterator, Optional
 
 from . import wire
+
+_LAST_CHANCE_SECONDS = 8.0
 
 
 class Disconnected(BaseException):
@@ -13,14 +23,67 @@ class Disconnected(BaseException):
 
 class Session:
     def __init__(self, incoming: int, outgoing: int) -> None:
-        self.incoming = incoming
-        self._outgoing = outgoing
+        self._source, self._outgoing = incoming, outgoing
+        self.incoming, self._announce = os.pipe()  # readable while `receive` has something
+        self._frames: "queue.Queue[Optional[wire.Frame]]" = queue.Queue(8)
+        self._sending = threading.Lock()
+        self._lease: Optional[float] = None  # how long the launcher may be silent; its beats say
+        self._impatient = False
+        self._on_beat: Callable[[wire.Message], None] = lambda message: None
         self.cleanup = contextlib.ExitStack()  # unwound when the connection ends, however it ends
         self.state: Dict[Any, Any] = {}
 
+    def open(self) -> None:
+        for work in (self._listen, self._beat):
+            threading.Thread(target=work, daemon=True).start()
+
+    def pass_beats_to(self, listener: Callable[[wire.Message], None]) -> None:
+        self._on_beat = listener
+        listener({"beat": self._lease})
+
+    def lose_patience(self) -> None:
+        """The job has been lost. Unless the launcher is still heard, nothing is worth waiting out its lease for."""
+        self._impatient = True
+
+    def _read(self, fd: int, size: int) -> bytes:
+        since = time.monotonic()
+        while not select.select([fd], [], [], 1)[0]:
+            if self._lease and time.monotonic() - since > (_LAST_CHANCE_SECONDS if self._impatient else self._lease):
+                os.kill(os.getpid(), signal.SIGTERM)  # which also ends a write that the dead connection blocks
+                return b""
+        return os.read(fd, size)
+
+    def _listen(self) -> None:
+        while True:
+            frame = wire.receive(self._source, self._read)
+            if frame and "beat" in frame[0]:
+                self._lease = frame[0]["beat"]
+                self._on_beat(frame[0])
+                continue
+            self._frames.put(frame)
+            os.write(self._announce, b".")
+            if frame is None:
+                return
+
+    def _beat(self) -> None:
+        with contextlib.suppress(Disconnected):
+            while True:
+                time.sleep(wire.BEAT_SECONDS)
+                self.send({"beat": None})
+
+    def receive(self) -> Optional[wire.Frame]:
+        """The next frame, or None once the launcher has hung up."""
+        os.read(self.incoming, 1)
+        frame = self._frames.get()
+        if frame is None:  # and so it stays
+            self._frames.put(None)
+            os.write(self._announce, b".")
+        return frame
+
     def send(self, message: wire.Message, data: bytes = b"") -> None:
         try:
-            wire.send(self._outgoing, message, data)
+            with self._sending:
+                wire.send(self._outgoing, message, data)
         except ConnectionError:
             raise Disconnected from None
 
@@ -40,7 +103,7 @@ class Session:
         """Ask for the bytes that the launcher holds ready for this call."""
         self.emit("upload")
         while True:
-            frame = wire.receive(self.incoming)
+            frame = self.receive()
             if frame is None:
                 raise Disconnected
             if not frame[1]:

@@ -9,8 +9,13 @@ from tests.harness.cluster import HOME, UID, eventually
 from tests.harness.command import refused
 
 NVIDIA_SMI = """#!/bin/sh
-[ "$*" = "--query-gpu=index,uuid --format=csv,noheader" ] || exit 2
-printf '0, GPU-aaaa\\n1, GPU-bbbb\\n2, GPU-cccc\\n'
+case $* in
+"--query-gpu=index,uuid --format=csv,noheader") more= ;;
+"--query-gpu=index,uuid,memory.used,memory.total,driver_version,name --format=csv,noheader,nounits")
+    more=", 0, 81559, 570.86.10, NVIDIA H100 80GB HBM3" ;;
+*) exit 2 ;;
+esac
+printf "%s$more\\n" '0, GPU-aaaa' '1, GPU-bbbb' '2, GPU-cccc'
 """
 
 

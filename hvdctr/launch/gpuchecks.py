@@ -1,0 +1,51 @@
+"""Whether the containers' GPUs suit a job. One without any, on any host, is a job for CPUs."""
+
+import collections
+import re
+from collections.abc import Iterator, Mapping, Sequence
+
+from hvdctr.launch.findings import Finding, refusal, warning
+from hvdctr.launch.sites import Site
+
+_NEARLY_FULL = 0.75
+
+
+def judge(sites: Sequence[Site], ranks: Mapping[str, int]) -> Iterator[Finding]:
+    if not any(site.found.gpus for site in sites):
+        return
+    used = {site.label: site.found.gpus[: ranks[site.label]] for site in sites}
+    models = collections.Counter(card.model for cards in used.values() for card in cards if card.model)
+    owners: dict[str, str] = {}
+    for site in sites:
+        host, cards = site.label, used[site.label]
+        if len(cards) < ranks[host]:
+            fact = f"it is to run {_count(ranks[host], 'rank')}, and its container sees {_count(len(cards), 'GPU')}"
+            yield refusal(host, fact, "give it no more slots than GPUs; for a job on CPUs, pass --gpus 0")
+        for other in {owners.setdefault(card.uuid, host) for card in cards} - {host}:
+            yield refusal(host, f"it has the same GPUs as {other}", "name each machine once")
+        for card in cards:
+            if card.total and card.used > _NEARLY_FULL * card.total:
+                fact = f"GPU {card.index} is nearly full: {card.used} of {card.total} MiB are in use"
+                yield warning(host, fact, "see with nvidia-smi whose they are, or choose others with --gpu-ids")
+            if card.model and card.model != (usual := models.most_common(1)[0][0]):
+                fact = f"it has a {card.model} among the job's {usual} GPUs, and the slower sets the pace"
+                yield warning(host, fact, "keep to one model, with -H or --gpu-ids")
+        yield from _driver(site)
+
+
+def _driver(site: Site) -> Iterator[Finding]:
+    """Only a warning: data-centre GPUs run on some older drivers, through the image's compatibility library."""
+    wanted = site.found.variables.get("CUDA_DRIVER_VERSION", "")
+    for have in {card.driver for card in site.found.gpus}:
+        if 0 < _branch(have) < _branch(wanted):
+            fix = "if CUDA fails to start, have the driver upgraded, or use an older image"
+            yield warning(site.label, f"its NVIDIA driver is {have}, and the image was built for {wanted}", fix)
+
+
+def _branch(version: str) -> int:
+    found = re.match(r"[0-9]{1,9}", version)
+    return int(found[0]) if found else 0
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number or 'no'} {noun}{'s' * (number > 1)}"

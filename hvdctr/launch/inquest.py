@@ -1,0 +1,81 @@
+"""Taking in what the agents report of a job's ranks, and giving the verdict when it has ended."""
+
+import time
+from collections.abc import Mapping
+
+from hvdctr.core import report
+from hvdctr.core.errors import HvdctrError
+from hvdctr.launch import causes
+from hvdctr.launch.folding import Folder
+from hvdctr.launch.output import Printer
+from hvdctr.launch.ranks import End, Ranks, numbered
+from hvdctr.launch.request import Job
+from hvdctr.launch.stalls import Stalls
+from hvdctr.node import wire
+
+
+class Inquest:
+    def __init__(self, job: Job, printer: Printer, planned: Mapping[int, str]) -> None:
+        """`planned` has each rank's host."""
+        self._job, self._printer = job, printer
+        self._ranks = Ranks(planned)
+        self._stalls = Stalls(job, self._ranks)
+        self._folder = Folder(printer.feed, enabled=not job.verbose and not job.elastic)  # whose ranks recover
+        self._failing = False
+
+    @property
+    def stalled(self) -> bool:
+        return self._stalls.fatal is not None
+
+    def take(self, host: str, event: wire.Message, data: bytes) -> None:
+        number = event["rank"]
+        if event["event"] == "output":
+            writer = (number, event["stream"])
+            self._printer.save(writer, data)
+            self._folder.feed(writer, data)
+            if number is not None and event["stream"] == "stderr":
+                self._ranks.hear(number, host, data)
+                self._stalls.read(data)
+        elif event["event"] == "exit":
+            end = End(event["status"], event["told"], event["memory"], time.monotonic())
+            self._ranks.seen(number, host).end = end
+            self._failing = self._failing or bool(end.status)
+            self._stalls.note(number, None)
+            self._folder.settle(number)
+        else:
+            self._ranks.seen(number, host)
+            self._stalls.note(number, event["state"])
+
+    def tick(self, ending: bool) -> None:
+        if not ending and not self._failing:
+            self._stalls.review()
+        self._folder.release(self._failing or ending)
+        self._printer.release()
+
+    def close(self) -> None:
+        """For a job that the user has ended."""
+        self._folder.finish(explained=True)
+        self._printer.finish()
+
+    def conclude(self, status: int, lost: HvdctrError | None, primary: str) -> None:
+        """Raises the first cause, with the job's status, unless the job succeeded."""
+        outside, ranks = self._stalls.fatal or lost, self._ranks.all.values()
+        cause = causes.first_cause(ranks, outside, time.monotonic()) if status or outside else None
+        self._folder.finish(explained=cause is not None)
+        self._printer.finish()
+        for folded, why in (
+            (self._folder.followers, "only followed another rank's end"),
+            (self._folder.echoes, "had the same error"),
+        ):
+            if folded:
+                report.note(f"{numbered(folded)} {why}; --verbose shows what is folded away")
+        if not status and not outside:
+            return
+        if not cause:
+            fix = "see its words above, and what `hvdctr doctor --deep` finds"
+            cause = HvdctrError(f"{self._job.launcher} exited with status {status}", fix, primary)
+        if cause is not outside:
+            # horovodrun does not pass a rank's status on.
+            ends = sorted((rank.end for rank in ranks if rank.end and not rank.end.told), key=lambda end: end.at)
+            cause.exit_status = next((end.status for end in ends if end.status), status or 1)
+        raise cause

@@ -1,0 +1,54 @@
+"""What is known of a job's ranks: where each runs, its last words, and how it ended."""
+
+import itertools
+import time
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+from hvdctr.launch import tracebacks
+
+_LAST_WORDS = 1 << 15
+
+
+@dataclass(frozen=True)
+class End:
+    status: int  # as a shell gives it: 128 and the number of a signal
+    told: bool  # it was asked to end, as mpirun asks the rest once one has failed
+    memory: bool  # its host's kernel has killed for memory during the job
+    at: float
+
+
+@dataclass
+class Rank:
+    number: int
+    host: str
+    words: bytes = b""  # the end of its stderr
+    raised_at: float | None = None  # when it last began a traceback
+    end: End | None = None
+
+
+class Ranks:
+    def __init__(self, planned: Mapping[int, str]) -> None:
+        self.all = {number: Rank(number, host) for number, host in planned.items()}
+
+    def seen(self, number: int, host: str) -> Rank:
+        rank = self.all.get(number)
+        if not rank or rank.host != host:
+            rank = self.all[number] = Rank(number, host)
+        return rank
+
+    def host(self, number: int) -> str:
+        return self.all[number].host if number in self.all else "an unknown host"
+
+    def hear(self, number: int, host: str, data: bytes) -> None:
+        rank = self.seen(number, host)
+        rank.words = (rank.words + data)[-_LAST_WORDS:]
+        if tracebacks.HEADER in data:
+            rank.raised_at = time.monotonic()
+
+
+def numbered(ranks: Collection[int]) -> str:
+    """As in `ranks 0, 2-7`."""
+    runs = [[n for _, n in run] for _, run in itertools.groupby(enumerate(sorted(ranks)), lambda at: at[1] - at[0])]
+    spans = (f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(spans)}"

@@ -1,0 +1,84 @@
+"""Noticing that ranks wait for one that does not come.
+
+Silence proves nothing, so a stall needs evidence: Horovod's own report of a collective that some ranks have not joined,
+a rank that a signal has stopped, or one that has not called hvd.init() while others have.
+"""
+
+import re
+import time
+from collections.abc import Collection
+
+from hvdctr.core import report
+from hvdctr.core.errors import HvdctrError
+from hvdctr.launch.ranks import Ranks, numbered
+from hvdctr.launch.request import Job
+
+_REPORT = re.compile(rb"(?:Missing|Stalled) ranks:((?:\n\d{1,9}!?: \[.*\])+)")
+_MISSING = re.compile(rb"(\d+)(!?): \[(.*)\]")
+_FIXES = {
+    "collective": "make every rank run the same collectives, in the same order and as often: look for code under "
+    "`if hvd.rank() == 0`, and for shards of unequal length",
+    "stopped": "continue it with kill -CONT, and see who stopped it",
+    "outside": "see what it does before hvd.init(): a download, a lock or a hung mount",
+}
+
+
+class Stalls:
+    def __init__(self, job: Job, ranks: Ranks) -> None:
+        self._job, self._ranks = job, ranks
+        self._states: dict[int, tuple[str, float]] = {}
+        self._first_inside: float | None = None
+        self._told: set[str] = set()
+        self.fatal: HvdctrError | None = None
+
+    def read(self, data: bytes) -> None:
+        """Take what a rank has written to stderr."""
+        if b" ranks:\n" not in data or not (found := _REPORT.search(data)):
+            return
+        rows = _MISSING.findall(found[1])
+        missing: dict[bytes, list[int]] = {}
+        for rank, _, tensors in rows:
+            missing.setdefault(tensors, []).append(int(rank))
+        # A rank that has skipped one collective waits in the next, so the others are missing too. The fewer are ahead.
+        fewest = min(map(len, missing.values()))
+        suspects = [(tensors, ranks) for tensors, ranks in missing.items() if len(ranks) == fewest][:4]
+        fact = "; ".join(
+            f"{self._named(ranks)} did not join {tensors.decode(errors='replace')[:200]}" for tensors, ranks in suspects
+        )
+        self._tell("collective", fact, overdue=any(mark for _, mark, _ in rows) and not self._job.elastic)
+
+    def note(self, rank: int, state: str | None) -> None:
+        """None: it has ended."""
+        now = time.monotonic()
+        self._states.pop(rank, None)
+        if state:
+            self._states[rank] = (state, now)
+        if state == "running":
+            self._first_inside = self._first_inside or now
+
+    def review(self) -> None:
+        now, job = time.monotonic(), self._job
+        waits: dict[str, dict[int, float]] = {"stopped": {}, "outside": {}}
+        for rank, (state, since) in self._states.items():
+            if state == "stopped":
+                waits[state][rank] = now - since
+            elif state == "outside" and self._first_inside:
+                waits[state][rank] = now - self._first_inside
+        for state, text in (("stopped", "got a stop signal"), ("outside", "did not call hvd.init(), as others did")):
+            if late := {rank: seconds for rank, seconds in waits[state].items() if seconds > job.stall_warning}:
+                overdue = max(late.values()) > (job.stall_timeout or float("inf"))
+                self._tell(state, f"{self._named(late)} {text}", overdue)
+
+    def _named(self, ranks: Collection[int]) -> str:
+        hosts = list(dict.fromkeys(self._ranks.host(rank) for rank in sorted(ranks)))
+        return f"{numbered(ranks)} on {', '.join(hosts[:8])}{', …' * (len(hosts) > 8)}"
+
+    def _tell(self, kind: str, fact: str, overdue: bool) -> None:
+        limit = self._job.stall_timeout
+        if overdue:
+            fix = f"{_FIXES[kind]}; if it is only slow, raise --stall-timeout"
+            self.fatal = self.fatal or HvdctrError(f"the job was ended, since it had stalled: {fact}", fix)
+        elif fact not in self._told:
+            self._told.add(fact)
+            then = f"it is ended after {limit} s of this" if limit else "--stall-timeout SECONDS would end it"
+            report.warn(f"the job is waiting: {fact} ({then})", _FIXES[kind])

@@ -1,0 +1,107 @@
+"""Splitting a launch in two, so that neither Ctrl-Z nor a slow reader can hold up its connections.
+
+The supervisor is a child in a session of its own, and does the work. The process that the user started only prints
+what the supervisor has spooled, and passes signals on. When it dies, the supervisor ends the job.
+"""
+
+import atexit
+import contextlib
+import io
+import os
+import signal
+import socket
+import sys
+import threading
+from typing import Any, NoReturn
+
+from hvdctr.launch.spool import Spool
+from hvdctr.node import wire
+
+_PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_LAST_WORDS_SECONDS = 2.0  # how long a reader that has stopped is waited for, after a signal
+
+
+def split() -> None:
+    """Returns in the supervisor alone. Call it before any thread is started."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    front, back = socket.socketpair()
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, _PASSED_ON)
+    if child := os.fork():
+        back.close()
+        _front(child, front, before)
+    front.close()
+    os.setsid()
+    _back(back.detach())
+    signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _front(child: int, link: socket.socket, mask: Any) -> NoReturn:
+    signalled, unread = threading.Event(), threading.Event()
+
+    def pass_on(number: int, _frame: Any) -> None:
+        signalled.set()
+        with contextlib.suppress(OSError):
+            link.send(bytes([number]))
+
+    def copy() -> None:
+        try:
+            for message, data in iter(lambda: wire.receive(link.fileno()), None):
+                wire.write_all(message["fd"], data)
+        except OSError:
+            unread.set()
+            link.shutdown(socket.SHUT_RDWR)
+
+    for number in _PASSED_ON:
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, pass_on)
+    printer = threading.Thread(target=copy, daemon=True)
+    printer.start()
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    while printer.is_alive():
+        printer.join(_LAST_WORDS_SECONDS)
+        if signalled.is_set():
+            break
+    if status < 0:
+        os.write(2, f"error: hvdctr's supervisor was killed by signal {-status}, which ends the job\n".encode())
+    os._exit(128 - status if status < 0 else 128 + signal.SIGPIPE if unread.is_set() else status)
+
+
+class _Stream(io.RawIOBase):
+    def __init__(self, fd: int, spool: Spool) -> None:
+        self._fd, self._spool = fd, spool
+
+    def write(self, data: Any) -> int:
+        self._spool.put(wire.encode({"fd": self._fd}, bytes(data)))
+        return len(data)
+
+    def writable(self) -> bool:
+        return True
+
+    def isatty(self) -> bool:
+        return os.isatty(self._fd)
+
+
+def _back(link: int) -> None:
+    spool, main = Spool(link), threading.main_thread().ident or 0
+    sys.stdout, sys.stderr = (
+        io.TextIOWrapper(_Stream(fd, spool), stream.encoding, stream.errors, write_through=True)  # type: ignore[type-var]
+        for fd, stream in ((1, sys.stdout), (2, sys.stderr))
+    )
+
+    def obey() -> None:
+        with contextlib.suppress(OSError):
+            for number in iter(lambda: os.read(link, 1), b""):
+                spool.hurry(_LAST_WORDS_SECONDS)
+                signal.pthread_kill(main, number[0])
+        spool.hurry(0)
+        signal.pthread_kill(main, signal.SIGTERM)
+
+    def finish() -> None:
+        for number in _PASSED_ON:
+            signal.signal(number, signal.SIG_IGN)
+        spool.drain()
+
+    threading.Thread(target=obey, daemon=True).start()
+    atexit.register(finish)

@@ -1,0 +1,33 @@
+"""Reading a Python traceback out of a rank's last words."""
+
+import re
+from dataclasses import dataclass
+
+HEADER = b"Traceback (most recent call last):"
+_LIBRARY = re.compile(r'  File "(?:[^"]*/(?:(?:site|dist)-packages|lib/python[\d.]+)/|<frozen|[^"]*__autograph_)')
+_MOST_FRAMES = 6
+_MOST_MESSAGE_LINES = 6
+_WIDTH = 300
+
+
+@dataclass(frozen=True)
+class Traceback:
+    exception: str  # its type, and the first line of its message
+    short: str  # without the frames of libraries
+
+
+def last(words: bytes) -> Traceback | None:
+    starts = list(re.finditer(rb"(?<![ \t])" + re.escape(HEADER) + rb"\r?\n", words))
+    if not starts:
+        return None
+    lines = [line[:_WIDTH] for line in words[starts[-1].end() :].decode(errors="replace").splitlines() if line.strip()]
+    end = next((at for at, line in enumerate(lines) if not line.startswith(" ")), None)
+    if end is None:
+        return None
+    frames = [each for each in re.split(r"\n(?=  File )", "\n".join(lines[:end])) if each]
+    own = [each for each in frames if not _LIBRARY.match(each)] or frames[-2:]
+    exception, *more = lines[end:]
+    if len(more) > _MOST_MESSAGE_LINES:  # TensorFlow puts the point last
+        more = ["...", *more[-_MOST_MESSAGE_LINES:]]
+    short = "\n".join([HEADER.decode(), *own[-_MOST_FRAMES:], exception, *more])
+    return Traceback(re.sub(r"^(?:\w+\.)+(?=\w+(:|$))", "", exception).rstrip(": "), short)

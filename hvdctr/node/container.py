@@ -1,0 +1,111 @@
+"""What a rank would find in this container. The launcher's checks judge it."""
+
+import contextlib
+import glob
+import hashlib
+import os
+import re
+import resource
+import shutil
+import site
+import time
+from pathlib import Path
+from typing import Any, Dict, List, Optional
+
+from . import facts, mountpoints, network, openmpi
+from .session import Session
+
+_LOGIN_VARIABLES = ("HOME", "USER", "LOGNAME", "HOSTNAME", "PWD")
+_TELLING = re.compile(
+    "HVDCTR_(IMAGE|MOUNTS|WORKER)|CUDA_DRIVER_VERSION|NVIDIA_BUILD_ID|NCCL_(SOCKET_IFNAME|IB_DISABLE)"
+)
+_PACKAGE = re.compile(r"(?:nvidia_)?(tensorflow|horovod|keras)(?:_[cg]pu)?-(\d[^-]*)(?:-py.*)?\.(?:dist|egg)-info")
+_HASHED_BYTES = 1 << 20
+
+
+def _environment(in_place: bool) -> Dict[str, str]:
+    """The variables that the container was started with, which a login to a stock sshd does not get."""
+    found = dict(os.environ)
+    if in_place or "HVDCTR_WORKER" in found:
+        return found
+    entries = []
+    with contextlib.suppress(OSError):  # where enroot keeps the image's ENV
+        entries += os.fsdecode(Path("/etc/environment").read_bytes()).splitlines()
+    if os.path.exists("/.dockerenv"):
+        with contextlib.suppress(OSError):
+            entries += os.fsdecode(Path("/proc/1/environ").read_bytes()).split("\0")
+    for name, equals, value in (entry.partition("=") for entry in entries):
+        if equals and name.isidentifier() and name not in _LOGIN_VARIABLES:
+            found[name] = value[1:-1] if len(value) > 1 and value[0] == value[-1] == '"' else value
+    return found
+
+
+def survey(
+    session: Session, in_place: bool, workdir: str, named: bool, script: Optional[str], visible: Optional[str]
+) -> Dict[str, Any]:
+    """The fields of hvdctr.launch.sites.Found.
+
+    `named`: the user asked for this working folder. `visible`: the job's own CUDA_VISIBLE_DEVICES.
+    """
+    environment = session.state["environment"] = _environment(in_place)
+    os.environ["PATH"] = environment.get("PATH", os.defpath)
+    has_workdir = os.path.isdir(workdir) if in_place else mountpoints.is_usable(workdir, named)
+    memlock = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
+    return {
+        "user": facts.user_name(),
+        "in_container": facts.in_container(),
+        "variables": {name: value for name, value in environment.items() if _TELLING.fullmatch(name)},
+        "packages": _packages(),
+        "programs": {name: shutil.which(name) for name in ("mpirun", "horovodrun", "ssh")},
+        **openmpi.survey(environment),
+        "has_workdir": has_workdir,
+        "start_folder": os.getcwd(),
+        "script": script and _digest(os.path.join(workdir if has_workdir else "", script)),
+        "gpus": _gpus(environment.get("CUDA_VISIBLE_DEVICES") if visible is None else visible),
+        "rdma": bool(facts.rdma_devices()),
+        "rdma_cards": bool(glob.glob("/sys/class/infiniband/*")),
+        "memlock": None if memlock == resource.RLIM_INFINITY else memlock,
+        "shared_memory": shutil.disk_usage("/dev/shm").free if os.access("/dev/shm", os.W_OK) else 0,
+        "network": network.survey(session),
+        "clock": time.time(),
+    }
+
+
+def _packages() -> Dict[str, str]:
+    names: List[str] = []
+    for folder in site.getsitepackages()[::-1]:
+        with contextlib.suppress(OSError):
+            names += sorted(os.listdir(folder))
+    return {found.group(1): found.group(2) for found in map(_PACKAGE.fullmatch, names) if found}
+
+
+def _digest(path: str) -> Optional[str]:
+    """None if there is nothing that a rank could read. Of a large file, the start and the size stand for the whole."""
+    if os.path.exists(path) and not os.path.isfile(path):
+        return "no plain file"
+    with contextlib.suppress(OSError), open(path, "rb") as stream:
+        return hashlib.sha256(stream.read(_HASHED_BYTES) + b"%d" % os.path.getsize(path)).hexdigest()
+    return None
+
+
+def _gpus(visible: Optional[str]) -> List[Dict[str, Any]]:
+    """Those that CUDA would see."""
+    fields = ("index", "uuid", "memory.used", "memory.total", "driver_version", "name")
+    works, said = facts.probe("nvidia-smi", "--query-gpu=" + ",".join(fields), "--format=csv,noheader,nounits")
+    rows = [[each.strip() for each in line.split(",", 5)] for line in said.splitlines() if works]
+    cards = [row for row in rows if len(row) == len(fields)]
+    if visible is not None:
+        names = [name.strip() for name in visible.split(",")]
+        slices = [[name, name, "", "", "", ""] for name in names if name.startswith("MIG-")]  # which it does not list
+        cards = slices + [c for c in cards if any(n == c[0] or (n[:4] == "GPU-" and c[1].startswith(n)) for n in names)]
+    return [
+        {
+            "index": index,
+            "uuid": uuid,
+            "used": int(used) if used.isdigit() else 0,
+            "total": int(total) if total.isdigit() else 0,
+            "driver": driver,
+            "model": model,
+        }
+        for index, uuid, used, total, driver, model in cards
+    ]
