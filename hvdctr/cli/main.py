@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from hvdctr import __version__
-from hvdctr.cli import build, demo, images, keys, launch, workers
+from hvdctr.cli import build, demo, doctor, images, keys, launch, workers
 from hvdctr.core import report
 from hvdctr.core.errors import HostErrors, HvdctrError, from_os_error
 
@@ -33,6 +33,9 @@ app.command()(workers.stop_worker)
 app.command(short_help="Run a command as an MPI job.", add_help_option=False, context_settings=launch.UNPARSED)(
     launch.launch
 )
+app.command(
+    short_help="Check this machine, or a job's hosts.", add_help_option=False, context_settings=launch.UNPARSED
+)(doctor.doctor)
 
 
 def _print_version(asked: bool) -> None:

@@ -19,6 +19,10 @@ from hvdctr.node.files import write_file, write_private
 _ALIAS = "hvdctr-worker"
 
 
+class NoWorker(HvdctrError):
+    """Nothing answers at a worker's port."""
+
+
 @dataclass(frozen=True)
 class Worker:
     host: Host
@@ -109,7 +113,8 @@ def _explain(worker: Worker, said: str, pin: Path | None) -> HvdctrError:
         "silent": (f"port {port} cannot be reached", "see that the host is up, and that no firewall closes the port"),
     }
     if kind == "name":
-        return ssh.explain(host, said)
+        unknown = ssh.explain(host, said)
+        return NoWorker(unknown.fact, unknown.fix, host.label, said)
     if kind in known:
-        return HvdctrError(*known[kind], host.label)
+        return (NoWorker if kind in ("refused", "silent") else HvdctrError)(*known[kind], host.label)
     return HvdctrError(f"the login to the worker on port {port} failed", f"try {stop}, then {start}", host.label, said)

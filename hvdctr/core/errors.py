@@ -17,6 +17,7 @@ class HostErrors(HvdctrError):
     """Failures on several hosts. Hosts that failed alike are named together."""
 
     def __init__(self, errors: Sequence[HvdctrError]) -> None:
+        self.parts = errors
         hosts: dict[tuple[str, str | None, str], list[str]] = {}
         for error in errors:
             hosts.setdefault((error.fact, error.fix, error.detail), []).extend([error.host] if error.host else [])

@@ -19,10 +19,7 @@ from hvdctr.launch.sites import Site
 
 def launch(asked: Launch) -> None:
     """A job that fails raises its first cause, whose `exit_status` is the job's."""
-    job = asked.job
-    if job.elastic and job.elastic.script:
-        listed = discovery.first_hosts(job.elastic, job.ranks, least_hosts=1 if job.network.names else 2)
-        asked = replace(asked, hosts=tuple(listed))
+    asked, job = with_hosts(asked), asked.job
     if all(host.slots for host in asked.hosts):  # then too high an -np can be refused before any login
         layout.place([(host.label, host.slots or 0) for host in asked.hosts], job.ranks, job.map_by)
     with Fleet(asked.ssh) as fleet:
@@ -35,6 +32,15 @@ def launch(asked: Launch) -> None:
             workers.collect(may_lose_hosts=True)
             raise
         workers.collect(may_lose_hosts=bool(job.elastic))
+
+
+def with_hosts(asked: Launch) -> Launch:
+    """Those that a discovery script names first, if there is one."""
+    job = asked.job
+    if not job.elastic or not job.elastic.script:
+        return asked
+    least = 1 if job.network.names else 2
+    return replace(asked, hosts=tuple(discovery.first_hosts(job.elastic, job.ranks, least_hosts=least)))
 
 
 class OnRunning:

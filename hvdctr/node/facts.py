@@ -17,7 +17,7 @@ from .session import Session
 _PROBE_SECONDS = 20
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _DRIVER_LIBRARY = re.compile(r"^\s*(lib(?:cuda|cudadebugger|nvidia-[\w-]+)\.so[.\d]*) \(.*64.*\) => (.+)$", re.M)
-_USER_NAMESPACES = (
+USER_NAMESPACES_FIX = (
     "ask an administrator to allow unprivileged user namespaces "
     "(sysctl user.max_user_namespaces; on Ubuntu, kernel.apparmor_restrict_unprivileged_userns=0)"
 )
@@ -64,8 +64,8 @@ def _bwrap_problem() -> Optional[str]:
 
 _RUNTIMES: Dict[str, Tuple[Callable[[], Optional[str]], str]] = {
     "docker": (_docker_problem, "start the Docker daemon, and ask an administrator to add you to the docker group"),
-    "enroot": (_enroot_problem, _USER_NAMESPACES),
-    "bwrap": (_bwrap_problem, _USER_NAMESPACES),
+    "enroot": (_enroot_problem, USER_NAMESPACES_FIX),
+    "bwrap": (_bwrap_problem, USER_NAMESPACES_FIX),
 }
 
 

@@ -1,0 +1,59 @@
+"""What a doctor's visit has found so far."""
+
+import contextlib
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from hvdctr.cluster.network import Unconnected
+from hvdctr.core.errors import HostErrors, HvdctrError
+from hvdctr.launch.findings import Finding
+
+
+@dataclass(frozen=True)
+class Link:
+    source: str
+    target: str
+    round_trip_seconds: float
+    bits_a_second: float
+
+
+@dataclass
+class Chart:
+    notes: dict[str, dict[str, str]]  # by host, for each check that was made there: what it saw
+    findings: list[Finding] = field(default_factory=list)
+    links: list[Link] = field(default_factory=list)
+
+    def record(self, check: str, hosts: Iterable[str], findings: Iterable[Finding] = (), note: str = "") -> None:
+        for host in hosts:
+            self.notes.setdefault(host, {})[check] = note or self.notes.get(host, {}).get(check, "")
+        self.findings += [replace(each, check=check) for each in findings]
+
+    def fail(self, check: str, error: HvdctrError, everyone: Iterable[str]) -> set[str]:
+        """Returns the hosts that are at fault: those that the error names, or else everyone."""
+        blamed: set[str] = set()
+        for each in error.parts if isinstance(error, HostErrors) else [error]:
+            named = tuple(each.host.split(", ")) if each.host else each.hosts if isinstance(each, Unconnected) else ()
+            hosts = named or tuple(everyone)
+            self.record(check, hosts, [Finding(hosts, each.fact, each.fix or "", True, each.detail)])
+            blamed.update(hosts)
+        return blamed
+
+    def status(self, host: str, check: str) -> str:
+        found = [each.refusal for each in self.findings if each.check == check and host in each.hosts]
+        return "refused" if any(found) else "warning" if found else "ok"
+
+    def is_refused(self, host: str) -> bool:
+        return any(each.refusal and host in each.hosts for each in self.findings)
+
+    @contextlib.contextmanager
+    def trying(self, check: str, hosts: Sequence[str]) -> Iterator[None]:
+        """The block is a check of these hosts. Its error becomes a finding."""
+        self.record(check, hosts)
+        try:
+            yield
+        except HvdctrError as error:
+            self.fail(check, error, hosts)
+
+    def without(self, checks: Collection[str]) -> "Chart":
+        notes = {host: {k: v for k, v in made.items() if k not in checks} for host, made in self.notes.items()}
+        return Chart(notes, [each for each in self.findings if each.check not in checks], self.links)

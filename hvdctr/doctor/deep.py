@@ -1,0 +1,76 @@
+"""The checks that take seconds: the speed of the links, and an allreduce."""
+
+import io
+import secrets
+import statistics
+from collections.abc import Sequence
+from dataclasses import replace
+from importlib import resources
+
+from hvdctr.cluster.connection import Connection
+from hvdctr.cluster.fleet import on_each
+from hvdctr.cluster.keys import KeyPair
+from hvdctr.cluster.network import Network, Wishes
+from hvdctr.cluster.ssh import Ssh
+from hvdctr.core.errors import HvdctrError
+from hvdctr.doctor.chart import Chart, Link
+from hvdctr.launch import checks
+from hvdctr.launch.findings import warning
+from hvdctr.launch.request import Job
+from hvdctr.launch.run import run
+from hvdctr.launch.sites import Site
+
+_SEND_SECONDS = 0.5
+_SLOW = 0.2  # of the fastest link
+_STALL_SECONDS = 120
+
+
+def measure_links(chart: Chart, connections: Sequence[Connection], chosen: Network, wishes: Wishes) -> None:
+    """From each host to the next, as in a ring allreduce. No host takes part in two at once."""
+    count, token = len(connections), secrets.token_hex(16)
+    with chart.trying("links", [each.host for each in connections]):
+        on_each(connections, lambda each: each.call("network.stop_serving"))
+        ports = on_each(connections, lambda each: each.call("links.answer", token=token, within=wishes.port_range))
+
+        def measure(index: int) -> Link:
+            source, target = connections[index], (index + 1) % count
+            address = str(chosen.interfaces[target].address.ip)
+            found = source.call(
+                "links.measure", address=address, port=ports[target], token=token, seconds=_SEND_SECONDS
+            )
+            return Link(source.host, connections[target].host, found["round_trip"], found["bits_a_second"])
+
+        for senders in (range(0, count - 1, 2), range(1, count - 1, 2), [count - 1]):
+            chart.links += on_each(senders, measure)
+        on_each(connections, lambda each: each.call("network.stop_serving"))
+        usual = statistics.median_high(link.bits_a_second for link in chart.links)
+        for link in (link for link in chart.links if link.bits_a_second < _SLOW * usual):
+            fact = f"it sends {rate_text(link.bits_a_second)} to {link.target}, where {rate_text(usual)} is usual"
+            fix = "the slowest link sets the pace: compare the two interfaces' speeds (ethtool), and their cables"
+            chart.record("links", [], [warning(link.source, fact, fix)])
+
+
+def rate_text(bits: float) -> str:
+    return f"{bits / 1e9:.1f} Gbit/s" if bits >= 1e9 else f"{bits / 1e6:.0f} Mbit/s"
+
+
+def allreduce(chart: Chart, job: Job, found: Sequence[Site], ranks: int, key: KeyPair | None, ssh: Ssh) -> None:
+    """This uses the sites up."""
+    program = resources.files("hvdctr.workloads").joinpath("known_sum.py").read_text("utf-8")
+    job = replace(
+        job, command=("python3", "-c", program), skipped_checks=frozenset(checks.NAMES), stall_timeout=_STALL_SECONDS
+    )
+    streams, hosts = {"stdout": io.BytesIO(), "stderr": io.BytesIO()}, [site.label for site in found]
+    with chart.trying("allreduce", hosts):
+        try:
+            run(job, found, key, ssh, streams)
+        except HvdctrError as error:
+            said = streams["stderr"].getvalue().decode(errors="replace").splitlines()
+            error.detail = error.detail or "\n".join(said[-15:])
+            if "above" in (error.fix or ""):
+                error.fix = "see its words above; -x NCCL_DEBUG=INFO or another -mca pml may tell more"
+            raise
+        if (right := streams["stdout"].getvalue().count(b"right of %d\n" % ranks)) != ranks:
+            fix = "see that Horovod was built against the image's Open MPI: each rank may be running alone"
+            raise HvdctrError(f"only {right} of {ranks} ranks took part in one allreduce", fix)
+        chart.record("allreduce", hosts, note=f"right on {ranks} ranks")
