@@ -28,7 +28,8 @@ _STALL_SECONDS = 120
 def measure_links(chart: Chart, connections: Sequence[Connection], chosen: Network, wishes: Wishes) -> None:
     """From each host to the next, as in a ring allreduce. No host takes part in two at once."""
     count, token = len(connections), secrets.token_hex(16)
-    with chart.trying("links", [each.host for each in connections]):
+    hosts = [each.host for each in connections]
+    with chart.trying("links", hosts):
         on_each(connections, lambda each: each.call("network.stop_serving"))
         ports = on_each(connections, lambda each: each.call("links.answer", token=token, within=wishes.port_range))
 
@@ -43,6 +44,7 @@ def measure_links(chart: Chart, connections: Sequence[Connection], chosen: Netwo
         for senders in (range(0, count - 1, 2), range(1, count - 1, 2), [count - 1]):
             chart.links += on_each(senders, measure)
         on_each(connections, lambda each: each.call("network.stop_serving"))
+        chart.links.sort(key=lambda link: hosts.index(link.source))
         usual = statistics.median_high(link.bits_a_second for link in chart.links)
         for link in (link for link in chart.links if link.bits_a_second < _SLOW * usual):
             fact = f"it sends {rate_text(link.bits_a_second)} to {link.target}, where {rate_text(usual)} is usual"

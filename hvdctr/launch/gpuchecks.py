@@ -11,6 +11,10 @@ _NEARLY_FULL = 0.75
 
 
 def judge(sites: Sequence[Site], ranks: Mapping[str, int]) -> Iterator[Finding]:
+    for site in (site for site in sites if site.found.gpu_problem):
+        fix = "start the worker again; if nvidia-smi fails on the host too, have the driver mended"
+        yield Finding((site.label,), "nvidia-smi fails in the container", fix, True, site.found.gpu_problem or "")
+    sites = [site for site in sites if not site.found.gpu_problem]
     if not any(site.found.gpus for site in sites):
         return
     used = {site.label: site.found.gpus[: ranks[site.label]] for site in sites}

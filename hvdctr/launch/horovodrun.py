@@ -37,7 +37,11 @@ def start(job: Job, ground: Ground) -> Start:
         prologue = _mpi_prologue(settings)
         argv += ["--mpi", "-H", mpirun.host_list(ground.slots), f"--binding-args={shlex.join(mpirun.placing(job))}"]
         argv += ["--network-interface", ground.subnet] if len(ground.slots) > 1 else []
-        argv += [f"--mpi-args={shlex.join(job.mpirun_options)}"] if job.mpirun_options else []
+        options = list(job.mpirun_options)
+        for key, value in mpirun.settings(job, ground).items():
+            if ground.open_mpi >= 5 and not key.startswith(("pml", "btl")):  # its runtime overlooks OMPI_MCA_
+                options += ["--mca", key, value]
+        argv += [f"--mpi-args={shlex.join(options)}"] if options else []
         argv += ["/bin/sh", "-c", '. "${HVDCTR_JOB:-$HVDCTR_PRIMARY_JOB}/rank"']
     files["horovodrun"] = f"""\
 chmod +x bin/ssh

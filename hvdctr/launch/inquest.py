@@ -40,7 +40,7 @@ class Inquest:
             end = End(event["status"], event["told"], event["memory"], time.monotonic())
             self._ranks.seen(number, host).end = end
             self._failing = self._failing or bool(end.status)
-            self._stalls.note(number, None)
+            self._stalls.note_end(number)
             self._folder.settle(number)
         else:
             self._ranks.seen(number, host)

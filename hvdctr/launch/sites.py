@@ -45,6 +45,7 @@ class Found:
     start_folder: str
     script: str | None  # a digest of the job's script
     gpus: Sequence[Card]
+    gpu_problem: str | None  # what nvidia-smi says as it fails
     rdma: bool  # whether it has the devices
     rdma_cards: bool  # whether its host has the hardware
     memlock: int | None

@@ -4,6 +4,7 @@ Silence proves nothing, so a stall needs evidence: Horovod's own report of a col
 a rank that a signal has stopped, or one that has not called hvd.init() while others have.
 """
 
+import math
 import re
 import time
 from collections.abc import Collection
@@ -19,15 +20,22 @@ _FIXES = {
     "collective": "make every rank run the same collectives, in the same order and as often: look for code under "
     "`if hvd.rank() == 0`, and for shards of unequal length",
     "stopped": "continue it with kill -CONT, and see who stopped it",
-    "outside": "see what it does before hvd.init(): a download, a lock or a hung mount",
+    "before": "see what it does before hvd.init(): a download, a lock or a hung mount",
+    "left": "let every rank call hvd.init(), before any can decide to exit",
 }
+_STATES = {
+    "stopped": "got a stop signal",
+    "before": "did not call hvd.init(), as others did",
+    "left": "finished without calling hvd.init(), as others did",
+}
+_LEFT_SECONDS = 15  # more than it takes to learn that the others have left MPI too
 
 
 class Stalls:
     def __init__(self, job: Job, ranks: Ranks) -> None:
         self._job, self._ranks = job, ranks
         self._states: dict[int, tuple[str, float]] = {}
-        self._first_inside: float | None = None
+        self._begun: set[int] = set()
         self._told: set[str] = set()
         self.fatal: HvdctrError | None = None
 
@@ -47,27 +55,27 @@ class Stalls:
         )
         self._tell("collective", fact, overdue=any(mark for _, mark, _ in rows) and not self._job.elastic)
 
-    def note(self, rank: int, state: str | None) -> None:
-        """None: it has ended."""
-        now = time.monotonic()
-        self._states.pop(rank, None)
-        if state:
-            self._states[rank] = (state, now)
-        if state == "running":
-            self._first_inside = self._first_inside or now
+    def note(self, rank: int, state: str) -> None:
+        self._states[rank] = (state, time.monotonic())
+        if state in ("inside", "after"):
+            self._begun.add(rank)
+
+    def note_end(self, rank: int) -> None:
+        """Open MPI can miss a rank that ends before its first call, and then the others wait for ever."""
+        self.note(rank, "ended" if rank in self._begun else "left")
 
     def review(self) -> None:
         now, job = time.monotonic(), self._job
-        waits: dict[str, dict[int, float]] = {"stopped": {}, "outside": {}}
-        for rank, (state, since) in self._states.items():
-            if state == "stopped":
-                waits[state][rank] = now - since
-            elif state == "outside" and self._first_inside:
-                waits[state][rank] = now - self._first_inside
-        for state, text in (("stopped", "got a stop signal"), ("outside", "did not call hvd.init(), as others did")):
-            if late := {rank: seconds for rank, seconds in waits[state].items() if seconds > job.stall_warning}:
-                overdue = max(late.values()) > (job.stall_timeout or float("inf"))
-                self._tell(state, f"{self._named(late)} {text}", overdue)
+        waiting_since = min((since for state, since in self._states.values() if state == "inside"), default=now)
+        for kind, text in _STATES.items():
+            waits = {
+                rank: now - (since if kind == "stopped" else max(since, waiting_since))
+                for rank, (state, since) in self._states.items()
+                if state == kind
+            }
+            patience = min(job.stall_warning * 3, _LEFT_SECONDS) if kind == "left" else job.stall_warning
+            if late := [rank for rank, seconds in waits.items() if seconds > patience]:
+                self._tell(kind, f"{self._named(late)} {text}", max(waits.values()) > (job.stall_timeout or math.inf))
 
     def _named(self, ranks: Collection[int]) -> str:
         hosts = list(dict.fromkeys(self._ranks.host(rank) for rank in sorted(ranks)))

@@ -50,6 +50,8 @@ def survey(
     environment = session.state["environment"] = _environment(in_place)
     os.environ["PATH"] = environment.get("PATH", os.defpath)
     has_workdir = os.path.isdir(workdir) if in_place else mountpoints.is_usable(workdir, named)
+    visible = environment.get("CUDA_VISIBLE_DEVICES") if visible is None else visible
+    gpus = _gpus(visible) if visible not in ("", "-1") else []
     memlock = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
     return {
         "user": facts.user_name(),
@@ -61,7 +63,8 @@ def survey(
         "has_workdir": has_workdir,
         "start_folder": os.getcwd(),
         "script": script and _digest(os.path.join(workdir if has_workdir else "", script)),
-        "gpus": _gpus(environment.get("CUDA_VISIBLE_DEVICES") if visible is None else visible),
+        "gpus": gpus,
+        "gpu_problem": None if gpus or visible in ("", "-1") else facts.gpus()[1],
         "rdma": bool(facts.rdma_devices()),
         "rdma_cards": bool(glob.glob("/sys/class/infiniband/*")),
         "memlock": None if memlock == resource.RLIM_INFINITY else memlock,

@@ -10,7 +10,7 @@ import re
 import resource
 import tty
 from pathlib import Path
-from typing import Dict, List, Optional, Tuple
+from typing import Dict, List, Optional, Set, Tuple
 
 from . import keeper
 from .session import Session
@@ -45,6 +45,7 @@ class Seats:
         self.exits = _open_fifo(folder / "exits")
         self._rank_files: List[int] = []
         self._states: Dict[int, str] = {}
+        self._begun: Set[int] = set()
         self._memory_kills = _memory_kills()
         os.set_blocking(self.exits, False)
 
@@ -73,24 +74,27 @@ class Seats:
                 )
 
     def report_states(self) -> None:
-        """Two stalls that Horovod cannot see: a rank that a signal has stopped, and one that has not called init."""
+        """For the stalls that Horovod cannot see: whether each rank is stopped, or before, inside or after MPI."""
         family = keeper.children_by_parent()
         for rank, pid in filter(None, map(_occupant, self._rank_files)):
             pids = keeper.descendants(pid, family)
-            state = "running"
-            if any(keeper.is_stopped(each) for each in pids):
+            if any(map(keeper.is_stopped, pids)):
                 state = "stopped"
-            elif pids and self._states.get(rank) != "running" and not any(map(self._has_begun_mpi, pids)):
-                state = "outside"
+            elif any(map(_is_in_mpi, pids)):
+                state = "inside"
+                self._begun.add(rank)
+            else:
+                state = "after" if rank in self._begun else "before"
             if pids and self._states.get(rank) != state:
                 self._states[rank] = state
                 self._session.emit("state", rank=rank, state=state)
 
-    def _has_begun_mpi(self, pid: int) -> bool:
-        """MPI_Init maps components, and files in the job's folders, before it waits for the other ranks."""
-        with contextlib.suppress(OSError):
-            return bool(re.search(rb"/hvdctr-job-|/mca_\w+\.so", Path(f"/proc/{pid}/maps").read_bytes()))
-        return False
+
+def _is_in_mpi(pid: int) -> bool:
+    """MPI_Init maps components, and PMIx's files, before it waits for the other ranks. MPI_Finalize unmaps them."""
+    with contextlib.suppress(OSError):
+        return bool(re.search(rb"/(?:hvdctr-job-\S*/pmix|mca_\w+\.so)", Path(f"/proc/{pid}/maps").read_bytes()))
+    return False
 
 
 def _occupant(rank_file: int) -> Optional[Tuple[int, int]]:

@@ -1,14 +1,17 @@
 import contextlib
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
-from tests.harness import needs
-from tests.harness.cluster import eventually
+from tests.harness import needs, trees
+from tests.harness.cluster import OURS, REPOSITORY, eventually
+from tests.harness.command import output
+from tests.harness.needs import CACHE
 
 DATA = Path(__file__).parents[1] / "data"
-# Words in the command line of anything that hvdctr starts.
-OURS = ("hvdctr", "keeper.py", "orted", "mpirun", "sleep", "allreduce.py")
 
 
 @pytest.fixture
@@ -61,6 +64,41 @@ def firewall(cluster):
     """Closes all ports of the nodes but some, until the test ends."""
     with contextlib.ExitStack() as undo:
         yield lambda open_ports: [undo.enter_context(cluster[name].firewall(open_ports)) for name in "abc"]
+
+
+@pytest.fixture(scope="session")
+def libraries():
+    """hvdctr's dependencies, for the Python 3.11 of the CPU image."""
+    lock = (REPOSITORY / "requirements.lock").read_text()
+    folder = CACHE / "libraries"
+    if not (folder / "lock").exists() or (folder / "lock").read_text() != lock:
+        wanted = ["typer", "pydantic", "pyyaml", "cryptography", "isal", "zstandard"]
+        options = ["--quiet", "--upgrade", "--python-version=3.11", "--only-binary=:all:", f"--target={folder}"]
+        subprocess.run([sys.executable, "-m", "pip", "install", *options, *wanted], check=True)
+        (folder / "lock").write_text(lock)
+    return folder
+
+
+@pytest.fixture
+def inside(cluster, libraries):
+    """The hvdctr command, for a container that has this repository at /source and the shared folder at /shared."""
+    if not (cluster.shared / "libraries").exists():
+        subprocess.run(["cp", "-r", libraries, cluster.shared], check=True)
+    # Through sys.path and not PYTHONPATH, which the ranks would inherit.
+    return ["python3", "-c", "import sys; sys.path[:0] = '/source', '/shared/libraries'; import hvdctr.__main__"]
+
+
+@pytest.fixture(scope="session")
+def by_mksquashfs(hosts, cpu_image):
+    """The CPU image, packed as enroot packs it and with enroot's kind of /etc/rc."""
+    needs.program("mksquashfs")
+    tree = trees.unsquashed(cpu_image, hosts.folder / "tree")
+    shutil.rmtree(next(tree.glob("usr/local/lib/python3*/dist-packages")))  # this test needs none of it
+    (tree / "etc/rc").write_text('cd "/" && unset OLDPWD || exit 1\n    exec "$@"\n    exec bash\n')
+    (tree / "etc/environment").write_text('PATH=/usr/bin:/bin\nFROM_THE_IMAGE="a b"\n')
+    output("mksquashfs", tree, hosts.shared / "theirs.sqsh", "-comp", "lzo", "-noD", "-noF", "-quiet", "-no-progress")
+    shutil.rmtree(tree)
+    return "/home/shared/theirs.sqsh"
 
 
 def assert_allreduce(done, uid, hosts="aabb"):

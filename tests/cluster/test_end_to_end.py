@@ -1,16 +1,13 @@
 """The main job, in each of the ways that it can be run."""
 
 import shlex
-import shutil
-import subprocess
-import sys
 
 import pytest
 
 from tests.cluster.conftest import assert_allreduce, need_runtime
-from tests.harness import needs, trees
+from tests.harness import needs
 from tests.harness.cluster import HOME, REPOSITORY, UID, eventually
-from tests.harness.command import hvdctr, output, refused
+from tests.harness.command import hvdctr, refused
 from tests.harness.needs import CACHE
 
 LAUNCH = "launch -np 4 -H a:2,b:2 -p 12345"
@@ -52,19 +49,6 @@ def test_the_agent_runs_on_python_3_6(cluster, login, start):
     assert cluster["b"].path(f"/proc/{keeper}/exe").readlink().name == "python3.6"
 
 
-@pytest.fixture(scope="session")
-def libraries():
-    """hvdctr's dependencies, for the Python 3.11 of the CPU image."""
-    lock = (REPOSITORY / "requirements.lock").read_text()
-    folder = CACHE / "libraries"
-    if not (folder / "lock").exists() or (folder / "lock").read_text() != lock:
-        wanted = ["typer", "pydantic", "pyyaml", "cryptography", "isal", "zstandard"]
-        options = ["--quiet", "--upgrade", "--python-version=3.11", "--only-binary=:all:", f"--target={folder}"]
-        subprocess.run([sys.executable, "-m", "pip", "install", *options, *wanted], check=True)
-        (folder / "lock").write_text(lock)
-    return folder
-
-
 @pytest.fixture
 def by_hand(cluster, start):
     """Starts a container of the CPU image with Docker itself, as people do today. Gives a function that runs in it."""
@@ -83,26 +67,23 @@ def by_hand(cluster, start):
         cluster[name].run("docker", "rm", "-f", "mine", status=None)
 
 
-def test_hvdctr_inside_the_containers(cluster, by_hand, libraries):
-    if not (cluster.shared / "libraries").exists():
-        subprocess.run(["cp", "-r", libraries, cluster.shared], check=True)
+def test_hvdctr_inside_the_containers(cluster, by_hand, inside):
     options = f"-v {REPOSITORY}:/source:ro -v /home/shared:/shared"
     on_a, on_b = (by_hand(name, options, "sleep", "infinity") for name in "ab")
-    # Through sys.path and not PYTHONPATH, which the ranks would inherit.
-    ours = ["python3", "-c", "import sys; sys.path[:0] = '/source', '/shared/libraries'; import hvdctr.__main__"]
 
-    started = on_b(*ours, *shlex.split("start-worker --port 12345 --runtime none --ssh-dir /shared/ssh"))
-    done = on_a(*ours, *shlex.split(f"{LAUNCH} --runtime none --ssh-dir /shared/ssh python allreduce.py"))
+    started = on_b(*inside, *shlex.split("start-worker --port 12345 --runtime none --ssh-dir /shared/ssh"))
+    done = on_a(*inside, *shlex.split(f"{LAUNCH} --runtime none --ssh-dir /shared/ssh python allreduce.py"))
 
     assert started.stdout == "localhost: worker ready on port 12345 (none)\n"
     assert_allreduce(done, 0)
     # In a container, `auto` means the same.
-    assert "already running" in on_b(*ours, "start-worker", "--ssh-dir", "/shared/ssh").stdout
-    assert on_a(*ours, "launch", "-np", "2", "echo", "here").stdout.count("here") == 2
-    assert "stopped" in on_b(*ours, "stop-worker").stdout
+    assert "already running" in on_b(*inside, "start-worker", "--ssh-dir", "/shared/ssh").stdout
+    assert on_a(*inside, "launch", "-np", "2", "echo", "here").stdout.count("here") == 2
+    assert "stopped" in on_b(*inside, "stop-worker").stdout
     cluster["a"].run("rm", "-r", "/home/shared/ssh", root=True)
 
 
+@pytest.mark.fault(3)
 def test_a_stock_sshd_with_a_shared_key_folder(cluster, login, by_hand):
     login.hvdctr("keys init --ssh-dir /home/shared/ssh")
     stock = "cp -r /shared/ssh /root/.ssh && ssh-keygen -A && mkdir -p /run/sshd && exec /usr/sbin/sshd -De -p 12345"
@@ -136,19 +117,6 @@ def test_demo(cpu_image):
     assert losses[-1] < losses[0] / 2
     assert "[1] rank 1 of 2" in done.stdout
     assert not list((CACHE / "home/run").glob("*/workers/*"))
-
-
-@pytest.fixture(scope="session")
-def by_mksquashfs(hosts, cpu_image):
-    """The CPU image, packed as enroot packs it and with enroot's kind of /etc/rc."""
-    needs.program("mksquashfs")
-    tree = trees.unsquashed(cpu_image, hosts.folder / "tree")
-    shutil.rmtree(next(tree.glob("usr/local/lib/python3*/dist-packages")))  # this test needs none of it
-    (tree / "etc/rc").write_text('cd "/" && unset OLDPWD || exit 1\n    exec "$@"\n    exec bash\n')
-    (tree / "etc/environment").write_text('PATH=/usr/bin:/bin\nFROM_THE_IMAGE="a b"\n')
-    output("mksquashfs", tree, hosts.shared / "theirs.sqsh", "-comp", "lzo", "-noD", "-noF", "-quiet", "-no-progress")
-    shutil.rmtree(tree)
-    return "/home/shared/theirs.sqsh"
 
 
 def test_every_runtime_starts_a_squashfs_that_is_not_ours(cluster, login, runtime, by_mksquashfs):

@@ -57,6 +57,7 @@ def test_each_host_is_told_its_own_interface(cluster, launch):
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.fault(29)
 def test_output_is_live_and_a_signal_ends_the_job_everywhere(cluster, login, launch, ending):
     stubborn = "trap '' TERM INT; setsid -f sleep 601; echo running; sleep 600"
     with login.started("hvdctr", "launch", "-H", "a,b", "sh", "-c", stubborn, cwd="work") as job:
@@ -77,6 +78,7 @@ def test_a_closed_pipe_ends_the_job_quietly(cluster, login, launch):
     assert not cluster["b"].running("yes", *LEFTOVERS)
 
 
+@pytest.mark.fault(14)
 def test_the_containers_variables_do_not_mislead_mpirun(login, start):
     names = ("SLURM_JOBID", "SLURM_NODELIST", "SLURM_TASKS_PER_NODE", "OMPI_MCA_oob_tcp_if_exclude")
     start("-H a,b", *(f"--env={name}=1" for name in names))
@@ -101,12 +103,14 @@ def test_the_users_ssh_aliases_are_used(cluster, login, launch):
     assert sorted(done.stdout.splitlines()) == ["[0] a", "[1] b"]
 
 
+@pytest.mark.fault(4)
 def test_a_key_that_others_may_read_still_works(login, launch):
     login.run("install", "-m", "644", ".config/hvdctr/keys/id_ed25519", "work/loose key")
 
     assert launch("-H a -i 'loose key' hostname").stdout == "[0] a\n"
 
 
+@pytest.mark.fault(15)
 def test_an_idle_host_and_an_unseen_folder_are_pointed_out(login, launch):
     login.write("work/only-here/file", "")
 
@@ -117,6 +121,7 @@ def test_an_idle_host_and_an_unseen_folder_are_pointed_out(login, launch):
     assert done.stdout.count(f"{HOME}/work\n") == 2
 
 
+@pytest.mark.fault(1, 2, 3)
 def test_refusals_name_the_host_and_the_cause(login, launch):
     refused(launch("-H a,b -p 12346 true", status=1), "a: no worker listens on port 12346", "start-worker -H b")
     refused(launch("-H a -p 22 true", status=1), "a: the sshd on port 22 is not a worker with your keys")
@@ -126,13 +131,6 @@ def test_refusals_name_the_host_and_the_cause(login, launch):
     refused(launch(f"-H a -i {HOME}/.ssh/id_ed25519 true", status=1), "does not accept your key")
     login.hvdctr("keys rotate")
     refused(launch("-H a true", status=1), "not a worker with your keys")
-
-
-def test_a_firewall_is_named_instead_of_hanging(cluster, launch):
-    with cluster["b"].firewall("22, 12345"):
-        done = launch("-H a,b true", status=1)
-
-    refused(done, f"b cannot be reached from a on {SUBNET}.0/24", "firewall")
 
 
 def test_as_many_ranks_as_a_host_may_have(launch):

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from tests.cluster.conftest import OURS, assert_allreduce, need_runtime
+from tests.cluster.conftest import assert_allreduce, need_runtime
 from tests.harness import needs
 from tests.harness.cluster import SUBNET, UID, eventually
 from tests.harness.command import refused
@@ -22,20 +22,10 @@ def launch(cluster, login, cpu_image):
 
 
 def leftovers(cluster):
-    found = []
-    for host in (cluster[name] for name in "abc"):
-        found += host.running(*OURS).values()
-        for pattern in (
-            f"tmp/hvdctr-{UID}/workers/*",
-            "dev/shm/*",
-            "home/*/.cache/hvdctr/jobs/*",
-            "home/*/.config/hvdctr",
-        ):
-            found += host.path("/").glob(pattern)
-        found += host.run("docker", "ps", "-aq").stdout.split() if cluster.has_docker else []
-    return found
+    return cluster.leftovers() + [name for name in "abc" if cluster[name].path(".config/hvdctr").exists()]
 
 
+@pytest.mark.fault(9, 10, 17)
 def test_one_command_with_an_existing_mpirun_line(cluster, login, launch, runtime):
     login.write("work/hosts", "# ours\r\na slots=2\r\n\r\nb slots=1\r\nc slots=1\r\n")
     line = (
@@ -50,6 +40,7 @@ def test_one_command_with_an_existing_mpirun_line(cluster, login, launch, runtim
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.fault(29)
 def test_nothing_is_left_however_it_ends(cluster, login, cpu_image, runtime, ending):
     line = f"hvdctr launch --image {cpu_image} --runtime {runtime} -H a,b,c sh -c"
     with login.started(*line.split(), "trap '' TERM; setsid -f sleep 601; echo up; sleep 600", cwd="work") as job:
@@ -67,6 +58,7 @@ def test_a_host_that_fails_leaves_nothing_on_the_others(cluster, launch):
     assert leftovers(cluster) == []
 
 
+@pytest.mark.fault(8)
 def test_jobs_share_hosts(cluster, login, cpu_image):
     line = f"hvdctr launch --image {cpu_image} --runtime {need_runtime(cluster, 'bwrap')} -H a,b"
     meet = (
@@ -135,6 +127,7 @@ def test_a_job_file_in_a_slurm_allocation(cluster, login, cpu_image):
     assert login.path("work/logs/rank.3/stdout").read_text() == "b 2\n"
 
 
+@pytest.mark.fault(11)
 def test_a_port_range_passes_a_firewall(launch, firewall):
     firewall("22, 20000-20019")
 
@@ -153,6 +146,7 @@ def test_the_launcher_makes_one_connection_to_each_host(cluster, login, launch):
     assert logins() == [count + 1 for count in before]
 
 
+@pytest.mark.fault(29)
 def test_a_worker_that_is_stopped_under_its_job(cluster, login, cpu_image):
     line = f"hvdctr launch --image {cpu_image} --runtime {need_runtime(cluster, 'bwrap')} -H a,b --collect last sh -c"
     with login.started(*line.split(), "hostname >last; echo up; sleep 600", cwd="work") as job:

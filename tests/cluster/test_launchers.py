@@ -7,9 +7,9 @@ import signal
 
 import pytest
 
-from tests.cluster.conftest import DATA, OURS, assert_allreduce, need_runtime
+from tests.cluster.conftest import DATA, assert_allreduce, need_runtime
 from tests.harness import needs
-from tests.harness.cluster import UID, eventually
+from tests.harness.cluster import OURS, UID, eventually
 
 MPI5 = "/opt/ompi5"
 REPORT = "import json, os, sys; print(json.dumps([sys.argv[1:], *map(os.getenv, ['A', 'OWN', 'NCCL_SOCKET_IFNAME'])]))"
@@ -56,6 +56,7 @@ def test_open_mpi_5_behind_a_firewall_and_when_a_rank_fails(login, open_mpi_5, f
 @pytest.mark.parametrize(
     ("flags", "name"), [("--launcher horovodrun", "bwrap"), ("--gloo", "docker"), ("--gloo", "enroot")]
 )
+@pytest.mark.fault(9, 10)
 def test_horovodrun_on_hosts_whose_interfaces_differ(cluster, login, cpu_image, flags, name):
     line = f"launch --image {cpu_image} --runtime {need_runtime(cluster, name)} -H a:2,b,c {flags}"
 

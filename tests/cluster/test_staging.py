@@ -109,6 +109,7 @@ def test_a_port_range_is_kept_to(site, stage):
         assert stage("n1,n2", "--port-range=20000-20003").sources == ["launcher", "n1"]
 
 
+@pytest.mark.fault(24)
 def test_a_host_without_room_is_named_and_keeps_no_part(site, stage):
     with site["n2"].small_disk(f"{harness.HOME}/.cache", "1m"):
         done = stage("n[1-3]", status=1)

@@ -41,6 +41,7 @@ def openssh(request, cluster):
         yield version.partition("p1")[0]
 
 
+@pytest.mark.fault(6, 7, 21)
 def test_one_command(login, unmodified, runtime, openssh):
     done = login.hvdctr(f"launch --image {unmodified} --runtime {runtime} -H a:2,b:2 python allreduce.py", cwd="work")
 

@@ -5,18 +5,9 @@ import signal
 import pytest
 
 from tests.cluster.conftest import need_runtime
+from tests.harness import hardware
 from tests.harness.cluster import HOME, UID, eventually
 from tests.harness.command import refused
-
-NVIDIA_SMI = """#!/bin/sh
-case $* in
-"--query-gpu=index,uuid --format=csv,noheader") more= ;;
-"--query-gpu=index,uuid,memory.used,memory.total,driver_version,name --format=csv,noheader,nounits")
-    more=", 0, 81559, 570.86.10, NVIDIA H100 80GB HBM3" ;;
-*) exit 2 ;;
-esac
-printf "%s$more\\n" '0, GPU-aaaa' '1, GPU-bbbb' '2, GPU-cccc'
-"""
 
 
 def record(host, port=12345):
@@ -89,6 +80,7 @@ def test_mounts_and_variables_reach_the_ranks_unchanged(cluster, login, start, r
         assert "s3cret" not in cluster["a"].run("docker", "inspect", f"hvdctr-{UID}-12345").stdout
 
 
+@pytest.mark.fault(22)
 def test_a_worker_has_the_hosts_shared_memory(cluster, login, start, runtime):
     start("-H a", runtime=runtime)
 
@@ -97,12 +89,14 @@ def test_a_worker_has_the_hosts_shared_memory(cluster, login, start, runtime):
     cluster["a"].path("/dev/shm/seen").unlink()
 
 
+@pytest.mark.fault(5)
 def test_root_can_run_a_worker(cluster, login, start, runtime):
     start("-H a", runtime=runtime, root=True, cwd="/")
 
     assert login.hvdctr("launch -H a id -u", root=True, cwd="/").stdout == "[0] 0\n"
 
 
+@pytest.mark.fault(29)
 def test_stop_ends_everything_in_the_worker(cluster, login, start, runtime):
     start("-H a,b", runtime=runtime)
     with login.started("hvdctr", "launch", "-H", "a,b", "sh", "-c", "echo up; sleep 600", cwd="work") as job:
@@ -155,22 +149,20 @@ def test_a_foreground_worker_ends_with_the_command(cluster, login, cpu_image, en
 
 
 def test_gpus_are_chosen_from_what_the_host_has(cluster, login, start):
-    cluster["a"].install("nvidia-smi", NVIDIA_SMI)
-    try:
+    with hardware.gpus(cluster["a"], 3):
         refused(start("-H a --gpus 4", status=1), "a: --gpus asks for 4, and nvidia-smi lists 3")
         refused(start("-H a --gpu-ids 1,7", status=1), "a: there is no GPU 7", "0, 1, 2")
         start("-H a --gpu-ids 2,0")
-        cluster["a"].install("nvidia-smi", "#!/bin/sh\necho Driver/library version mismatch; exit 18\n")
-        refused(start("-H a --port 12346", status=1), "a: nvidia-smi cannot list the GPUs", "mismatch", "--gpus 0")
         done = login.hvdctr("launch -H a sh -c 'echo $CUDA_VISIBLE_DEVICES $(command -v nvidia-smi)'", cwd="work")
-    finally:
-        (cluster["a"].folder / "bin/nvidia-smi").unlink()
+    with cluster["a"].having("nvidia-smi", "#!/bin/sh\necho Driver/library version mismatch; exit 18\n"):
+        refused(start("-H a --port 12346", status=1), "a: nvidia-smi cannot list the GPUs", "mismatch", "--gpus 0")
 
     # A host without slots has one for each GPU.
-    expected = [f"[{rank}] GPU-cccc,GPU-aaaa /usr/local/nvidia/bin/nvidia-smi" for rank in (0, 1)]
+    expected = [f"[{rank}] GPU-a2,GPU-a0 /usr/local/nvidia/bin/nvidia-smi" for rank in (0, 1)]
     assert sorted(done.stdout.splitlines()) == expected
 
 
+@pytest.mark.fault(8)
 def test_a_taken_port(cluster, start):
     with cluster["b"].started("python3", "-um", "http.server", "12345") as server:
         server.stdout.readline()

@@ -22,6 +22,8 @@ USER, UID = "researcher", 4242
 HOME = f"/home/{USER}"
 PATH = "/run/host/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 SUBNET = "10.213.7"
+# Words in the command line of anything that hvdctr starts.
+OURS = ("hvdctr", "keeper.py", "orted", "prted", "mpirun", "sleep", "allreduce.py", "trouble.py")
 # What a host on the machine's own network needs in order to reach the package mirrors.
 NETWORK_VARIABLES = ("http_proxy", "https_proxy", "no_proxy", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "PIP_INDEX_URL")
 
@@ -68,6 +70,20 @@ class Host:
         """Put a program first on the PATH."""
         (self.folder / "bin" / name).write_text(script)
         (self.folder / "bin" / name).chmod(0o755)
+
+    @contextlib.contextmanager
+    def having(self, name, script):
+        """While this lasts, a program is first on the PATH."""
+        path, aside = self.folder / "bin" / name, self.folder / f"{name}.aside"
+        if path.exists():
+            path.rename(aside)
+        self.install(name, script)
+        try:
+            yield
+        finally:
+            path.unlink()
+            if aside.exists():
+                aside.rename(path)
 
     def command(self, *argv, root=False, cwd=None, env=None):
         user, home = ("root", "/root") if root else (USER, HOME)
@@ -126,6 +142,22 @@ class Host:
         finally:
             self.run(*undo, root=True)
 
+    def changed(self, do, undo):
+        """Two lines for root's shell."""
+        return self._changed(["sh", "-c", do], ["sh", "-c", undo])
+
+    def leftovers(self):
+        """Whatever a job with workers of its own has left here."""
+        found = list(self.running(*OURS).values())
+        for pattern in (
+            f"tmp/hvdctr-{UID}/workers/*",
+            "tmp/hvdctr-login-*",
+            "dev/shm/*",
+            "home/*/.cache/hvdctr/jobs/*",
+        ):
+            found += self.path("/").glob(pattern)
+        return found + (self.run("docker", "ps", "-aq").stdout.split() if self.running("dockerd") else [])
+
     def filtering(self, rule):
         """While this lasts, an nftables rule applies to what other hosts send."""
         needs.program("nft")
@@ -178,6 +210,9 @@ class Cluster:
 
     def __getitem__(self, name):
         return self.hosts[name]
+
+    def leftovers(self):
+        return [each for host in self.hosts.values() for each in host.leftovers()]
 
     def _ip(self, pid, *commands):
         enter = ["nsenter", f"--target={pid}", "--net", find("ip"), "-batch", "-"]

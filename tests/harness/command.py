@@ -24,6 +24,13 @@ def refused(done, *words):
         assert each in done.stderr, done.stderr
 
 
+def warned(done, *starts):
+    """Assert that a command went on after just these warnings, each with a fix."""
+    lines = [line.removeprefix("warning: ") for line in done.stderr.splitlines() if line.startswith("warning: ")]
+    assert (done.returncode, len(lines), done.stderr.count("\n  fix: ")) == (0, len(starts), len(starts)), done.stderr
+    assert all(map(str.startswith, sorted(lines), sorted(starts))), done.stderr
+
+
 def output(*argv, **options):
     done = subprocess.run(list(map(str, argv)), capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stdout + done.stderr

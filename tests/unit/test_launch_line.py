@@ -29,12 +29,16 @@ def test_the_plan_names_variables_without_their_values():
         ("-Host a true", "there is no option -Host"),
         ("-np 4 -H a:2 b:2 true", "-H a:2,b:2"),
         ("-np 5 -H a:2,b:2 true", "only 4 slots"),
+        ("-H a:12345:2 true", "write -H a:2 -p 12345"),
+        ("--skip-check gups true", "one of: all, container"),
+        ("-mca orte_tmpdir_base '$HOME' true", "hands this parameter to a shell"),
         ("-np four true", "-np is 'four'"),
         ("-np -H a true", "-np lacks a value"),
         ("-H a", "there is no command"),
         ("-x NOT_SET_ANYWHERE true", "is not set here"),
     ],
 )
+@pytest.mark.fault(16)
 def test_bad_usage(line, words):
     refused(hvdctr(f"launch {line}", status=2), words)
 

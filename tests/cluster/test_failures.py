@@ -1,0 +1,219 @@
+"""Faults while a job runs: what is explained, and what must not end it."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+from tests.cluster.conftest import DATA, need_runtime
+from tests.harness.cluster import UID, eventually
+from tests.harness.needs import CACHE
+
+IDLE = "echo up; sleep 600"
+COUNT = "for n in $(seq 140); do seq 500; sleep 0.1; done"
+
+
+@pytest.fixture
+def line(cluster, cpu_image):
+    for host in cluster.hosts.values():
+        host.write("work/trouble.py", (DATA / "trouble.py").read_text())
+    return f"launch --image {cpu_image} --runtime {need_runtime(cluster, 'bwrap')} -x TF_CPP_MIN_LOG_LEVEL=2"
+
+
+@pytest.fixture
+def launch(login, line):
+    return lambda rest, *more, **options: login.hvdctr(f"{line} {rest}", *more, cwd="work", **options)
+
+
+@pytest.fixture
+def started(login, line):
+    return lambda rest, script: login.started("hvdctr", *f"{line} {rest} sh -c".split(), script, cwd="work")
+
+
+def verdict(said):
+    """The last lines of a failed job's output: one error, and its fix."""
+    assert said.count("\nerror: ") + said.startswith("error: ") == 1, said
+    assert said.splitlines()[-1].startswith("  fix: "), said
+    return said[("\n" + said).index("\nerror: ") :]
+
+
+def wait_until_up(job, ranks):
+    assert ["up" in job.stdout.readline() for _ in range(ranks)] == [True] * ranks
+
+
+@pytest.mark.fault(26)
+@pytest.mark.parametrize("flags", ["", "--gloo"])
+def test_one_rank_raises_and_the_others_only_follow(login, launch, flags):
+    done = launch(f"-H a:2,b {flags} --output-filename logs python trouble.py raise", status=1)
+
+    last = verdict(done.stderr)
+    assert last.startswith("error: b: rank 2 raised ValueError: batch 3 is empty\n"), done.stderr
+    assert "in load_batch" in last
+    for noise in ("Horovod has been shut down", "mpirun", "[0] Traceback", "[1] Traceback"):
+        assert noise not in done.stderr
+    assert "ValueError" in login.path("work/logs/rank.2/stderr").read_text()
+
+
+@pytest.mark.fault(26)
+def test_a_rank_is_killed_for_memory(cluster, login, start, line):
+    start("-H a,b", runtime="docker")
+    cluster["b"].run("docker", "update", "--memory=900m", "--memory-swap=900m", f"hvdctr-{UID}-12345")
+
+    done = login.hvdctr("launch -H a,b python trouble.py hoard", cwd="work", status=137)
+
+    assert verdict(done.stderr).startswith("error: b: rank 1 was killed by the kernel, for lack of memory")
+
+
+@pytest.mark.fault(26)
+def test_a_rank_finishes_early(launch):
+    done = launch("-H a,b python trouble.py leave", status=1)
+
+    assert verdict(done.stderr).startswith("error: b: rank 1 finished while the others were still in a collective")
+
+
+def test_an_error_that_all_ranks_have_is_shown_once(launch):
+    done = launch("-H a:2,b:2 python -c", "import nothing_such", status=1)
+
+    assert "raised ModuleNotFoundError: No module named 'nothing_such'" in verdict(done.stderr)
+    assert done.stderr.count("] ModuleNotFoundError") == 1
+
+
+def test_a_rank_that_a_signal_kills(launch):
+    done = launch("-H a,b sh -c", '[ "$OMPI_COMM_WORLD_RANK" = 0 ] && sleep 600; kill -SEGV $$', status=139)
+
+    assert verdict(done.stderr).startswith("error: b: rank 1 was killed by SIGSEGV")
+
+
+@pytest.mark.fault(27)
+@pytest.mark.parametrize(
+    ("trouble", "words"),
+    [
+        ("skip", "rank 2 on b did not join step3"),
+        ("stop", "rank 2 on b got a stop signal"),
+        ("leave-before-init", "rank 2 on b finished without calling hvd.init()"),
+        ("never-init", "rank 2 on b did not call hvd.init()"),
+    ],
+)
+def test_a_stall_is_named_and_then_ended(cluster, launch, trouble, words):
+    done = launch(f"-H a:2,b --stall-timeout 8 python trouble.py {trouble}", status=1)
+
+    assert f"warning: the job is waiting: {words}" in done.stderr
+    assert verdict(done.stderr).startswith(f"error: the job was ended, since it had stalled: {words}"), done.stderr
+    assert cluster.leftovers() == []
+
+
+def test_a_quiet_job_is_no_stall(launch):
+    done = launch("-H a:2,b --stall-timeout 8 --host-timeout 4 python trouble.py pause 10")
+
+    assert done.stdout.count("finished") == 3
+
+
+@pytest.mark.fault(28)
+@pytest.mark.parametrize(("name", "flags"), [("b", ""), ("a", "--host-timeout 4")], ids=["a worker", "the primary"])
+def test_a_host_goes_down(cluster, started, name, flags):
+    with started(f"-H a,b,c {flags}", IDLE) as job:
+        wait_until_up(job, 3)
+
+        with cluster[name].unplugged():
+            said = job.communicate(timeout=60)[1]
+            eventually(lambda: not cluster.leftovers(), 30)  # on both sides of the cut
+
+    assert job.returncode == 1
+    assert verdict(said).startswith(f"error: {name}: the host was lost"), said
+
+
+@pytest.mark.fault(28)
+def test_the_link_between_two_hosts_goes_down(cluster, started):
+    with started("-H a,b,c --host-timeout 4", IDLE) as job:
+        wait_until_up(job, 3)
+
+        with cluster["c"].filtering(f"ip saddr {cluster['a'].address} drop"):
+            said = job.communicate(timeout=60)[1]
+
+    assert verdict(said).startswith("error: c: its link to a has been down for 4 s"), said
+    assert cluster.leftovers() == []
+
+
+@pytest.mark.parametrize("absence", ["cut off", "suspended"])
+def test_a_job_outlives_its_launchers_absence_and_loses_no_output(login, started, absence):
+    with started("-H a,b --host-timeout 4" + " --lease 5" * (absence == "suspended"), f"echo up; {COUNT}") as job:
+        assert "up" in job.stdout.readline()
+
+        if absence == "cut off":
+            with login.unplugged():
+                time.sleep(10)
+        else:
+            os.kill(job.inner, signal.SIGSTOP)
+            time.sleep(10)
+            os.kill(job.inner, signal.SIGCONT)
+            job.send_signal(signal.SIGCONT)  # nsenter stops when its child does
+
+        lines, said = job.stdout.read().splitlines(), job.stderr.read()
+
+    assert (job.returncode, len(lines)) == (0, 1 + 2 * 140 * 500), said
+    assert absence == "cut off" or said == ""
+
+
+def test_a_launcher_that_stays_away_loses_its_lease(cluster, login, started):
+    with started("-H a,b --host-timeout 4 --lease 8", IDLE) as job:
+        wait_until_up(job, 2)
+
+        with login.unplugged():
+            said = job.communicate(timeout=60)[1]
+            eventually(lambda: not cluster.leftovers(), 30)
+
+    assert verdict(said).startswith("error: a, b: not heard for 8 s"), said
+
+
+@pytest.mark.fault(29)
+def test_results_are_collected_when_the_terminal_closes(cluster, login, started):
+    with started("-H a --collect last", f"echo saved >last; {IDLE}") as job:
+        wait_until_up(job, 1)
+
+        os.kill(job.inner, signal.SIGHUP)
+
+        assert job.wait(30) == 129
+    assert login.path("work/last").read_text() == "saved\n"
+    assert cluster.leftovers() == []
+
+
+@pytest.mark.fault(29)
+def test_every_process_of_the_launcher_is_killed(cluster, login, started):
+    with started("-H a,b", IDLE) as job:
+        wait_until_up(job, 2)
+
+        login.run("kill", "-9", *login.running("hvdctr launch"))
+
+        job.wait(30)
+    eventually(lambda: not cluster.leftovers(), 15)
+
+
+@pytest.mark.fault(30)
+def test_horovod_on_keras_3(cluster, launch):
+    folder = CACHE / "keras3"
+    if not (folder / "keras").exists():
+        wanted = ["keras==3.0.5", "namex", "dm-tree==0.1.8", "rich", "pygments", "markdown-it-py", "mdurl"]
+        options = ["--quiet", "--no-deps", "--python-version=3.11", "--only-binary=:all:", f"--target={folder}"]
+        subprocess.run([sys.executable, "-m", "pip", "install", *options, *wanted], check=True)
+    subprocess.run(["cp", "-r", folder, cluster.shared], check=True)
+    script = """
+import horovod.tensorflow as hvd, tensorflow as tf, sys
+sys.path.insert(0, "/home/shared/keras3")
+for name in [name for name in sys.modules if name.partition(".")[0] == "keras"]:
+    del sys.modules[name]
+import keras
+hvd.init()
+layer = keras.layers.Dense(1)
+with hvd.DistributedGradientTape(tf.GradientTape()) as tape:
+    loss = layer(tf.ones([1, 1]))
+tape.gradient(loss, layer.trainable_variables)
+"""
+
+    done = launch("-H a,b --mount /home/shared python -c", script, status=1)
+
+    last = verdict(done.stderr)
+    assert "Variable' object has no attribute 'ref'" in last.splitlines()[0], done.stderr
+    assert "TF_USE_LEGACY_KERAS=1" in last.splitlines()[-1]

@@ -1,0 +1,36 @@
+"""Stand-ins for the hardware that a test machine lacks."""
+
+import contextlib
+
+H100 = "NVIDIA H100 80GB HBM3"
+
+
+def gpus(host, count, used=0, model=H100, driver="570.86.10"):
+    """An nvidia-smi that answers our two questions, and refuses all else."""
+    rows = "".join(f'echo "{index}, GPU-{host.name}{index}$more"\n' for index in range(count))
+    script = f"""#!/bin/sh
+case $* in
+"--query-gpu=index,uuid --format=csv,noheader") more= ;;
+"--query-gpu=index,uuid,memory.used,memory.total,driver_version,name --format=csv,noheader,nounits")
+    more=", {used}, 81559, {driver}, {model}" ;;
+*) exit 2 ;;
+esac
+{rows}"""
+    return host.having("nvidia-smi", script)
+
+
+@contextlib.contextmanager
+def rdma(host, devices):
+    """A card in /sys and, with `devices`, its file in a /dev of the host's own."""
+    card = "mount -t tmpfs tmpfs /sys/class && mkdir -p /sys/class/infiniband/mlx5_0"
+    private_dev = """
+        mkdir -p /run/dev && mount -t tmpfs -o mode=755 tmpfs /run/dev && cd /run/dev && mkdir pts shm infiniband &&
+        cp -a /dev/null /dev/zero /dev/full /dev/random /dev/urandom /dev/tty /dev/ptmx /dev/fd /dev/std* . &&
+        cp -a /dev/null infiniband/uverbs0 && mount --bind /dev/pts pts && mount --bind /dev/shm shm &&
+        mount --rbind /run/dev /dev && umount --lazy /run/dev
+    """
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(host.changed(card, "umount --lazy /sys/class"))
+        if devices:
+            undo.enter_context(host.changed(private_dev, "umount --lazy /dev"))
+        yield
