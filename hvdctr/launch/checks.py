@@ -38,6 +38,18 @@ def _odd_ones(values: Mapping[str, str | None]) -> Iterator[tuple[str, str, str,
         yield from ((host, value, example, usual) for host, value in known.items() if value != usual)
 
 
+def _names(scene: Scene) -> Iterator[Finding]:
+    """Open MPI tells hosts apart by name, and crashes if two share one. Lone ranks on one machine come to no harm."""
+    first: dict[str, Site] = {}
+    for site in [] if scene.job.gloo else scene.working:
+        other = first.setdefault(site.found.name, site)
+        if site.member.stack != other.member.stack:
+            fact = f"it has the same host name as {other.label}, {site.found.name}, and Open MPI would confuse them"
+            yield refusal(site.label, fact, "have one renamed, or use --gloo")
+        elif other is not site and scene.ranks[site.label] + scene.ranks[other.label] > 2:
+            yield refusal(site.label, f"it is the same machine as {other.label}", "name it once, with all its slots")
+
+
 def _is_stranger(site: Site) -> bool:
     return site.port is not None and "HVDCTR_WORKER" not in site.found.variables
 
@@ -184,6 +196,7 @@ def _clocks(scene: Scene) -> Iterator[Finding]:
 CHECKS: Mapping[str, Callable[[Scene], Iterator[Finding]]] = {
     "container": _container,
     "programs": _programs,
+    "names": _names,
     "image": _image,
     "mounts": _mounts,
     "script": _script,

@@ -35,6 +35,7 @@ class Found:
     """A container, as hvdctr.node.container saw it from inside."""
 
     user: str
+    name: str  # the host name that it gives itself
     in_container: bool
     variables: Mapping[str, str]  # the few that the checks read
     packages: Mapping[str, str]  # the versions of TensorFlow, Horovod and Keras

@@ -55,6 +55,7 @@ def survey(
     memlock = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
     return {
         "user": facts.user_name(),
+        "name": os.uname().nodename,
         "in_container": facts.in_container(),
         "variables": {name: value for name, value in environment.items() if _TELLING.fullmatch(name)},
         "packages": _packages(),

@@ -91,7 +91,7 @@ def test_a_rank_that_a_signal_kills(launch):
 @pytest.mark.parametrize(
     ("trouble", "words"),
     [
-        ("skip", "rank 2 on b did not join step3"),
+        ("skip", "rank 2 on b did not join HorovodAllreduce"),
         ("stop", "rank 2 on b got a stop signal"),
         ("leave-before-init", "rank 2 on b finished without calling hvd.init()"),
         ("never-init", "rank 2 on b did not call hvd.init()"),

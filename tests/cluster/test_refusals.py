@@ -93,18 +93,32 @@ def test_a_firewall(cluster, start, launch, rule, words):
     refused(done, f"b cannot be reached from a on {SUBNET}.0/24", words, "firewall")
 
 
-@pytest.mark.fault(12, 13)
-@pytest.mark.parametrize("flags", ["", "--gloo"])
-def test_hosts_with_one_name_that_leads_to_loopback_and_no_names_for_each_other(cluster, on_own, flags):
-    rename = "cp /etc/hosts /run/hosts && echo 127.0.1.1 localhost twin >/etc/hosts && hostname twin"
+@contextlib.contextmanager
+def renamed(cluster, *names):
+    """a and b get these names, which lead to loopback, and know no other host's."""
     with contextlib.ExitStack() as undo:
-        for name in "ab":
-            undo.enter_context(cluster[name].changed(rename, f"cp /run/hosts /etc/hosts && hostname {name}"))
+        for host, name in zip("ab", names, strict=True):
+            rename = f"cp /etc/hosts /run/hosts && echo 127.0.1.1 localhost {name} >/etc/hosts && hostname {name}"
+            undo.enter_context(cluster[host].changed(rename, f"cp /run/hosts /etc/hosts && hostname {host}"))
+        yield
 
-        done = on_own(f"-H a:2,b {flags} python allreduce.py")
 
-    places = enumerate((0, 1, 0))
-    assert sorted(done.stdout.splitlines()) == [f"[{n}] sum=111..111 local={at} on=twin uid={UID}" for n, at in places]
+@pytest.mark.fault(12, 13)
+@pytest.mark.parametrize(("flags", "names"), [("", ("node.east", "node.west")), ("--gloo", ("twin", "twin"))])
+def test_hosts_whose_names_are_alike_and_do_not_resolve(cluster, on_own, flags, names):
+    with renamed(cluster, *names):
+        done = on_own(f"-H a:2,b:2 {flags} python allreduce.py")
+
+    places = enumerate((at, name) for name in names for at in (0, 1))
+    expected = [f"[{rank}] sum=1111..1111 local={at} on={name} uid={UID}" for rank, (at, name) in places]
+    assert sorted(done.stdout.splitlines()) == expected
+
+
+@pytest.mark.fault(13)
+def test_open_mpi_is_not_started_on_hosts_with_one_name(cluster, on_own):
+    with renamed(cluster, "twin", "twin"):
+        refused(on_own("-H a,b true", status=1), "error: b: it has the same host name as a, twin")
+    refused(on_own(f"-H a:2,{cluster['a'].address} true", status=1), "it is the same machine as a")
 
 
 @pytest.mark.fault(18)
@@ -232,14 +246,17 @@ def test_a_host_that_cannot_read_the_images_compression(cluster, login, bare_ima
 
 
 @pytest.mark.fault(25)
-def test_a_clock_that_is_minutes_off(start, launch):
+def test_a_clock_that_is_minutes_off(cluster, start, launch):
     library = glob.glob("/usr/lib/*/faketime/libfaketimeMT.so.1")
     needs.need(library, "libfaketime is not installed")
     mount = f"--mount {library[0]}:/faketime.so"
     start(f"-H a {mount} --env LD_PRELOAD=/faketime.so --env FAKETIME=-7m --env FAKETIME_DONT_FAKE_MONOTONIC=1")
     start(f"-H b {mount}")
 
-    warned(launch("-H a,b true"), "a: its clock is 7 min behind")
+    done = launch("-H a,b true")
+
+    cluster["a"].run("sh", "-c", "hvdctr stop-worker && rm -f /dev/shm/*faketime*")
+    warned(done, "a: its clock is 7 min behind")
 
 
 def test_a_host_whose_login_hangs(cluster, login, on_own):

@@ -30,7 +30,7 @@ for step in range(6):
         elif trouble == "hoard":
             hoard = [b"x" * (50 << 20) for _ in range(60)]
         elif trouble == "skip":
-            continue
+            hvd.broadcast(tf.constant(1.0), 0)  # the next step's
         elif trouble == "leave":
             break
         elif trouble == "stop":
