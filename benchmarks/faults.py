@@ -114,7 +114,7 @@ def _faults(made, victim, job):
 
 
 def random_faults(made, image, given):
-    """A launch takes about 5 s, and the fault comes at any moment of the first 3.5: while it starts, or while it runs."""
+    """A launch takes about 5 s. The fault comes at any moment of the first 3.5: as it starts, or while it runs."""
     chance, login = random.Random(given.seed), made["login"]
     line = f"hvdctr launch --image {image} --runtime bwrap -H a:2,b,c --host-timeout 4 --lease 10 --stall-timeout 6"
     login.run(*line.split(), "true")

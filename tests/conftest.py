@@ -13,7 +13,8 @@ from tests.harness.registries import DockerRegistry
 
 SLOW_FIXTURES = {"built", "hosts", "online_host"}
 
-# A run that was started in the background ignores Ctrl-C, and so would every command that the tests send it to.
+# A run that was started in the background ignores these, and so would every command that the tests send them to.
+signal.signal(signal.SIGHUP, lambda *_: None)
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 

@@ -39,12 +39,13 @@ def _odd_ones(values: Mapping[str, str | None]) -> Iterator[tuple[str, str, str,
 
 
 def _names(scene: Scene) -> Iterator[Finding]:
-    """Open MPI tells hosts apart by name, and crashes if two share one. Lone ranks on one machine come to no harm."""
+    """Open MPI crashes if two hosts have one name up to the first dot. Lone ranks on one machine come to no harm."""
     first: dict[str, Site] = {}
     for site in [] if scene.job.gloo else scene.working:
-        other = first.setdefault(site.found.name, site)
+        name = site.found.name if site.found.name.replace(".", "").isdigit() else site.found.name.partition(".")[0]
+        other = first.setdefault(name, site)
         if site.member.stack != other.member.stack:
-            fact = f"it has the same host name as {other.label}, {site.found.name}, and Open MPI would confuse them"
+            fact = f"it has the same host name as {other.label}, {name}, and Open MPI would confuse them"
             yield refusal(site.label, fact, "have one renamed, or use --gloo")
         elif other is not site and scene.ranks[site.label] + scene.ranks[other.label] > 2:
             yield refusal(site.label, f"it is the same machine as {other.label}", "name it once, with all its slots")

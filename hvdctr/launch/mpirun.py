@@ -46,8 +46,6 @@ def settings(job: Job, ground: Ground) -> dict[str, str]:
             ours[f"{layer}_tcp_if_include"] = ground.subnet
     if ground.open_mpi >= 5 and ground.subnet.startswith("127."):  # its daemons refuse to be kept to loopback
         ours.pop("oob_tcp_if_include", None)
-    if ground.needs_domains:
-        ours["orte_keep_fqdn_hostnames"] = "1"
     if job.network.port_range and ground.control_port:
         low, high = job.network.port_range
         # Given a range, mpirun would listen on all of it, and leave no port for ranks or for other jobs.

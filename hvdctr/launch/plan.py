@@ -17,7 +17,6 @@ class Ground:
     open_mpi: int = 4  # its major version
     excluding: frozenset[str] = frozenset()  # the layers to which a settings file gives an exclude list
     other_interfaces: tuple[str, ...] = ()
-    needs_domains: bool = False  # two hosts' names differ only after the first dot
 
 
 @dataclass(frozen=True)

@@ -131,7 +131,6 @@ def _ground(job: Job, used: Sequence[Site], placements: Sequence[Placement], cho
     if job.elastic and not job.ranks:
         ranks = min(ranks, job.elastic.most or ranks)
     names = {each.name for site in used for each in site.member.interfaces}
-    hostnames = {site.found.name for site in used}
     return Ground(
         slots=tuple(each.slots for each in placements),
         ranks=ranks,
@@ -142,7 +141,6 @@ def _ground(job: Job, used: Sequence[Site], placements: Sequence[Placement], cho
         open_mpi=used[0].found.open_mpi,
         excluding=frozenset(layer for site in used for layer in site.found.excluding),
         other_interfaces=tuple(sorted(names - {each.name for each in chosen.interfaces})),
-        needs_domains=len({name.partition(".")[0] for name in hostnames}) < len(hostnames),
     )
 
 

@@ -19,7 +19,7 @@ def test_a_worker_takes_its_own_key_alone_and_forwards_nothing(login, start, run
     # This one opens the host itself. The server's answer lists the methods that it would take.
     assert "Permission denied (publickey)." in ssh("-i .ssh/id_ed25519 a true", 255).stderr
     assert "Permission denied (publickey)." in ssh("-oPreferredAuthentications=password a true", 255).stderr
-    assert "Permission denied (publickey)." in ssh(f"{OWN_KEY} root@a true", 255).stderr
+    assert ssh(f"{OWN_KEY} root@a echo in", 255).stdout == ""
     assert "administratively prohibited" in ssh(f"{OWN_KEY} -W localhost:22 a", 255).stderr
     assert "forwarding failed" in ssh(f"{OWN_KEY} -oExitOnForwardFailure=yes -R 2222:localhost:22 a true", 255).stderr
     assert ssh(f"{OWN_KEY} -A a printenv SSH_AUTH_SOCK", 1).stdout == ""

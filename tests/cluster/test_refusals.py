@@ -104,8 +104,8 @@ def renamed(cluster, *names):
 
 
 @pytest.mark.fault(12, 13)
-@pytest.mark.parametrize(("flags", "names"), [("", ("node.east", "node.west")), ("--gloo", ("twin", "twin"))])
-def test_hosts_whose_names_are_alike_and_do_not_resolve(cluster, on_own, flags, names):
+@pytest.mark.parametrize(("flags", "names"), [("", ("east", "west")), ("--gloo", ("twin", "twin"))])
+def test_hosts_whose_names_do_not_resolve(cluster, on_own, flags, names):
     with renamed(cluster, *names):
         done = on_own(f"-H a:2,b:2 {flags} python allreduce.py")
 
@@ -116,7 +116,7 @@ def test_hosts_whose_names_are_alike_and_do_not_resolve(cluster, on_own, flags, 
 
 @pytest.mark.fault(13)
 def test_open_mpi_is_not_started_on_hosts_with_one_name(cluster, on_own):
-    with renamed(cluster, "twin", "twin"):
+    with renamed(cluster, "twin.east", "twin.west"):
         refused(on_own("-H a,b true", status=1), "error: b: it has the same host name as a, twin")
     refused(on_own(f"-H a:2,{cluster['a'].address} true", status=1), "it is the same machine as a")
 
