@@ -165,7 +165,7 @@ class _Trial:
     def _probe(self, index: int, networks: Sequence[Network]) -> dict[tuple[Network, int, bool], str | None]:
         """By network, peer and whether it was its ssh port: what went wrong."""
         asked: dict[tuple[Network, int, bool], dict[str, Any]] = {}
-        for network, other in itertools.product(networks, _peers(index, len(self._members))):
+        for network, other in itertools.product(networks, peers_of(index, len(self._members))):
             address = str(network.interfaces[other].address.ip)
             asked[network, other, False] = {
                 "address": address,
@@ -200,7 +200,7 @@ def place_in(network: Network, member: Member) -> Interface:
     raise HvdctrError(f"it is not on the job's network, {network.subnet}", fix, member.label)
 
 
-def _peers(index: int, count: int) -> list[int]:
+def peers_of(index: int, count: int) -> list[int]:
     """Whom a member tries. In a large job: the primary tries all, and the others the primary and their neighbours."""
     everyone = count <= _ALL_PAIRS_UP_TO or index == 0
     return sorted(set(range(count) if everyone else (0, index - 1, (index + 1) % count)) - {index})

@@ -12,9 +12,11 @@ from hvdctr.core import report
 from hvdctr.core.errors import HostErrors, HvdctrError, UsageError
 from hvdctr.doctor import deep, machines
 from hvdctr.doctor.chart import Chart
-from hvdctr.launch import checks, run
+from hvdctr.launch import checks, layout, run
+from hvdctr.launch.findings import Finding
+from hvdctr.launch.layout import Placement
 from hvdctr.launch.lifecycle import OnOwnWorkers, OnRunning
-from hvdctr.launch.request import Launch
+from hvdctr.launch.request import Job, Launch
 from hvdctr.launch.sites import Site
 
 
@@ -28,6 +30,8 @@ class Visit:
         asked, chart = self._asked, self.chart
         with Fleet(asked.ssh) as fleet:
             connections = machines.examine(chart, fleet, asked.hosts, self._runtime, gpus=True)
+            if all(host.slots for host in asked.hosts):
+                self._lay_out(asked.job, [(host.label, host.slots or 0) for host in asked.hosts])
             if len(connections) > 1 and asked.job.network.tried:
                 with chart.trying("network", [each.host for each in connections]):
                     chosen = network.choose(on_each(connections, network.member_at), connections, asked.job.network)
@@ -79,24 +83,30 @@ class Visit:
                     break
         return True
 
+    def _lay_out(self, job: Job, slots: Sequence[tuple[str, int]]) -> list[Placement]:
+        try:
+            placements = layout.place(slots, job.ranks, job.map_by)
+        except UsageError as error:
+            self.chart.fail("slots", error, [label for label, _ in slots])
+            return []
+        if layout.is_foreseeable(job.map_by) and (idle := layout.idle(placements)):
+            self.chart.record("idle", idle, [Finding(idle, f"-np {job.ranks} leaves it idle", layout.IDLE_FIX)])
+        return placements
+
     def _examine(self, found: Sequence[Site], key: KeyPair | None, whole: bool) -> None:
         chart, job = self.chart, self._asked.job if whole else replace(self._asked.job, ranks=None)
-        try:
-            placements = run.lay_out(job, found)
-        except UsageError as error:
-            chart.fail("slots", error, [site.label for site in found])
+        if not (placements := self._lay_out(job, [(site.label, site.slots) for site in found])):
             job = replace(job, ranks=None)
-            placements = run.lay_out(job, found)
-        used = found[: len(placements)]
-        labels = [site.label for site in used]
-        findings = checks.judge(run.scene_of(job, used, placements))
+            placements = self._lay_out(job, [(site.label, site.slots) for site in found])
+        labels = [site.label for site in found]
+        findings = checks.judge(run.scene_of(job, found, placements))
         for check in (name for name in checks.CHECKS if name not in job.skipped_checks):
             if check != "script" or job.script:
                 chart.record(check, labels, [each for each in findings if each.check == check])
         with chart.trying("network", labels):
-            chosen = run.choose_network(job, used)
+            chosen = run.choose_network(job, found)
             chart.record("network", labels, note=str(chosen.subnet))
-            if self._thorough and len(used) > 1:
-                deep.measure_links(chart, [site.connection for site in used], chosen, job.network)
+            if self._thorough and len(found) > 1:
+                deep.measure_links(chart, [site.connection for site in found], chosen, job.network)
         if self._thorough and not any(map(chart.is_refused, labels)):
-            deep.allreduce(chart, job, used, sum(len(each.ranks) for each in placements), key, self._asked.ssh)
+            deep.allreduce(chart, job, found, sum(len(each.ranks) for each in placements), key, self._asked.ssh)

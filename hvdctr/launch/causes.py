@@ -6,8 +6,8 @@ from collections.abc import Collection
 
 from hvdctr.core.errors import HvdctrError
 from hvdctr.launch import tracebacks
-from hvdctr.launch.folding import FOLLOWING
-from hvdctr.launch.ranks import Rank
+from hvdctr.launch.folding import FOLLOWING, TIMED_OUT
+from hvdctr.launch.ranks import Rank, Ranks
 
 _RECENT_SECONDS = 30.0  # an older traceback, of a rank that went on, was an error that it handled
 _LAST_LINES = 5
@@ -59,6 +59,22 @@ def first_cause(ranks: Collection[Rank], outside: HvdctrError | None, now: float
                 fact = f"rank {rank.number} finished while the others were still in a collective"
                 fix = "give every rank the same number of steps: shards of unequal length are the usual cause"
                 return HvdctrError(fact, fix, rank.host)
+    if any(TIMED_OUT.search(rank.words) for rank in ranks):
+        for rank in (rank for rank in ranks if not FOLLOWING.search(rank.words)):
+            fix = (
+                "see what it was doing, and that it calls hvd.init(); if it is only slow, raise --gloo-timeout-seconds"
+            )
+            return HvdctrError(f"rank {rank.number} kept the others waiting until Gloo gave up", fix, rank.host)
+    return None
+
+
+def by_mpiruns_words(words: bytes, ranks: Ranks) -> HvdctrError | None:
+    """For a process that was killed along with the shell that would have reported its end."""
+    text, fix = words.decode(errors="replace"), _SIGNALS[signal.SIGKILL]
+    if found := re.search(r"process rank (\d+) with PID \d+ on node \S+ exited on\s+signal (\d+)", text):
+        return HvdctrError(f"rank {found[1]} was killed by signal {found[2]}", fix, ranks.host(int(found[1])))
+    if found := re.search(r"lost communication with a remote daemon.*Remote daemon:.* on node (\S+)", text, re.S):
+        return HvdctrError("Open MPI's daemon has died, or its connection has", fix, found[1])
     return None
 
 
@@ -75,15 +91,19 @@ def _same_error(one: Rank, other: Rank) -> bool:
 
 def _failure(rank: Rank) -> HvdctrError:
     name, end = f"rank {rank.number}", rank.end
-    raised = tracebacks.last(rank.words) if _was_raising(rank, rank.raised_at or 0) else None
-    lines = [line[:300] for line in rank.words.decode(errors="replace").splitlines() if line.strip()]
-    detail = raised.short if raised else "\n".join(lines[-_LAST_LINES:])
+    raised = tracebacks.last(rank.words.removesuffix(rank.went_on)) if _was_raising(rank, rank.raised_at or 0) else None
+    handled = bool(end and not end.told and (end.status != 1 or rank.went_on.strip()))
+    words = rank.went_on if raised and handled else rank.words
+    lines = [line[:300] for line in words.decode(errors="replace").splitlines() if line.strip()]
+    detail = raised.short if raised and not (handled and lines) else "\n".join(lines[-_LAST_LINES:])
     fix = next((fix for pattern, fix in _KNOWN.items() if re.search(pattern, detail)), None)
-    if raised or not end:
+    if (raised and not handled) or not end:
         fact = f"{name} raised {raised.exception if raised else 'an exception'}"
         return HvdctrError(
             fact, fix or f"mend that error; all of it is above, tagged [{rank.number}]", rank.host, detail
         )
+    if raised and lines:
+        detail = f"{raised.short}\n...\n{detail}"
     number = end.status - 128
     if number == signal.SIGKILL and end.memory:
         fix = "use less memory (a smaller batch, shuffle buffer or cache), or fewer slots on this host"

@@ -72,6 +72,13 @@ def _programs(scene: Scene) -> Iterator[Finding]:
             yield refusal(site.label, fact, "give the worker's port with -p, or use an image with Open MPI")
         else:
             yield refusal(site.label, "there is no mpirun on the container's PATH", "use an image with Open MPI")
+    program = job.command[0]
+    for site in scene.working:
+        if not site.found.runnable and (site.found.script or program != job.script):  # else the script check says so
+            fix = "check its spelling; it must be in the image, or in a folder that the worker has mounted"
+            if site.found.program_is_file:
+                fix = f"put its interpreter first (python {program}), or make it executable and write ./{program}"
+            yield refusal(site.label, f"the worker cannot run {program!r}", fix)
     if job.launcher == "horovodrun" and not primary.found.programs["horovodrun"]:
         yield refusal(primary.label, "there is no horovodrun on the container's PATH", "use an image with Horovod")
     if len(scene.sites) > 1 and not primary.found.programs["ssh"]:

@@ -24,7 +24,9 @@ def judge(sites: Sequence[Site], ranks: Mapping[str, int]) -> Iterator[Finding]:
         host, cards = site.label, used[site.label]
         if len(cards) < ranks[host]:
             fact = f"it is to run {_count(ranks[host], 'rank')}, and its container sees {_count(len(cards), 'GPU')}"
-            yield refusal(host, fact, "give it no more slots than GPUs; for a job on CPUs, pass --gpus 0")
+            yield refusal(
+                host, fact, "give it no more slots than GPUs; for a job on CPUs, pass -x CUDA_VISIBLE_DEVICES="
+            )
         for other in {owners.setdefault(card.uuid, host) for card in cards} - {host}:
             yield refusal(host, f"it has the same GPUs as {other}", "name each machine once")
         for card in cards:

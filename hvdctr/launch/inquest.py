@@ -1,7 +1,7 @@
 """Taking in what the agents report of a job's ranks, and giving the verdict when it has ended."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
@@ -15,9 +15,12 @@ from hvdctr.node import wire
 
 
 class Inquest:
-    def __init__(self, job: Job, printer: Printer, planned: Mapping[int, str]) -> None:
+    def __init__(
+        self, job: Job, printer: Printer, reword: Callable[[bytes], bytes], planned: Mapping[int, str]
+    ) -> None:
         """`planned` has each rank's host."""
-        self._job, self._printer = job, printer
+        self._job, self._printer, self._reword = job, printer, reword
+        self._launchers_words = b""
         self._ranks = Ranks(planned)
         self._stalls = Stalls(job, self._ranks)
         self._folder = Folder(printer.feed, enabled=not job.verbose and not job.elastic)  # whose ranks recover
@@ -32,10 +35,13 @@ class Inquest:
         if event["event"] == "output":
             writer = (number, event["stream"])
             self._printer.save(writer, data)
-            self._folder.feed(writer, data)
-            if number is not None and event["stream"] == "stderr":
-                self._ranks.hear(number, host, data)
+            if number is None:
+                self._launchers_words = (self._launchers_words + data)[-8192:]
+            elif self._ranks.hear(number, host, event["stream"], data):
                 self._stalls.read(data)
+            else:
+                return self._printer.feed(writer, data)
+            self._folder.feed(writer, data)
         elif event["event"] == "exit":
             end = End(event["status"], event["told"], event["memory"], time.monotonic())
             self._ranks.seen(number, host).end = end
@@ -45,6 +51,7 @@ class Inquest:
         else:
             self._ranks.seen(number, host)
             self._stalls.note(number, event["state"])
+        return None
 
     def tick(self, ending: bool) -> None:
         if not ending and not self._failing:
@@ -61,11 +68,13 @@ class Inquest:
         """Raises the first cause, with the job's status, unless the job succeeded."""
         outside, ranks = self._stalls.fatal or lost, self._ranks.all.values()
         cause = causes.first_cause(ranks, outside, time.monotonic()) if status or outside else None
+        if status and not cause:
+            cause = causes.by_mpiruns_words(self._reword(self._launchers_words), self._ranks)
         self._folder.finish(explained=cause is not None)
         self._printer.finish()
         for folded, why in (
-            (self._folder.followers, "only followed another rank's end"),
-            (self._folder.echoes, "had the same error"),
+            (self._folder.folded(followers=True), "only followed another rank's end"),
+            (self._folder.folded(followers=False), "had the same error"),
         ):
             if folded:
                 report.note(f"{numbered(folded)} {why}; --verbose shows what is folded away")

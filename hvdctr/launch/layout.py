@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from hvdctr.core import report
 from hvdctr.core.errors import UsageError
 
+IDLE_FIX = "raise -np, or give the first hosts fewer slots"
+
 
 @dataclass(frozen=True)
 class Placement:
@@ -43,7 +45,10 @@ def is_foreseeable(map_by: str) -> bool:
     return not re.match(r"ppr:(?![0-9]+:node)|seq|rankfile|dist|.*span", map_by, re.IGNORECASE)
 
 
+def idle(placements: Sequence[Placement]) -> tuple[str, ...]:
+    return tuple(each.host for each in placements if each.slots and not each.ranks)
+
+
 def warn_of_idle(placements: Sequence[Placement]) -> None:
-    if idle := [each.host for each in placements if each.slots and not each.ranks]:
-        count = sum(len(each.ranks) for each in placements)
-        report.warn(f"-np {count} leaves {', '.join(idle)} idle", "raise -np, or give the first hosts fewer slots")
+    if hosts := idle(placements):
+        report.warn(f"-np {sum(len(each.ranks) for each in placements)} leaves {', '.join(hosts)} idle", IDLE_FIX)

@@ -1,8 +1,11 @@
 """Setting a job's agents to watch each other. See hvdctr.node.lookout."""
 
 import secrets
+from collections.abc import Sequence
+from typing import Any
 
-from hvdctr.cluster.network import Network
+from hvdctr.cluster.fleet import on_each
+from hvdctr.cluster.network import Network, peers_of
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
 from hvdctr.launch.request import Job
@@ -10,21 +13,31 @@ from hvdctr.launch.sites import Site
 
 
 class Lookout:
-    def __init__(self, job: Job, primary: Site, chosen: Network, seconds: int) -> None:
-        self._tolerant = not job.network.tried
-        self._where = None
-        if not chosen.subnet.is_loopback and (len(chosen.interfaces) > 1 or job.elastic):
-            both = {"token": secrets.token_hex(16), "seconds": seconds}
-            port = primary.connection.call(
-                "lookout.receive_peers", None, None, within=job.network.port_range, vital=not job.elastic, **both
+    """Between the pairs on which the network was tried. An elastic job's hosts watch only the primary."""
+
+    def __init__(self, job: Job, used: Sequence[Site], chosen: Network, seconds: int) -> None:
+        self._job, self._count, self._token, self._seconds = job, len(used), secrets.token_hex(16), seconds
+
+        def listen(index: int) -> dict[str, Any]:
+            port = used[index].connection.call(
+                "lookout.receive_peers",
+                token=self._token,
+                within=job.network.port_range,
+                seconds=seconds,
+                vital=not job.elastic,
             )
-            self._where = {"address": str(chosen.interfaces[0].address.ip), "port": port, **both}
+            address = str(chosen.interfaces[index].address.ip)
+            return {"index": index, "label": used[index].label, "address": address, "port": port}
+
+        listeners = 0 if chosen.subnet.is_loopback else 1 if job.elastic else len(used) - 1
+        self._listening = on_each(range(listeners), listen)
 
     def add(self, site: Site, index: int) -> None:
+        wanted = [0] if self._job.elastic else peers_of(index, self._count)
         try:
-            if self._where:
-                site.connection.call("lookout.join", index=index, **self._where)
+            if peers := [self._listening[other] for other in wanted if other < min(index, len(self._listening))]:
+                site.connection.call("lookout.join", peers=peers, token=self._token, index=index, seconds=self._seconds)
         except HvdctrError as error:
-            if not self._tolerant:
+            if self._job.network.tried:
                 raise
             report.warn(f"{error}, so its loss may go unnoticed", error.fix)

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from hvdctr.launch import tracebacks
 
 _LAST_WORDS = 1 << 15
+_TRACEBACK_SECONDS = 1.5
+_MARKS_OF_STDERR = (tracebacks.HEADER, b"Horovod has been shut down", b"Missing ranks:")
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,8 @@ class Rank:
     host: str
     words: bytes = b""  # the end of its stderr
     raised_at: float | None = None  # when it last began a traceback
+    went_on: bytes = b""  # what it wrote well after that, as it would once it had handled the error
+    merged: bool = False  # its stderr goes to its stdout
     end: End | None = None
 
 
@@ -40,11 +44,19 @@ class Ranks:
     def host(self, number: int) -> str:
         return self.all[number].host if number in self.all else "an unknown host"
 
-    def hear(self, number: int, host: str, data: bytes) -> None:
-        rank = self.seen(number, host)
+    def hear(self, number: int, host: str, stream: str, data: bytes) -> bool:
+        """Says whether this is the rank's stderr, wherever that goes."""
+        rank, now = self.seen(number, host), time.monotonic()
+        if stream == "stdout" and not rank.merged:
+            rank.merged = any(mark in data for mark in _MARKS_OF_STDERR)
+            if not rank.merged:
+                return False
         rank.words = (rank.words + data)[-_LAST_WORDS:]
-        if tracebacks.HEADER in data:
-            rank.raised_at = time.monotonic()
+        if (tracebacks.HEADER in data or b'  File "' in data) and tracebacks.START.search(data):
+            rank.raised_at, rank.went_on = now, b""
+        elif rank.raised_at and now > rank.raised_at + _TRACEBACK_SECONDS:
+            rank.went_on = (rank.went_on + data)[-_LAST_WORDS // 8 :]
+        return True
 
 
 def numbered(ranks: Collection[int]) -> str:

@@ -50,7 +50,7 @@ def run(
     chosen = choose_network(job, used)
     ground = _ground(job, used, placements, chosen)
     start = (horovodrun if job.launcher == "horovodrun" else mpirun).start(job, ground)
-    lookout = Lookout(job, used[0], chosen, ssh.host_timeout)
+    lookout = Lookout(job, used, chosen, ssh.host_timeout)
     labels = {rsh.alias(index): site.label for index, site in enumerate(used)}
     look_every = min(_LOOK_SECONDS, job.stall_warning / 2)
 
@@ -61,13 +61,9 @@ def run(
             "job.prepare",
             slots=slots,
             rank_script=rank.script(job, workdir, interface.name, start.rank_prologue),
-            program=job.command[0],
-            workdir=workdir,
-            path=job.env.get("PATH"),
             daemon=not job.gloo,
         )
-        if index:
-            lookout.add(site, index)
+        lookout.add(site, index)
         if job.verbose:
             report.note(f"{site.label}: {interface.address} on {interface.name}, in {workdir}")
         peer = rsh.Peer(index, str(interface.address.ip), site.port or 0, site.found.user, site.host_keys, command)
@@ -91,14 +87,15 @@ def run(
     if job.verbose:
         report.note(f"{used[0].label}: {shlex.join(start.argv)}")
     streams = streams or {"stdout": sys.stdout.buffer, "stderr": sys.stderr.buffer}
-    printer = Printer(streams, _with_real_names(labels), job.timestamps, job.output_folder)
+    reword = _with_real_names(labels)
+    printer = Printer(streams, reword, job.timestamps, job.output_folder)
     files = {**start.files, **login_files([each.peer for each in seats]), "key": key.private if key else ""}
     for site in used[1:]:
         site.connection.request("job.run", start=None, files={}, look_every=look_every)
     process = {"argv": start.argv, "inherits": start.inherits}
     used[0].connection.request("job.run", start=process, files=files, look_every=look_every)
     roster = Roster(job.elastic, seats, join, login_files) if job.elastic else None
-    inquest = Inquest(job, printer, {number: each.host for each in placements for number in each.ranks})
+    inquest = Inquest(job, printer, reword, {number: each.host for each in placements for number in each.ranks})
     with roster.following() if roster else contextlib.nullcontext():
         watch(seats, inquest, roster, ssh)
 

@@ -45,6 +45,8 @@ class Found:
     has_workdir: bool
     start_folder: str
     script: str | None  # a digest of the job's script
+    runnable: bool  # the command's first word
+    program_is_file: bool
     gpus: Sequence[Card]
     gpu_problem: str | None  # what nvidia-smi says as it fails
     rdma: bool  # whether it has the devices
@@ -100,7 +102,9 @@ def _survey(link: Connection, host: Host, port: int | None, host_keys: tuple[str
         in_place=port is None,
         workdir=job.workdir or job.folder or "/",
         named=bool(job.workdir),
+        program=job.command[0],
         script=job.script,
+        path=job.env.get("PATH"),
         visible=job.env.get("CUDA_VISIBLE_DEVICES"),
     )
     member = network.member(link.host, fields.pop("network"))

@@ -25,7 +25,7 @@ class Spool:
     def put(self, data: bytes) -> None:
         """All of it is passed on, or none."""
         with self._changed:
-            if self._append(data) or not self.drain() or self._append(data):
+            if self._append(data) or self.drain() or self._append(data):
                 return
             with contextlib.suppress(OSError):
                 wire.write_all(self._destination, data)
@@ -39,18 +39,18 @@ class Spool:
         return False
 
     def hurry(self, seconds: float) -> None:
-        """From now on, wait only this long for a reader that takes nothing."""
+        """From now on, wait no longer than this for the reader."""
         with self._changed:
             self._patience = seconds
             self._changed.notify_all()
 
-    def drain(self) -> bool:
+    def drain(self) -> int:
+        """Returns how many bytes are left."""
         with self._changed:
-            while self._end:
-                if not self._changed.wait(self._patience):
-                    self._patience = 0
-                    return False
-            return True
+            self._changed.wait_for(lambda: not self._end or self._patience is not None)
+            if not self._changed.wait_for(lambda: not self._end, self._patience):
+                self._patience = 0
+            return self._end - self._start
 
     def _pass_on(self) -> None:
         while True:

@@ -11,6 +11,7 @@ from collections.abc import Collection
 
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
+from hvdctr.launch import tracebacks
 from hvdctr.launch.ranks import Ranks, numbered
 from hvdctr.launch.request import Job
 
@@ -53,7 +54,8 @@ class Stalls:
         fact = "; ".join(
             f"{self._named(ranks)} did not join {tensors.decode(errors='replace')[:200]}" for tensors, ranks in suspects
         )
-        self._tell("collective", fact, overdue=any(mark for _, mark, _ in rows) and not self._job.elastic)
+        overdue = any(mark for _, mark, _ in rows) and not self._job.elastic
+        self._tell("collective", fact, [rank for _, ranks in suspects for rank in ranks], overdue)
 
     def note(self, rank: int, state: str) -> None:
         self._states[rank] = (state, time.monotonic())
@@ -75,18 +77,25 @@ class Stalls:
             }
             patience = min(job.stall_warning * 3, _LEFT_SECONDS) if kind == "left" else job.stall_warning
             if late := [rank for rank, seconds in waits.items() if seconds > patience]:
-                self._tell(kind, f"{self._named(late)} {text}", max(waits.values()) > (job.stall_timeout or math.inf))
+                self._tell(
+                    kind, f"{self._named(late)} {text}", late, max(waits.values()) > (job.stall_timeout or math.inf)
+                )
 
     def _named(self, ranks: Collection[int]) -> str:
         hosts = list(dict.fromkeys(self._ranks.host(rank) for rank in sorted(ranks)))
         return f"{numbered(ranks)} on {', '.join(hosts[:8])}{', …' * (len(hosts) > 8)}"
 
-    def _tell(self, kind: str, fact: str, overdue: bool) -> None:
-        limit = self._job.stall_timeout
-        if overdue:
-            fix = f"{_FIXES[kind]}; if it is only slow, raise --stall-timeout"
-            self.fatal = self.fatal or HvdctrError(f"the job was ended, since it had stalled: {fact}", fix)
-        elif fact not in self._told:
+    def _tell(self, kind: str, fact: str, suspects: Collection[int], overdue: bool) -> None:
+        limit, fix, detail = self._job.stall_timeout, _FIXES[kind], ""
+        for rank in filter(None, map(self._ranks.all.get, suspects)):
+            if kind != "stopped" and not rank.went_on and not rank.end and (raised := tracebacks.last(rank.words)):
+                fact, detail = f"{fact}, after rank {rank.number} raised {raised.exception}", raised.short
+                fix = f"if that error was not handled, mend it: a thread keeps its process alive; else {fix}"
+                break
+        if overdue and not self.fatal:
+            fix = f"{fix}; if it is only slow, raise --stall-timeout"
+            self.fatal = HvdctrError(f"the job was ended, since it had stalled: {fact}", fix, detail=detail)
+        elif not overdue and fact not in self._told:
             self._told.add(fact)
             then = f"it is ended after {limit} s of this" if limit else "--stall-timeout SECONDS would end it"
-            report.warn(f"the job is waiting: {fact} ({then})", _FIXES[kind])
+            report.warn(f"the job is waiting: {fact} ({then})", fix)

@@ -8,17 +8,19 @@ import atexit
 import contextlib
 import io
 import os
+import select
 import signal
 import socket
 import sys
 import threading
 from typing import Any, NoReturn
 
+from hvdctr.core.report import size_text
 from hvdctr.launch.spool import Spool
 from hvdctr.node import wire
 
 _PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_LAST_WORDS_SECONDS = 2.0  # how long a reader that has stopped is waited for, after a signal
+_LAST_WORDS_SECONDS = 2.0  # how long a slow reader is waited for, after a signal
 
 
 def split() -> None:
@@ -37,7 +39,8 @@ def split() -> None:
 
 
 def _front(child: int, link: socket.socket, mask: Any) -> NoReturn:
-    signalled, unread = threading.Event(), threading.Event()
+    signalled = threading.Event()
+    failures: list[OSError] = []
 
     def pass_on(number: int, _frame: Any) -> None:
         signalled.set()
@@ -47,9 +50,9 @@ def _front(child: int, link: socket.socket, mask: Any) -> NoReturn:
     def copy() -> None:
         try:
             for message, data in iter(lambda: wire.receive(link.fileno()), None):
-                wire.write_all(message["fd"], data)
-        except OSError:
-            unread.set()
+                _write_all(message["fd"], data)
+        except OSError as error:
+            failures.append(error)
             link.shutdown(socket.SHUT_RDWR)
 
     for number in _PASSED_ON:
@@ -64,8 +67,29 @@ def _front(child: int, link: socket.socket, mask: Any) -> NoReturn:
         if signalled.is_set():
             break
     if status < 0:
-        os.write(2, f"error: hvdctr's supervisor was killed by signal {-status}, which ends the job\n".encode())
-    os._exit(128 - status if status < 0 else 128 + signal.SIGPIPE if unread.is_set() else status)
+        _say(f"error: hvdctr's supervisor was killed by signal {-status}, which ends the job")
+        os._exit(128 - status)
+    if failures and not isinstance(failures[0], BrokenPipeError):
+        fix = "send it where there is room, or use --output-filename"
+        _say(f"error: the job was ended, since its output cannot be written: {failures[0].strerror}\n  fix: {fix}")
+        os._exit(1)
+    os._exit(128 + signal.SIGPIPE if failures else status)
+
+
+def _write_all(fd: int, data: bytes) -> None:
+    """Whoever shares the descriptor may have made it non-blocking."""
+    while data:
+        try:
+            data = data[os.write(fd, data) :]
+        except BlockingIOError:
+            select.select([], [fd], [])
+
+
+def _say(text: str) -> None:
+    """Past the spool, and without waiting long for a reader that may be the trouble."""
+    with contextlib.suppress(OSError):
+        if select.select([], [2], [], 0.5)[1]:
+            os.write(2, f"{text}\n".encode())
 
 
 class _Stream(io.RawIOBase):
@@ -84,7 +108,7 @@ class _Stream(io.RawIOBase):
 
 
 def _back(link: int) -> None:
-    spool, main = Spool(link), threading.main_thread().ident or 0
+    spool, gone, main = Spool(link), threading.Event(), threading.main_thread().ident or 0
     sys.stdout, sys.stderr = (
         io.TextIOWrapper(_Stream(fd, spool), stream.encoding, stream.errors, write_through=True)  # type: ignore[type-var]
         for fd, stream in ((1, sys.stdout), (2, sys.stderr))
@@ -95,13 +119,15 @@ def _back(link: int) -> None:
             for number in iter(lambda: os.read(link, 1), b""):
                 spool.hurry(_LAST_WORDS_SECONDS)
                 signal.pthread_kill(main, number[0])
+        gone.set()
         spool.hurry(0)
         signal.pthread_kill(main, signal.SIGTERM)
 
     def finish() -> None:
         for number in _PASSED_ON:
             signal.signal(number, signal.SIG_IGN)
-        spool.drain()
+        if (left := spool.drain()) and not gone.is_set():
+            _say(f"\nwarning: the last {size_text(left)} of output were not shown")
 
     threading.Thread(target=obey, daemon=True).start()
     atexit.register(finish)

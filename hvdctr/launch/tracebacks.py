@@ -4,6 +4,9 @@ import re
 from dataclasses import dataclass
 
 HEADER = b"Traceback (most recent call last):"
+# A syntax error in the main script has no header.
+_SYNTAX = rb'  File "[^"\n]*", line \d+\r?\n'
+START = re.compile(re.escape(HEADER) + b"|" + _SYNTAX)
 _LIBRARY = re.compile(r'  File "(?:[^"]*/(?:(?:site|dist)-packages|lib/python[\d.]+)/|<frozen|[^"]*__autograph_)')
 _MOST_FRAMES = 6
 _MOST_MESSAGE_LINES = 6
@@ -17,10 +20,11 @@ class Traceback:
 
 
 def last(words: bytes) -> Traceback | None:
-    starts = list(re.finditer(rb"(?<![ \t])" + re.escape(HEADER) + rb"\r?\n", words))
+    starts = [found.end() for found in re.finditer(rb"(?<![ \t])" + re.escape(HEADER), words)]
+    starts = starts or [found.start() for found in re.finditer(_SYNTAX, words)]
     if not starts:
         return None
-    lines = [line[:_WIDTH] for line in words[starts[-1].end() :].decode(errors="replace").splitlines() if line.strip()]
+    lines = [line[:_WIDTH] for line in words[starts[-1] :].decode(errors="replace").splitlines() if line.strip()]
     end = next((at for at, line in enumerate(lines) if not line.startswith(" ")), None)
     if end is None:
         return None

@@ -16,6 +16,7 @@ from hvdctr.launch.roster import Roster, Seat
 
 _WIND_DOWN_SECONDS = 15.0  # for a worker to confirm the end
 _MISSED_BEATS_SECONDS = 3.0
+_GATHER_SECONDS = 2.0  # for the other hosts to report the same cut
 _HOST_FIX = "see that it is up and that its link is; then start again, from a checkpoint"
 
 
@@ -37,6 +38,8 @@ class _Watch:
         self._seats: dict[int, Seat] = {}
         self._live: dict[int, Seat] = {}
         self._unheard: set[int] = set()
+        self._cuts: set[frozenset[int]] = set()  # pairs of hosts that have lost each other
+        self._blame_at: float | None = None
         self._status: int | None = None
         self._lost: HvdctrError | None = None
         self._interrupted = False
@@ -49,7 +52,7 @@ class _Watch:
             while self._live:
                 for key, _ in self._selector.select(HOLD_SECONDS / 2):
                     self._read(key.data)
-                if time.monotonic() > next_review:
+                if time.monotonic() > next_review or not self._live:
                     self._review()
                     next_review = time.monotonic() + HOLD_SECONDS / 4
         if self._interrupted:
@@ -81,42 +84,56 @@ class _Watch:
             if "result" in message:
                 self._remove(seat)
                 self._status = message["result"] if seat is self._primary else self._status
-                self._wind_down()
+                if not self._blame_at:
+                    self._wind_down()
             elif message["event"] == "lost":
-                self._cut_between(seat, self._seats.get(message["index"], seat))
+                self._note_cut(seat.peer.index, message["index"])
             else:
                 self._inquest.take(seat.site.label, message, data)
                 self._deadline = self._deadline and time.monotonic() + _WIND_DOWN_SECONDS
         return None
 
-    def _cut_between(self, witness: Seat, other: Seat) -> None:
-        """One of the two is the primary. If we do not hear the other either, that one has gone."""
-        seconds = self._ssh.host_timeout
-        if _silence(other) > _MISSED_BEATS_SECONDS:
-            fact = f"the host was lost: it has not answered {witness.site.label} for {seconds} s, nor this machine"
-            self._abandon(other, HvdctrError(fact, _HOST_FIX, other.site.label))
-        else:
-            peer = other if witness is self._primary else witness
-            fact = f"its link to {self._primary.site.label} has been down for {seconds} s, though both hosts are up"
+    def _note_cut(self, witness: int, other: int) -> None:
+        if other in self._seats and not (self._roster and max(witness, other) not in self._live):
+            self._cuts.add(frozenset((witness, other)))
+            self._blame_at = self._blame_at or time.monotonic() + _GATHER_SECONDS
+
+    def _blame(self) -> None:
+        """A host that we do not hear either has gone. Else it is the one that all the cuts have in common."""
+        cuts, self._cuts, self._blame_at, seconds = self._cuts, set(), None, self._ssh.host_timeout
+        involved = sorted(frozenset.union(*cuts))
+        if silent := [at for at in involved if at in self._live and _silence(self._live[at]) > _MISSED_BEATS_SECONDS]:
+            fact = f"the host was lost: it has not answered the others for {seconds} s, nor this machine"
+            for index in silent:
+                hosts = self._labels([index] if self._roster else silent)
+                self._abandon(self._seats[index], HvdctrError(fact, _HOST_FIX, hosts))
+            return
+        common = frozenset.intersection(*cuts)
+        for index in [max(cut) for cut in cuts] if self._roster else [max(common or involved)]:
+            others = sorted({other for cut in cuts if index in cut for other in cut} - {index})
+            fact = f"its link to {self._labels(others)} has been down for {seconds} s, though the hosts are up"
             fix = "look at the cable, the switch and the firewalls between them; --host-timeout allows longer cuts"
-            (self._abandon if self._roster else self._lose)(peer, HvdctrError(fact, fix, peer.site.label))
+            self._abandon(self._seats[index], HvdctrError(fact, fix, self._labels([index])))
 
     def _abandon(self, seat: Seat, error: HvdctrError) -> None:
-        if seat.peer.index in self._live:
+        silent = seat.peer.index in self._live and _silence(seat) > _MISSED_BEATS_SECONDS
+        if silent or self._roster:
             self._remove(seat)
             seat.site.connection.close(0)
-            self._lose(seat, error)
+        self._lose(seat, error)
 
     def _lose(self, seat: Seat, error: HvdctrError) -> None:
         if self._roster and seat is not self._primary:
             if not self._deadline:
                 report.warn(f"{error}; the job goes on without it")
                 self._roster.lose(seat.site.connection)
-        elif self._status != 0:
+        elif self._status != 0 and not self._blame_at:
             self._lost = self._lost or error
             self._wind_down()
 
     def _review(self) -> None:
+        if self._blame_at and (time.monotonic() > self._blame_at or not self._live):
+            self._blame()
         if not self._deadline and (self._interrupted or self._inquest.stalled):
             self._wind_down()
         if self._roster and not self._deadline:

@@ -41,15 +41,24 @@ def _environment(in_place: bool) -> Dict[str, str]:
 
 
 def survey(
-    session: Session, in_place: bool, workdir: str, named: bool, script: Optional[str], visible: Optional[str]
+    session: Session,
+    in_place: bool,
+    workdir: str,
+    named: bool,
+    program: str,
+    script: Optional[str],
+    path: Optional[str],
+    visible: Optional[str],
 ) -> Dict[str, Any]:
     """The fields of hvdctr.launch.sites.Found.
 
-    `named`: the user asked for this working folder. `visible`: the job's own CUDA_VISIBLE_DEVICES.
+    `named`: the user asked for this working folder. `path` and `visible`: the job's own PATH and CUDA_VISIBLE_DEVICES.
     """
     environment = session.state["environment"] = _environment(in_place)
     os.environ["PATH"] = environment.get("PATH", os.defpath)
     has_workdir = os.path.isdir(workdir) if in_place else mountpoints.is_usable(workdir, named)
+    folder = workdir if has_workdir else os.getcwd()
+    on_path = script and script.endswith(".sh") and shutil.which(script, os.R_OK, path)  # where a shell looks next
     visible = environment.get("CUDA_VISIBLE_DEVICES") if visible is None else visible
     gpus = _gpus(visible) if visible not in ("", "-1") else []
     memlock = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
@@ -63,7 +72,9 @@ def survey(
         **openmpi.survey(environment),
         "has_workdir": has_workdir,
         "start_folder": os.getcwd(),
-        "script": script and _digest(os.path.join(workdir if has_workdir else "", script)),
+        "script": script and (_digest(os.path.join(folder, script)) or (on_path and _digest(on_path)) or None),
+        "runnable": bool(shutil.which(os.path.join(folder, program) if "/" in program else program, path=path)),
+        "program_is_file": os.path.isfile(os.path.join(folder, program)),
         "gpus": gpus,
         "gpu_problem": None if gpus or visible in ("", "-1") else facts.gpus()[1],
         "rdma": bool(facts.rdma_devices()),

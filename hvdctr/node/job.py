@@ -4,7 +4,6 @@ import os
 import re
 import select
 import shlex
-import shutil
 import subprocess
 import tempfile
 import time
@@ -12,7 +11,6 @@ from pathlib import Path
 from typing import Any, Dict, List, Optional
 
 from . import lookout
-from .errors import HvdctrError
 from .files import remove_tree, write_private
 from .kept import STOP_SECONDS, hold_lifeline, keeper_command
 from .seats import Output, Seats
@@ -135,16 +133,8 @@ def _has_reader(fifo: str) -> bool:
     return True
 
 
-def prepare(
-    session: Session, slots: int, rank_script: str, program: str, workdir: str, path: Optional[str], daemon: bool
-) -> str:
+def prepare(session: Session, slots: int, rank_script: str, daemon: bool) -> str:
     """Get ready for ranks. Returns a command that runs the line on its stdin: Open MPI's daemon, or else one rank."""
-    if slots and not shutil.which(os.path.join(workdir, program) if "/" in program else program, path=path):
-        if os.path.isfile(os.path.join(workdir, program)):
-            fix = f"put its interpreter first (python {program}), or make it executable and write ./{program}"
-        else:
-            fix = "check its spelling; it must be in the image, or in a folder that the worker has mounted"
-        raise HvdctrError(f"the worker cannot run {program!r}", fix)
     job = session.state["job"] = _Job(session)
     saved = (
         f"export {name}={shlex.quote(text)}\n" for name, text in job.environment().items() if _SAVED.fullmatch(name)

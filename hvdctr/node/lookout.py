@@ -1,4 +1,4 @@
-"""Agents watching each other: each holds an idle connection to the primary's, which the two kernels keep testing.
+"""Agents watching each other: they hold idle connections to each other, which their kernels keep testing.
 
 So a host that is only slow, however slow, is never taken for lost; and both sides of a cut learn of it.
 """
@@ -8,7 +8,7 @@ import math
 import os
 import socket
 import threading
-from typing import List, Optional
+from typing import Any, Dict, List, Optional
 
 from . import network
 from .errors import HvdctrError
@@ -41,7 +41,7 @@ def _hold(session: Session, link: socket.socket, index: int, seconds: int, vital
 
 
 def receive_peers(session: Session, token: str, within: Optional[List[int]], seconds: int, vital: bool) -> int:
-    """On the primary. `vital`: the job ends with the loss of any peer. Returns the port."""
+    """`vital`: the job ends with the loss of any peer. Returns the port."""
     losses(session)
     network.stop_serving(session)  # a narrow range of ports has none to spare
 
@@ -55,12 +55,13 @@ def receive_peers(session: Session, token: str, within: Optional[List[int]], sec
     return network.serve(session, serve, within)
 
 
-def join(session: Session, address: str, port: int, token: str, index: int, seconds: int) -> None:
+def join(session: Session, peers: List[Dict[str, Any]], token: str, index: int, seconds: int) -> None:
     losses(session)
-    try:
-        link = network.connect(address, port, _CONNECT_SECONDS)
-        link.sendall(f"{token} {index}\n".encode())
-    except OSError as error:
-        fact = f"it cannot reach the first host at {address}: {network.wording(error, _CONNECT_SECONDS)}"
-        raise HvdctrError(fact, "open a range of ports between the hosts, and pass it as --port-range") from None
-    threading.Thread(target=_hold, args=(session, link, 0, seconds, True), daemon=True).start()
+    for peer in peers:
+        try:
+            link = network.connect(peer["address"], peer["port"], _CONNECT_SECONDS)
+            link.sendall(f"{token} {index}\n".encode())
+        except OSError as error:
+            fact = f"it cannot reach {peer['label']}: {network.wording(error, _CONNECT_SECONDS)}"
+            raise HvdctrError(fact, "open a range of ports between the hosts, and pass it as --port-range") from None
+        threading.Thread(target=_hold, args=(session, link, peer["index"], seconds, True), daemon=True).start()

@@ -78,7 +78,8 @@ class Seats:
         family = keeper.children_by_parent()
         for rank, pid in filter(None, map(_occupant, self._rank_files)):
             pids = keeper.descendants(pid, family)
-            if any(map(keeper.is_stopped, pids)):
+            # Its first process, or the one in MPI: a helper may be stopped on purpose.
+            if any(keeper.is_stopped(each) and (each == pids[0] or _is_in_mpi(each)) for each in pids):
                 state = "stopped"
             elif any(map(_is_in_mpi, pids)):
                 state = "inside"

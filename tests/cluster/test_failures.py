@@ -81,10 +81,52 @@ def test_an_error_that_all_ranks_have_is_shown_once(launch):
     assert done.stderr.count("] ModuleNotFoundError") == 1
 
 
-def test_a_rank_that_a_signal_kills(launch):
-    done = launch("-H a,b sh -c", '[ "$OMPI_COMM_WORLD_RANK" = 0 ] && sleep 600; kill -SEGV $$', status=139)
+@pytest.mark.parametrize(
+    ("act", "words"),
+    [
+        ("kill -SEGV $$", "rank 1 was killed by SIGSEGV"),
+        ("kill -9 0", "rank 1 was killed by signal 9"),
+        ("kill -9 $(cut -d' ' -f4 /proc/$PPID/stat)", "Open MPI's daemon has died"),
+        ("python -c 'x = = 1'", "rank 1 raised SyntaxError"),
+        ("python -c 1/0 2>&1", "rank 1 raised ZeroDivisionError"),
+        ("python -c 1/0; sleep 2; echo NaN >&2; exit 1", "rank 1 exited with status 1"),
+    ],
+)
+def test_other_ways_to_die(launch, act, words):
+    done = launch("-H a,b sh -c", f'[ "$OMPI_COMM_WORLD_RANK" = 0 ] && sleep 600; {act}', status=None)
 
-    assert verdict(done.stderr).startswith("error: b: rank 1 was killed by SIGSEGV")
+    assert verdict(done.stderr).startswith(f"error: b: {words}"), done.stderr
+
+
+def test_nothing_is_folded_in_a_job_that_succeeds(launch):
+    done = launch("-H a,b sh -c", "python -c 1/0; echo Horovod has been shut down >&2")
+
+    assert (done.stderr.count("ZeroDivisionError"), done.stderr.count("shut down")) == (2, 2)
+
+
+def test_output_that_cannot_be_written(cluster, login, line):
+    done = login.run("sh", "-c", f"hvdctr {line} -H a sh -c '{IDLE}' >/dev/full", cwd="work", status=1)
+
+    assert "its output cannot be written: No space left on device" in verdict(done.stderr)
+    assert cluster.leftovers() == []
+
+
+@pytest.mark.fault(29)
+def test_ctrl_c_does_not_wait_for_a_slow_reader(cluster, started):
+    with started("-H a", "seq 1000000; touch printed; sleep 600") as job:
+        eventually(cluster["a"].path("work/printed").exists)
+
+        os.kill(job.inner, signal.SIGINT)
+
+        assert job.wait(30) == 130
+        assert "of output were not shown" in job.stderr.read()
+
+
+@pytest.mark.fault(27)
+def test_under_gloo_the_rank_that_never_came_is_named(launch):
+    done = launch("-H a,b --gloo --gloo-timeout-seconds 3 python trouble.py never-init", status=None)
+
+    assert verdict(done.stderr).startswith("error: b: rank 1 kept the others waiting"), done.stderr
 
 
 @pytest.mark.fault(27)
@@ -126,14 +168,18 @@ def test_a_host_goes_down(cluster, started, name, flags):
 
 
 @pytest.mark.fault(28)
-def test_the_link_between_two_hosts_goes_down(cluster, started):
+@pytest.mark.parametrize(
+    ("host", "others"), [("c", "b"), ("a", "b, c")], ids=["between two workers", "from the primary to all"]
+)
+def test_links_go_down(cluster, started, host, others):
+    addresses = ", ".join(cluster[name].address for name in others.split(", "))
     with started("-H a,b,c --host-timeout 4", IDLE) as job:
         wait_until_up(job, 3)
 
-        with cluster["c"].filtering(f"ip saddr {cluster['a'].address} drop"):
+        with cluster[host].filtering(f"ip saddr {{ {addresses} }} drop"):
             said = job.communicate(timeout=60)[1]
 
-    assert verdict(said).startswith("error: c: its link to a has been down for 4 s"), said
+    assert verdict(said).startswith(f"error: {host}: its link to {others} has been down for 4 s"), said
     assert cluster.leftovers() == []
 
 

@@ -32,4 +32,4 @@ def test_once_hurried_it_gives_up_on_a_stuck_reader():
 
     spool.hurry(0.01)
 
-    assert not spool.drain()
+    assert spool.drain() > 0
