@@ -46,6 +46,7 @@ install_packages() {
         case $each in
         openssh-server) services="ssh.socket ssh.service" ;;
         docker-registry) services=docker-registry.service ;;
+        munge | slurmctld | slurmd) services=$each.service ;;
         *) continue ;;
         esac
         say "Turning off the service that came with $each"

@@ -89,8 +89,13 @@ def one_of(*choices: str) -> Callable[[str], str]:
     return read
 
 
-def parse(table: Sequence[Flag], words: Sequence[str], place: str = "") -> Parsed:
-    """Everything from the first word that is no flag, or from after `--`, is the user's command."""
+def parse(
+    table: Sequence[Flag], words: Sequence[str], place: str = "", other: Callable[[str], Flag | None] = lambda _: None
+) -> Parsed:
+    """Everything from the first word that is no flag, or from after `--`, is the user's command.
+
+    `other` may know a flag that the table does not.
+    """
     flags = {spelling: flag for flag in table for spelling in f"{flag.spellings} {flag.negations}".split()}
     given: dict[str, list[Use]] = {}
     rest = list(words)
@@ -98,20 +103,20 @@ def parse(table: Sequence[Flag], words: Sequence[str], place: str = "") -> Parse
         spelling, equals, attached = rest.pop(0).partition("=")
         if spelling == "--":
             break
-        if spelling not in flags:
+        flag = flags.get(spelling) or other(spelling + equals)
+        if not flag:
             near = difflib.get_close_matches(spelling, flags, 1)
             fix = f"did you mean {near[0]}?" if near else "--help lists them; your program's own go after its name"
             raise UsageError(f"there is no option {spelling}", fix)
-        flag = flags[spelling]
         names = flag.values.split()
-        if equals and not names:
+        if equals and not names and attached not in (ON, OFF):
             raise UsageError(f"{spelling} takes no value", f"write just {spelling}")
         values = [attached] if equals else []
         while len(values) < len(names):
             if not rest or rest[0] in flags or rest[0] == "--":
                 raise UsageError(f"{spelling} lacks a value", f"write {spelling} {' '.join(names)}")
             values.append(rest.pop(0))
-        state = OFF if spelling in flag.negations.split() else ON
+        state = OFF if (spelling in flag.negations.split()) != (attached == OFF) else ON
         given.setdefault(flag.key, []).append(Use(spelling, tuple(values) if names else (state,), place))
     return Parsed(given, tuple(rest))
 
@@ -129,3 +134,15 @@ def help_text(table: Sequence[Flag]) -> str:
                 textwrap.fill(flag.help, 118, initial_indent=usage.ljust(len(indent)), subsequent_indent=indent)
             )
     return "\n".join(lines)
+
+
+def written_out(given: Parsed, table: Sequence[Flag]) -> list[list[str]]:
+    """The words of each use of the table's flags, as `parse` would read them back."""
+
+    def words(flag: Flag, use: Use) -> list[str]:
+        name = f"--{flag.key}" if f"--{flag.key}" in flag.spellings.split() else flag.spellings.split()[0]
+        if not flag.values:
+            return [name if use.values == (ON,) else f"{name}={OFF}"]
+        return [f"{name}={use.values[0]}"] if len(use.values) == 1 else [name, *use.values]
+
+    return [words(flag, use) for flag in table for use in given.given.get(flag.key, [])]

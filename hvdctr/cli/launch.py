@@ -28,11 +28,16 @@ def launch(context: typer.Context) -> None:
     from hvdctr.cli import launch_settings
     from hvdctr.launch import lifecycle, supervisor
 
-    asked = launch_settings.read(launch_settings.with_files(given))
+    given = launch_settings.with_files(given)
+    asked = launch_settings.read(given)
     if "dry-run" in given:
         return _print_plan(asked, "json" in given)
     if "json" in given:
         raise UsageError("a job's output is not JSON", "use --json together with --dry-run")
+    if "name" in given or given.switch("detach"):
+        from hvdctr.cli import named_launch
+
+        return named_launch.launch(given, asked)
     supervisor.split()
     return lifecycle.launch(asked)
 

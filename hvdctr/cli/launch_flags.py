@@ -30,7 +30,16 @@ OWN_WORKERS = _section(
     Flag(
         "sync", "--sync", "", "Copy the current folder, less what git ignores, to hosts that lack it.", "", "--no-sync"
     ),
+    Flag("sync-source", "--sync-source --syncSource", "URL", "Put this git repository at code/ITS-NAME."),
+    Flag("sync-branch", "--sync-branch --sync-commit", "REF", "Its branch, tag or commit. Default: its HEAD."),
     Flag("collect", "--collect", "PATH", "Afterwards, bring this file or folder back from the hosts.", adds_up=True),
+)
+NAMED = _section(
+    "Following the job later",
+    Flag("name", "--name", "NAME", "Keep a record and a log, for list, get, logs and delete."),
+    Flag("detach", "--detach", "", "Return once the job runs, and print its name."),
+    Flag("tensorboard", "--tensorboard", "", "Serve TensorBoard on the first host, while the job runs."),
+    Flag("logdir", "--logdir", "FOLDER", "Where TensorBoard looks. Default: logs."),
 )
 REACH = _section(
     "Reaching the hosts",
@@ -109,5 +118,5 @@ COMMAND_LINE_ONLY = _section(
     Flag("version", "-v --version", "", "Print hvdctr's version."),
     Flag("help", "-h --help", "", "Show this message and exit."),
 )
-SETTINGS = [*PLACE, *OWN_WORKERS, *REACH, *FAULTS, *MPIRUN, *LAUNCHER, *ELASTIC, *OUTPUT, *HOROVODRUN]
+SETTINGS = [*PLACE, *OWN_WORKERS, *NAMED, *REACH, *FAULTS, *MPIRUN, *LAUNCHER, *ELASTIC, *OUTPUT, *HOROVODRUN]
 FLAGS = [*SETTINGS, *COMMAND_LINE_ONLY]

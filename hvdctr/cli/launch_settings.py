@@ -14,8 +14,10 @@ from hvdctr.cli.flags import Parsed, Use, one_of
 from hvdctr.cli.launch_flags import FLAGS, MPIRUN, OWN_WORKERS, PLACE
 from hvdctr.cli.workers import worker_options
 from hvdctr.cluster import hostfiles, hosts
+from hvdctr.cluster.gitsource import Source
 from hvdctr.cluster.hosts import Host
 from hvdctr.cluster.network import Wishes
+from hvdctr.cluster.srun import Allocation
 from hvdctr.cluster.ssh import Ssh
 from hvdctr.core.errors import UsageError
 from hvdctr.launch import checks, mpirun
@@ -71,10 +73,18 @@ def read(given: Parsed) -> Launch:
             timeout,
             given.number("host-timeout", 3600, least=4) or Ssh.host_timeout,
             given.number("lease", 30 * 86400, least=5) or _LEASE_SECONDS,
+            Allocation.current(os.environ),
         ),
         ssh_dir=_path(given, "ssh-dir"),
         identity_file=_path(given, "ssh-identity-file"),
     )
+
+
+def job_of(given: Parsed) -> Job:
+    """For a back end that finds the hosts itself."""
+    given, passed_on = _with_mpi_args(given)
+    mca = mca_variables(os.environ) | dict(given.each("mca", _mca_pair))
+    return _job(_with_rsh_args(given, mca), mca, passed_on)
 
 
 def _path(given: Parsed, key: str) -> Path | None:
@@ -158,6 +168,8 @@ def _job(given: Parsed, mca: dict[str, str], passed_on: tuple[str, ...]) -> Job:
         output_folder=_path(given, "output-filename"),
         timestamps=given.switch("prefix-output-with-timestamp"),
         verbose=given.switch("verbose"),
+        logdir=given.text("logdir") or Job.logdir,
+        tensorboard=given.switch("tensorboard"),
         skipped_checks=skipped,
         stall_timeout=given.number("stall-timeout", 30 * 86400),
     )
@@ -195,7 +207,9 @@ def _own_workers(given: Parsed, runtime: str, job: Job) -> OwnWorkers | None:
     image = given.text("image")
     if not image:
         for key in (flag.key for flag in OWN_WORKERS[1:] if given.text(flag.key) not in (None, flags.OFF)):
-            fix = "name an image with --image" + ("" if key in ("sync", "collect") else ", or give it to start-worker")
+            fix = "name an image with --image" + (
+                "" if key.startswith(("sync", "collect")) else ", or give it to start-worker"
+            )
             raise UsageError(f"--{key} is for workers that launch starts itself", fix)
         return None
     if runtime == "none":
@@ -203,6 +217,13 @@ def _own_workers(given: Parsed, runtime: str, job: Job) -> OwnWorkers | None:
     mounts, count = given.each("mount", Mount.parse), given.number("gpus", hosts.MOST_SLOTS, least=0)
     wishes = worker_options(runtime, mounts, [], job.workdir, count, given.text("gpu-ids"))
     collect = given.each("collect", lambda text: _collected(text, options.current_folder()))
-    return OwnWorkers(
-        image, replace(wishes, network=job.network, for_one_job=True), given.switch("sync"), tuple(collect)
-    )
+    wishes = replace(wishes, network=job.network, for_one_job=True)
+    return OwnWorkers(image, wishes, given.switch("sync"), tuple(collect), source_of(given, job))
+
+
+def source_of(given: Parsed, job: Job) -> Source | None:
+    """Arena names the branch in a variable."""
+    url, ref = given.text("sync-source"), given.text("sync-branch")
+    if ref and not url:
+        raise UsageError("a branch is named, but no repository", "add --sync-source URL")
+    return Source(url, ref or job.env.get("GIT_SYNC_REV") or job.env.get("GIT_SYNC_BRANCH") or "HEAD") if url else None

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from hvdctr import __version__
-from hvdctr.cli import build, demo, doctor, images, keys, launch, workers
+from hvdctr.cli import build, demo, doctor, images, jobs, keys, launch, submit, workers
 from hvdctr.core import report
 from hvdctr.core.errors import HostErrors, HvdctrError, from_os_error
 
@@ -36,6 +36,10 @@ app.command(short_help="Run a command as an MPI job.", add_help_option=False, co
 app.command(
     short_help="Check this machine, or a job's hosts.", add_help_option=False, context_settings=launch.UNPARSED
 )(doctor.doctor)
+app.add_typer(submit.app, name="submit")
+app.command("list")(jobs.list_jobs)
+for _command in (jobs.get, jobs.logs, jobs.delete, jobs.tensorboard, jobs.dashboard, jobs.logviewer):
+    app.command()(_command)
 
 
 def _print_version(asked: bool) -> None:
@@ -60,7 +64,10 @@ def _print_error(error: HvdctrError) -> None:
 
 
 def _terminate(number: int, _frame: Any) -> None:
-    sys.exit(128 + number)  # as an exception, so that temporary files and containers are removed
+    """As an exception, so that temporary files and containers are removed. A second signal must not cut that short."""
+    for each in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(each, lambda *_: None)
+    sys.exit(128 + number)
 
 
 def _keep_freed_memory() -> None:

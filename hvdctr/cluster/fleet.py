@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
-from hvdctr.cluster import connection, ssh
+from hvdctr.cluster import connection, srun, ssh
 from hvdctr.cluster.connection import Connection, Direct, Unreachable
 from hvdctr.cluster.hosts import MOST_HOSTS, Host
 from hvdctr.core.errors import HostErrors, HvdctrError
@@ -47,6 +47,7 @@ class Fleet:
     def __init__(self, client: ssh.Ssh) -> None:
         self.ssh = client
         self._connections: list[Direct] = []
+        self.cleanup = contextlib.ExitStack()  # for what must last as long as they do
         self._over = threading.Event()
 
     def __enter__(self) -> "Fleet":
@@ -63,6 +64,7 @@ class Fleet:
         deadline = time.monotonic() + connection.CLOSE_SECONDS
         for each in self._connections:
             each.close(deadline - time.monotonic())
+        self.cleanup.close()
 
     def _beat(self, lease: int) -> None:
         while not self._over.wait(wire.BEAT_SECONDS):
@@ -90,12 +92,15 @@ class Fleet:
 
     def to_host(self, host: Host) -> Connection:
         """An agent on the host itself, outside any container."""
-        if host.is_local:
+        allocation = self.ssh.allocation if self.ssh.allocation and host.name in self.ssh.allocation.nodes else None
+        if host.is_local and not allocation:
             return self.open(host.label, connection.local_command())
         try:
-            opened = self.open(host.label, self.ssh.command(host))
+            opened = self.open(host.label, allocation.command(host.name) if allocation else self.ssh.command(host))
         except Unreachable as failure:
-            raise ssh.explain(host, failure.detail) from None
+            raise (
+                srun.explain(host.label, failure.detail) if allocation else ssh.explain(host, failure.detail)
+            ) from None
         if home := os.environ.get(HOME_VARIABLE):
             opened.call("folders.adopt_home", home=os.path.abspath(home))
         return opened

@@ -18,10 +18,11 @@ MOST_BYTES = 10 << 30
 
 
 class Copy:
-    """What --sync sends."""
+    """What --sync or --sync-source sends."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, title: str | None = None, place: str = "") -> None:
+        self._folder, self._title = folder, title or str(folder)
+        self.place = place  # within the working folder
         self._entries: list[dict[str, Any]] = []
         self._size = 0
         for name in dict.fromkeys(_unignored(folder)):
@@ -36,7 +37,7 @@ class Copy:
 
     def send(self, connection: Connection) -> str:
         """Returns where the copy is."""
-        report.note(f"{connection.host}: copying {self._folder} ({report.size_text(self._size)})")
+        report.note(f"{connection.host}: copying {self._title} ({report.size_text(self._size)})")
         files = (entry for entry in self._entries if "size" in entry)
         upload = (chunk for entry in files for chunk in transfer.chunks(self._folder / entry["name"], entry["size"]))
         return str(connection.call("transfer.receive_folder", upload=upload, entries=self._entries))

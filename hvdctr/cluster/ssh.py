@@ -10,6 +10,7 @@ from pathlib import Path
 
 from hvdctr.cluster import connection
 from hvdctr.cluster.hosts import Host
+from hvdctr.cluster.srun import Allocation
 from hvdctr.core.errors import HvdctrError
 
 # OpenSSH 9's default, sntrup761, costs each login a tenth of a second of processor time.
@@ -30,6 +31,7 @@ class Ssh:
     timeout: float = 30.0  # for a login, and for a worker to start
     host_timeout: int = 20  # after which a silent host is lost
     lease: int | None = None  # after which the agents give a silent launcher up
+    allocation: Allocation | None = None  # whose nodes are reached with srun instead
 
     def command(self, host: Host, options: Mapping[str, str] | None = None) -> list[str]:
         """Starts the agent on a host."""

@@ -125,6 +125,17 @@ def choose_layout(options: WorkerOptions, node: Node, missing: list[str], copy: 
     return Layout(options.mounts + (() if covered or taken else (Mount(folder, folder),)), options.workdir or folder)
 
 
+def with_code(layout: Layout, copy: str, place: str) -> tuple[Layout, str | None]:
+    """Also gives the mount point, if that is on the host: Docker would make it root's."""
+    if not layout.workdir:
+        raise HvdctrError("the job has no working folder to put the code in", "run it from your own, or give --workdir")
+    target = f"{layout.workdir}/{place}"
+    around = [each for each in layout.mounts if target.startswith(f"{each.target}/")]
+    outer = max(around, key=lambda each: len(each.target), default=None)
+    point = outer.source + target.removeprefix(outer.target) if outer else None
+    return Layout((*layout.mounts, Mount(copy, target)), layout.workdir), point
+
+
 def settings(options: WorkerOptions, node: Node, layout: Layout, image_digest: str, keys: Keys) -> dict[str, str]:
     """What must be equal for a running worker to be the one that is asked for."""
     assert keys.host

@@ -79,8 +79,10 @@ class Starter:
         options: WorkerOptions,
         tied: bool,
         copied: Copy | None = None,
+        code: Copy | None = None,
     ) -> None:
         self._fleet, self._keys, self._options, self._tied, self._copied = fleet, keys, options, tied, copied
+        self._code = code
         self._stager = Stager(image, options.network) if image else None
         self._to_lend = self._stager.missing_ssh_programs if self._stager else []
 
@@ -96,7 +98,13 @@ class Starter:
         node, found = survey(connection, options.runtime, options.host_paths)
         lacking = options.folder in found["missing"]
         copy = self._copied.send(connection) if self._copied and lacking else None
+        if self._code and lacking and not copy:
+            copy = connection.call("transfer.receive_folder", entries=[])
         layout = workerplan.choose_layout(options, node, found["missing"], copy)
+        if self._code:
+            layout, point = workerplan.with_code(layout, self._code.send(connection), self._code.place)
+            if point:
+                connection.call("mountpoints.make", path=point)
         settings = workerplan.settings(options, node, layout, self._stager.digest if self._stager else "", self._keys)
         if port and (running := connection.call("workers.look", port=port)):
             self._require_same(Worker(host, port), running, settings)

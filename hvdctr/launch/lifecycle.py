@@ -1,7 +1,8 @@
 """A launch from beginning to end."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,12 +13,12 @@ from hvdctr.cluster.login import Worker
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
 from hvdctr.launch import discovery, layout, sites
-from hvdctr.launch.request import Launch, OwnWorkers
+from hvdctr.launch.request import Launch, OwnWorkers, Running
 from hvdctr.launch.run import run
 from hvdctr.launch.sites import Site
 
 
-def launch(asked: Launch) -> None:
+def launch(asked: Launch, started: Callable[[Running], None] = lambda _: None) -> None:
     """A job that fails raises its first cause, whose `exit_status` is the job's."""
     asked, job = with_hosts(asked), asked.job
     if all(host.slots for host in asked.hosts):  # then too high an -np can be refused before any login
@@ -26,7 +27,14 @@ def launch(asked: Launch) -> None:
         workers = OnOwnWorkers(fleet, asked, asked.own_workers) if asked.own_workers else OnRunning(fleet, asked)
         found = workers.reach(asked.hosts)
         try:
-            run(asked.job, found, workers.key, asked.ssh, reach=workers.joining)
+            run(
+                job,
+                found,
+                workers.key,
+                asked.ssh,
+                reach=workers.joining,
+                started=lambda running: started(replace(running, commit=workers.commit)),
+            )
         except (HvdctrError, OSError, KeyboardInterrupt, SystemExit):
             # The checkpoints of a job that was cut short may be all that there is, and a copied folder is about to go.
             workers.collect(may_lose_hosts=True)
@@ -49,6 +57,7 @@ class OnRunning:
     def __init__(self, fleet: Fleet, asked: Launch) -> None:
         self._fleet, self._asked = fleet, asked
         self.key: keys.KeyPair | None = None
+        self.commit: str | None = None
 
     def reach(self, hosts: Sequence[Host]) -> list[Site]:
         found = []
@@ -85,7 +94,12 @@ class OnOwnWorkers:
         copied = folders.Copy(self._folder) if own.sync else None
         job_keys = keys.Keys.generate()
         self.key = job_keys.identity
-        self._starter = Starter(fleet, resolve(own.image), job_keys, own.options, tied=True, copied=copied)
+        self.commit, code = None, None
+        if own.source:
+            clone = Path(fleet.cleanup.enter_context(tempfile.TemporaryDirectory(prefix="hvdctr-clone-")))
+            self.commit = own.source.check_out(clone)
+            code = folders.Copy(clone, f"{own.source.name} at {self.commit[:12]}", f"code/{own.source.name}")
+        self._starter = Starter(fleet, resolve(own.image), job_keys, own.options, True, copied, code)
         self._started: list[Started] = []
 
     def reach(self, hosts: Sequence[Host]) -> list[Site]:

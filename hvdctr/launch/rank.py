@@ -4,6 +4,7 @@ The user's command and variables are here and not on mpirun's line, so that ever
 no value shows in `ps`. Output and the exit status go to this host's agent: see hvdctr.node.seats.
 """
 
+import posixpath
 import shlex
 
 from hvdctr.core.shell import exports
@@ -15,15 +16,8 @@ def script(job: Job, workdir: str, interface: str, prologue: str = "") -> str:
     family = "HOROVOD" if job.gloo else "OMPI_COMM_WORLD"
     # horovodrun names one interface for all hosts. Each is told its own.
     own = {"HOROVOD_GLOO_IFACE": interface} if job.gloo else {}
+    own["HVDCTR_LOGDIR"] = posixpath.join(workdir, job.logdir)
     own |= {f"OMPI_MCA_{key}": value for key, value in job.mca.items() if not mpirun.reads(key)}
-    stalls = {}
-    if job.stall_timeout:  # Horovod looks for stalls only as often as it warns of them
-        settings = {
-            "CHECK_DISABLE": 0,
-            "CHECK_TIME_SECONDS": job.stall_warning,
-            "SHUTDOWN_TIME_SECONDS": job.stall_timeout,
-        }
-        stalls = {f"HOROVOD_STALL_{name}": str(value) for name, value in settings.items()}
     return f"""\
 {prologue}\
 printf '%-31s\\n' "${family}_RANK $$" 1<>"$HVDCTR_JOB/rank.${family}_LOCAL_RANK"
@@ -37,7 +31,7 @@ export TMPDIR="$HVDCTR_JOB_TMPDIR" PYTHONUNBUFFERED=1
 # Two workers on one machine would otherwise use the same shared-memory files, and hang.
 export OMPI_MCA_btl_vader_backing_directory="$HVDCTR_JOB_SHM"
 [ -n "$NCCL_SOCKET_IFNAME" ] || export NCCL_SOCKET_IFNAME={shlex.quote("=" + interface)}
-{exports({**own, **job.env, **stalls})}\
+{exports({**own, **job.env, **job.stall_variables})}\
 cd {shlex.quote(workdir)} || exit
 exec {shlex.join(job.command)}
 )

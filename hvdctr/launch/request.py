@@ -2,14 +2,16 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from hvdctr.cluster.gitsource import Source
 from hvdctr.cluster.hosts import Host
 from hvdctr.cluster.network import Wishes
 from hvdctr.cluster.ssh import Ssh
 from hvdctr.cluster.workerplan import WorkerOptions
+from hvdctr.launch.layout import Placement
 
 _FORWARDED_FAMILIES = ("HOROVOD_", "NCCL_", "TF_", "UCX_")
 _MCA = "OMPI_MCA_"
@@ -47,6 +49,8 @@ class Job:
     verbose: bool = False
     skipped_checks: frozenset[str] = frozenset()
     stall_timeout: int | None = None  # None: a stall is named, and the job is left to go on
+    logdir: str = "logs"  # in the working folder
+    tensorboard: bool = False
 
     @property
     def script(self) -> str | None:
@@ -64,6 +68,13 @@ class Job:
     def stall_warning(self) -> int:
         return min(60, max(1, (self.stall_timeout or 240) // 4))
 
+    @property
+    def stall_variables(self) -> dict[str, str]:
+        """Horovod looks for stalls only as often as it warns of them."""
+        limits = {"CHECK_TIME_SECONDS": self.stall_warning, "SHUTDOWN_TIME_SECONDS": self.stall_timeout}
+        settings = {"CHECK_DISABLE": 0, **limits} if self.stall_timeout else {}
+        return {f"HOROVOD_STALL_{name}": str(value) for name, value in settings.items()}
+
 
 @dataclass(frozen=True)
 class OwnWorkers:
@@ -73,6 +84,7 @@ class OwnWorkers:
     options: WorkerOptions
     sync: bool = False
     collect: tuple[str, ...] = ()  # relative to the current folder
+    source: Source | None = None
 
 
 @dataclass(frozen=True)
@@ -85,6 +97,16 @@ class Launch:
     own_workers: OwnWorkers | None = None
     ssh_dir: Path | None = None
     identity_file: Path | None = None
+
+
+@dataclass(frozen=True)
+class Running:
+    """A job that has just started."""
+
+    placements: Sequence[Placement]
+    digest: str | None
+    tensorboard: str | None
+    commit: str | None = None
 
 
 def family_variables(environment: Mapping[str, str]) -> dict[str, str]:

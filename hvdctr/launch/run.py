@@ -1,7 +1,9 @@
 """Running a job on workers that are up."""
 
 import contextlib
+import posixpath
 import re
+import secrets
 import shlex
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -22,7 +24,7 @@ from hvdctr.launch.layout import Placement
 from hvdctr.launch.lookout import Lookout
 from hvdctr.launch.output import Printer
 from hvdctr.launch.plan import Ground
-from hvdctr.launch.request import Job
+from hvdctr.launch.request import Job, Running
 from hvdctr.launch.roster import Roster, Seat
 from hvdctr.launch.sites import Site
 from hvdctr.launch.watch import watch
@@ -38,6 +40,7 @@ def run(
     ssh: Ssh,
     streams: Mapping[str, BinaryIO] | None = None,
     reach: Callable[[Host], AbstractContextManager[Site]] | None = None,
+    started: Callable[[Running], None] = lambda _: None,
 ) -> None:
     """The job is started at the first site, which logs in to the others with the key. If it fails, that is raised.
 
@@ -86,6 +89,8 @@ def run(
     seats = on_each(rows, lambda row: seat(*row))
     if job.verbose:
         report.note(f"{used[0].label}: {shlex.join(start.argv)}")
+    board = _start_tensorboard(job, used[0], workdirs[0], chosen) if job.tensorboard else None
+    started(Running(placements, used[0].found.variables.get("HVDCTR_IMAGE"), board))
     streams = streams or {"stdout": sys.stdout.buffer, "stderr": sys.stderr.buffer}
     reword = _with_real_names(labels)
     printer = Printer(streams, reword, job.timestamps, job.output_folder)
@@ -98,6 +103,18 @@ def run(
     inquest = Inquest(job, printer, reword, {number: each.host for each in placements for number in each.ranks})
     with roster.following() if roster else contextlib.nullcontext():
         watch(seats, inquest, roster, ssh)
+
+
+def _start_tensorboard(job: Job, primary: Site, workdir: str, chosen: Network) -> str:
+    """It has no login, so its address is the secret."""
+    path = f"/{secrets.token_hex(16)}"
+    logdir = posixpath.join(workdir, job.logdir)
+    port = primary.connection.call("board.start", logdir=logdir, path=path, within=job.network.port_range)
+    address = chosen.interfaces[0].address
+    host = primary.found.name if address.is_loopback and primary.host.is_local else primary.host.name
+    url = f"http://{host if address.is_loopback else address.ip}:{port}{path}/"
+    report.note(f"TensorBoard is starting at {url}")
+    return url
 
 
 def lay_out(job: Job, found: Sequence[Site]) -> list[Placement]:

@@ -13,6 +13,8 @@ import signal
 import socket
 import sys
 import threading
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NoReturn
 
 from hvdctr.core.report import size_text
@@ -23,8 +25,8 @@ _PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _LAST_WORDS_SECONDS = 2.0  # how long a slow reader is waited for, after a signal
 
 
-def split() -> None:
-    """Returns in the supervisor alone. Call it before any thread is started."""
+def split(log: Path | None = None) -> "Supervisor":
+    """Returns in the supervisor alone. Call it before any thread is started. All output also goes to the log."""
     sys.stdout.flush()
     sys.stderr.flush()
     front, back = socket.socketpair()
@@ -34,8 +36,9 @@ def split() -> None:
         _front(child, front, before)
     front.close()
     os.setsid()
-    _back(back.detach())
+    supervisor = Supervisor(back.detach(), log)
     signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    return supervisor
 
 
 def _front(child: int, link: socket.socket, mask: Any) -> NoReturn:
@@ -50,6 +53,8 @@ def _front(child: int, link: socket.socket, mask: Any) -> NoReturn:
     def copy() -> None:
         try:
             for message, data in iter(lambda: wire.receive(link.fileno()), None):
+                if "leave" in message:
+                    os._exit(0)
                 _write_all(message["fd"], data)
         except OSError as error:
             failures.append(error)
@@ -93,11 +98,11 @@ def _say(text: str) -> None:
 
 
 class _Stream(io.RawIOBase):
-    def __init__(self, fd: int, spool: Spool) -> None:
-        self._fd, self._spool = fd, spool
+    def __init__(self, fd: int, put: Callable[[int, bytes], None]) -> None:
+        self._fd, self._put = fd, put
 
     def write(self, data: Any) -> int:
-        self._spool.put(wire.encode({"fd": self._fd}, bytes(data)))
+        self._put(self._fd, bytes(data))
         return len(data)
 
     def writable(self) -> bool:
@@ -107,27 +112,46 @@ class _Stream(io.RawIOBase):
         return os.isatty(self._fd)
 
 
-def _back(link: int) -> None:
-    spool, gone, main = Spool(link), threading.Event(), threading.main_thread().ident or 0
-    sys.stdout, sys.stderr = (
-        io.TextIOWrapper(_Stream(fd, spool), stream.encoding, stream.errors, write_through=True)  # type: ignore[type-var]
-        for fd, stream in ((1, sys.stdout), (2, sys.stderr))
-    )
+class Supervisor:
+    def __init__(self, link: int, log: Path | None) -> None:
+        self._link, self._spool = link, Spool(link)
+        self._log = None if log is None else os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+        self._alone = self._detached = False
+        sys.stdout, sys.stderr = (
+            io.TextIOWrapper(_Stream(fd, self._put), each.encoding, each.errors, write_through=True)  # type: ignore[type-var]
+            for fd, each in ((1, sys.stdout), (2, sys.stderr))
+        )
+        threading.Thread(target=self._obey, daemon=True).start()
+        atexit.register(self._finish)
 
-    def obey() -> None:
+    def detach(self, last_words: str) -> None:
+        """Let the user's command end, with this on its stdout. The job goes on, and writes only to the log."""
+        self._detached = True
+        self._spool.put(wire.encode({"fd": 1}, last_words.encode()) + wire.encode({"leave": True}))
+        nothing = os.open(os.devnull, os.O_RDWR)
+        for fd in (0, 1, 2):  # or the login that started us could not end
+            os.dup2(nothing, fd)
+
+    def _put(self, fd: int, data: bytes) -> None:
+        if self._log is not None:
+            with contextlib.suppress(OSError):  # a full disk is no reason to end a job
+                wire.write_all(self._log, data)
+        if not self._detached:
+            self._spool.put(wire.encode({"fd": fd}, data))
+
+    def _obey(self) -> None:
+        main = threading.main_thread().ident or 0
         with contextlib.suppress(OSError):
-            for number in iter(lambda: os.read(link, 1), b""):
-                spool.hurry(_LAST_WORDS_SECONDS)
+            for number in iter(lambda: os.read(self._link, 1), b""):
+                self._spool.hurry(_LAST_WORDS_SECONDS)
                 signal.pthread_kill(main, number[0])
-        gone.set()
-        spool.hurry(0)
-        signal.pthread_kill(main, signal.SIGTERM)
+        self._alone = True
+        self._spool.hurry(0)
+        if not self._detached:
+            signal.pthread_kill(main, signal.SIGTERM)
 
-    def finish() -> None:
+    def _finish(self) -> None:
         for number in _PASSED_ON:
             signal.signal(number, signal.SIG_IGN)
-        if (left := spool.drain()) and not gone.is_set():
+        if (left := self._spool.drain()) and not self._alone:
             _say(f"\nwarning: the last {size_text(left)} of output were not shown")
-
-    threading.Thread(target=obey, daemon=True).start()
-    atexit.register(finish)

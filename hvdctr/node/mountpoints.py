@@ -5,6 +5,13 @@ import os
 from pathlib import Path
 from typing import List
 
+from .session import Session
+
+
+def make(session: Session, path: str) -> None:
+    """It is left afterwards: removing it would take the mount from another job that has it too."""
+    os.makedirs(path, exist_ok=True)
+
 
 def clear_the_way(tree: str, mounts: List[List[str]]) -> None:
     """Undo what earlier workers left in the way of these mounts, each a source and a target.

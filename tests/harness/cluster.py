@@ -119,6 +119,13 @@ class Host:
                 if process.poll() is None:
                     os.kill(process.inner, 9)
 
+    @contextlib.contextmanager
+    def daemon(self, line, folder):
+        """Root runs it in a folder. Its log is among the host's files."""
+        log = f"/run/host/{Path(line.split()[0]).name}.log"
+        with self.started("sh", "-c", f"exec {line} >{log} 2>&1", root=True, cwd=folder):
+            yield
+
     def processes(self):
         """The command line of each of the host's live processes, by its pid there."""
         found = {}

@@ -1,0 +1,127 @@
+"""hvdctr list, get, logs, delete, tensorboard and dashboard"""
+
+import shlex
+import sys
+import time
+from typing import Annotated
+
+import typer
+
+from hvdctr.cli import options
+from hvdctr.core import report
+
+Name = Annotated[str, typer.Argument(metavar="NAME", help="The job's name.")]
+LocalPort = Annotated[
+    int, typer.Option("--port", min=0, max=65535, metavar="PORT", help="On this machine. Default: any.")
+]
+
+
+def _age(since: float) -> str:
+    seconds = max(time.time() - since, 0)
+    unit, length = next((each for each in (("d", 86400), ("h", 3600), ("m", 60)) if seconds >= 2 * each[1]), ("s", 1))
+    return f"{seconds // length:.0f}{unit}"
+
+
+def list_jobs(as_json: options.Json = False) -> None:
+    """List the jobs that have a name."""
+    from hvdctr.core.parallel import run_all
+    from hvdctr.jobs import backends, records
+
+    found = run_all(backends.describe_or_unknown, records.load_all(), 8)
+    if as_json:
+        return options.print_json({"jobs": [each.as_json() for each in found]})
+    rows = (
+        (job.name, job.state, job.backend, _age(job.created), str(len(job.hosts) or "-"), shlex.join(job.command)[:60])
+        for job in (each.record for each in found)
+    )
+    return options.print_table(("NAME", "STATUS", "ON", "AGE", "WORKERS", "COMMAND"), rows)
+
+
+def get(name: Name, as_json: options.Json = False) -> None:
+    """Show a job's status, and where it runs."""
+    from hvdctr.jobs import backends, records
+    from hvdctr.launch.ranks import numbered
+
+    record = records.load(name)
+    status = backends.of(record).describe(record)
+    if as_json:
+        return options.print_json(status.as_json())
+    job = status.record
+    fields = {"name": name, "status": job.state, "reason": status.reason, "exit_status": job.exit_status}
+    fields |= {"error": job.error, "age": _age(job.created), "on": f"{job.backend} {job.scheduler_id or ''}".strip()}
+    fields |= {"command": shlex.join(job.command), "image": job.image, "digest": job.digest, "commit": job.commit}
+    options.print_fields(fields | {"tensorboard": job.tensorboard}, as_json=False)
+    print()
+    rows = (
+        (each.name, each.role, each.status, each.node or "-", numbered(each.ranks).partition(" ")[2] or "-")
+        for each in status.instances
+    )
+    return options.print_table(("INSTANCE", "ROLE", "STATUS", "NODE", "RANKS"), rows)
+
+
+def logs(
+    name: Name,
+    follow: Annotated[bool, typer.Option("-f", "--follow", help="Go on until the job ends.")] = False,
+    rank: Annotated[int | None, typer.Option(min=0, metavar="N", help="Only this rank's lines.")] = None,
+    tail: Annotated[int | None, typer.Option(min=0, metavar="N", help="Start with the last N lines.")] = None,
+) -> None:
+    """Print a job's output."""
+    from hvdctr.jobs import backends, records
+
+    record = records.load(name)
+    for chunk in backends.of(record).logs(record, rank, tail, follow):
+        sys.stdout.buffer.write(chunk)
+        sys.stdout.buffer.flush()
+
+
+def delete(
+    names: Annotated[list[str], typer.Argument(metavar="NAME...", help="The jobs' names.")],
+    dry_run: options.DryRun = False,
+) -> None:
+    """End jobs, and remove their records and logs."""
+    from hvdctr.jobs import backends, records
+
+    for record in [records.load(name) for name in dict.fromkeys(names)]:
+        if not dry_run:
+            backends.of(record).stop(record)
+            record.remove()
+        print(f"{'would delete' if dry_run else 'deleted'} {record.name}")
+
+
+def tensorboard(
+    name: Name,
+    logdir: Annotated[str | None, typer.Option(metavar="FOLDER", help="For a new one. Default: the job's.")] = None,
+    port: LocalPort = 0,
+) -> None:
+    """Reach a job's TensorBoard, or start one."""
+    from hvdctr.jobs import records
+
+    record = records.load(name)
+    if record.backend == "k8s":
+        from hvdctr.jobs.k8s.board import reach
+    else:
+        from hvdctr.jobs.board import reach
+
+    reach(record, logdir, port)
+
+
+def dashboard(port: LocalPort = 0) -> None:
+    """Serve a web page with the jobs and their logs."""
+    _serve(port, "")
+
+
+def logviewer(name: Name, port: LocalPort = 0) -> None:
+    """Serve the dashboard, opened at one job."""
+    from hvdctr.jobs import records
+
+    _serve(port, f"#{records.load(name).name}")
+
+
+def _serve(port: int, fragment: str) -> None:
+    from hvdctr.jobs.dashboard import Dashboard
+
+    with Dashboard(port) as server:
+        print(server.url + fragment, flush=True)
+        forward = f"ssh -L {server.server_port}:127.0.0.1:{server.server_port}"
+        report.note(f"Ctrl-C ends it. From another machine, log in to this one with `{forward}`.")
+        server.serve_forever()

@@ -1,0 +1,229 @@
+"""hvdctr submit k8s, which also takes the flags of Arena's `submit mpi`."""
+
+import os
+import posixpath
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import yaml
+
+from hvdctr.cli import flags, launch_settings, submit_line
+from hvdctr.cli.flags import Flag, Parsed, one_of
+from hvdctr.cluster.hosts import MOST_HOSTS, MOST_SLOTS
+from hvdctr.core import report
+from hvdctr.core.errors import UsageError
+from hvdctr.images import recipe, reference
+from hvdctr.jobs import records
+from hvdctr.jobs.k8s import manifests
+from hvdctr.jobs.k8s.request import Request, Volume
+from hvdctr.launch import layout
+from hvdctr.runtimes.spec import Mount
+
+_MOST_FILE_BYTES = 512 << 10  # a Secret holds 1 MiB
+
+
+def _flags(section: str, *rows: tuple[str, str, str]) -> list[Flag]:
+    """A value that ends in ... may be given more than once."""
+    return [
+        Flag(spellings.split()[0][2:], spellings, value.rstrip("."), text, section, adds_up=value.endswith("..."))
+        for spellings, value, text in rows
+    ]
+
+
+_OWN = [
+    submit_line.WORKERS,
+    *_flags(
+        "The job",
+        ("--gpus", "COUNT", "How many GPUs in each worker. Each gets a rank."),
+        ("--cpu", "AMOUNT", "For each worker, as in 8 or 500m."),
+        ("--memory", "AMOUNT", "For each worker, as in 32Gi."),
+        ("--device", "NAME=COUNT...", "Another resource for each worker."),
+        ("--workdir --working-dir --workingDir", "FOLDER", "Default: the image's; /workspace with --sync-source."),
+        ("--data --volume", "CLAIM:PATH[:ro]...", "Mount a PersistentVolumeClaim."),
+        ("--mount --data-dir --dataDir", "SRC[:DST[:ro]]...", "Mount a path of the node."),
+        ("--sync-mode --syncMode", "git", "The only mode."),
+        ("--sync-image --syncImage", "IMAGE", "Clones --sync-source. Default: the job's, which then needs git."),
+        ("--retry", "N", "Run a failed command again, this many times."),
+    ),
+    *_flags(
+        "The cluster",
+        ("--namespace", "NAME", "Default: the context's."),
+        ("--kubeconfig --config", "FILE", "Default: as for kubectl."),
+        ("--context", "NAME", "Default: the current one."),
+        ("--kind", "KIND", "auto, mpijob, or job: an Indexed Job, which needs no operator."),
+        ("--image-pull-secret", "NAME...", "For a private registry."),
+        ("--image-pull-policy", "POLICY", "Always, IfNotPresent or Never."),
+        ("--selector", "KEY=VALUE...", "Use only nodes with this label."),
+        ("--toleration", "KEY[=VALUE][:EFFECT]...", "Tolerate this taint, or `all`."),
+        ("--label", "KEY=VALUE...", "Label what is created."),
+        ("--annotation", "KEY=VALUE...", "Annotate the pods."),
+        ("--priority", "CLASS", "The pods' priority class."),
+        ("--scheduler", "NAME", "The pods' scheduler."),
+        ("--queue", "NAME", "Kueue's local queue."),
+        ("--gang", "", "Have the MPI Operator schedule all pods, or none."),
+        ("--rdma", "", "Ask for rdma/hca, and let Open MPI choose UCX."),
+        ("--hostNetwork", "", "Use the nodes' network."),
+        ("--hostIPC", "", "Use the nodes' IPC namespace."),
+        ("--hostPID", "", "Use the nodes' PID namespace."),
+        ("--clean-task-policy", "POLICY", "Which of an MPIJob's workers go at its end: All, Running or None."),
+        ("--shell", "SHELL", "For a command that is one string with shell syntax. Default: sh."),
+    ),
+]
+_IGNORED = _flags(
+    "",
+    *((f"--{name}", "VALUE", "") for name in ("tensorboard-image", "model-name", "model-source", "loglevel")),
+    ("--arena-namespace", "VALUE", ""),
+    *((f"--{name}", "", "") for name in ("gputopology", "mounts-on-launcher")),
+)
+# These are about hosts that we reach ourselves.
+_NOT_HERE = (
+    "runtime gpu-ids sync collect network-interfaces port-range skip-check lease launcher gloo min-np max-np "
+    "slots-per-host elastic-timeout reset-limit blacklist-cooldown-range output-filename prefix-output-with-timestamp"
+)
+_SHOWN = ("name", "image", "np", "env", "sync-source", "sync-branch", "tensorboard", "logdir", "job-file", "dry-run")
+
+
+def submit(words: Sequence[str]) -> None:
+    table = [*_OWN, *_IGNORED, *submit_line.launch_flags(without=[*(flag.key for flag in _OWN), *_NOT_HERE.split()])]
+    given = flags.parse(table, words)
+    if "help" in given:
+        return submit_line.print_help("k8s", _OWN, _SHOWN, "launch's options for mpirun and for Horovod apply too.")
+    asked, kind = read(given), given.last("kind", one_of("auto", "mpijob", "job")) or "auto"
+    if "dry-run" in given:
+        if kind == "auto":
+            report.note("no cluster is asked, so this is the form without the MPI Operator; see also --kind mpijob")
+        return print(_as_yaml(manifests.build(asked, kind, None), given.text("namespace")), end="")
+
+    from hvdctr.jobs.k8s import backend
+    from hvdctr.jobs.k8s.api import Api
+
+    named = given.text("kubeconfig") or os.environ.get("KUBECONFIG")
+    kubeconfig = named and os.pathsep.join(
+        os.path.abspath(os.path.expanduser(each)) for each in named.split(os.pathsep)
+    )
+    api = Api(kubeconfig or None, given.text("context"), given.text("namespace"))
+    if kind != "job":
+        if not (has_operator := api.has_operator()) and kind == "mpijob":
+            raise UsageError("the cluster has no MPI Operator that you may use", "leave out --kind mpijob")
+        kind = "mpijob" if has_operator else "job"
+    if asked.gang and kind == "job":
+        report.warn("without the MPI Operator, --gang does nothing", "use --queue, if the cluster has Kueue")
+    backend.submit(api, replace(asked, source=asked.source and asked.source.pinned()), kind, kubeconfig or None)
+    report.note(f"it is in the namespace {api.namespace}; `hvdctr logs -f {asked.name}` follows it")
+    return print(asked.name)
+
+
+def _as_yaml(documents: Sequence[manifests.Manifest], namespace: str | None) -> str:
+    class Dumper(yaml.SafeDumper):
+        def ignore_aliases(self, data: object) -> bool:
+            return True
+
+    Dumper.add_representer(
+        str, lambda dumper, text: dumper.represent_scalar("tag:yaml.org,2002:str", text, "|" if "\n" in text else None)
+    )
+    for each in documents if namespace else ():
+        each["metadata"]["namespace"] = namespace
+    return str(yaml.dump_all(documents, Dumper=Dumper, sort_keys=False, width=120))
+
+
+def read(given: Parsed) -> Request:
+    files = [use for use in given.given.get("config-file", []) if ":/" in use.values[0]]  # Arena's, not horovodrun's
+    others = [use for use in given.given.get("config-file", []) if use not in files]
+    rest = {key: uses for key, uses in (given.given | {"config-file": others, "file": files}).items() if uses}
+    given = submit_line.with_files(submit_line.unwrapped(replace(given, given=rest)))
+    for key in (key for key in _NOT_HERE.split() if key in given):
+        raise UsageError(f"{given.given[key][0].name} does not apply on Kubernetes", "leave it out")
+    if ignored := [f"--{flag.key}" for flag in _IGNORED if flag.key in given]:
+        report.warn(f"{', '.join(ignored)}: accepted for Arena's sake, to no effect")
+    given.last("sync-mode", one_of("git"))
+    job = launch_settings.job_of(given)
+    source = launch_settings.source_of(given, job)
+    workdir = given.last("workdir", _absolute) or ("/workspace" if source else None)
+    job = replace(job, workdir=workdir, folder=None, logdir=given.text("logdir") or "/training_logs")
+    workers, gpus = given.number("workers", MOST_HOSTS) or 1, given.number("gpus", MOST_SLOTS, least=0)
+    slots = gpus or min(-(-(job.ranks or 1) // workers), MOST_SLOTS)
+    layout.warn_of_idle(layout.place([(f"worker-{at}", slots) for at in range(workers)], job.ranks, job.map_by))
+    resources = {key: amount for key in ("cpu", "memory") if (amount := given.text(key))}
+    resources |= ({"nvidia.com/gpu": str(gpus)} if gpus else {}) | ({"rdma/hca": "1"} if given.switch("rdma") else {})
+    return Request(
+        name=records.checked_name(given.text("name") or records.new_name(job.script)),
+        image=given.last("image", _pullable) or "",
+        job=job,
+        workers=workers,
+        slots=slots,
+        resources=resources | dict(given.each("device", _pair)),
+        volumes=[*given.each("data", _claim), *given.each("mount", _host_path), *given.each("file", _file)],
+        source=source,
+        sync_image=given.text("sync-image"),
+        pull_secrets=given.each("image-pull-secret", str),
+        pull_policy=given.last("image-pull-policy", one_of("Always", "IfNotPresent", "Never")),
+        labels=dict(given.each("label", _pair)),
+        annotations=dict(given.each("annotation", _pair)),
+        placement=_placement(given),
+        rdma=given.switch("rdma"),
+        gang=given.switch("gang"),
+        queue=given.text("queue"),
+        clean_policy=given.last("clean-task-policy", one_of("All", "Running", "None")) or Request.clean_policy,
+        retry=given.number("retry", 1000, least=0) or 0,
+        start_timeout=given.number("start-timeout", 30 * 86400) or Request.start_timeout,
+        host_timeout=given.number("host-timeout", 3600, least=4) or Request.host_timeout,
+    )
+
+
+def _placement(given: Parsed) -> dict[str, object]:
+    fields: dict[str, object] = {key: given.switch(key) for key in ("hostNetwork", "hostIPC", "hostPID")}
+    fields["dnsPolicy"] = given.switch("hostNetwork") and "ClusterFirstWithHostNet"
+    fields |= {
+        "nodeSelector": dict(given.each("selector", _pair)),
+        "tolerations": given.each("toleration", _toleration),
+    }
+    fields |= {"priorityClassName": given.text("priority"), "schedulerName": given.text("scheduler")}
+    return {key: value for key, value in fields.items() if value}
+
+
+def _pullable(text: str) -> str:
+    if text in recipe.bundled() or not isinstance(found := reference.parse(text), reference.RegistryImage):
+        raise UsageError(f"Kubernetes cannot pull {text}", "push the image to a registry, and name it there")
+    return str(found) if "://" in text or "#" in text or text.lower().startswith("ngc:") else text
+
+
+def _absolute(text: str) -> str:
+    if not text.startswith("/"):
+        raise ValueError("a path that starts with /")
+    return posixpath.normpath(text)
+
+
+def _pair(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not key or not equals:
+        raise ValueError("KEY=VALUE")
+    return key, value
+
+
+def _toleration(text: str) -> dict[str, str]:
+    found = re.fullmatch(r"([^=:,]+)(?:=([^:,]*))?(?::(\w+))?(?:,(?:Equal|Exists))?", text)
+    if not found:
+        raise ValueError("KEY, KEY=VALUE, KEY=VALUE:EFFECT, or all")
+    fields = {"key": None if text == "all" else found[1], "value": found[2], "effect": found[3]}
+    return {"operator": "Equal" if found[2] else "Exists"} | {key: value for key, value in fields.items() if value}
+
+
+def _claim(text: str) -> Volume:
+    if not (found := re.fullmatch(r"([^:/]+):(/[^:]*)(?::(ro|rw))?", text)):
+        raise ValueError("CLAIM:/PATH; for a path of the node, use --mount")
+    return Volume("claim", found[1], posixpath.normpath(found[2]), found[3] == "ro")
+
+
+def _host_path(text: str) -> Volume:
+    mount = Mount.parse(text)
+    return Volume("host", mount.source, mount.target, mount.read_only)
+
+
+def _file(text: str) -> Volume:
+    mount = Mount.parse(text)
+    with Path(mount.source).open("rb") as stream:
+        if len(content := stream.read(_MOST_FILE_BYTES + 1)) > _MOST_FILE_BYTES:
+            raise ValueError("a file of at most 512 KiB")
+    return Volume("file", content.decode(errors="surrogateescape"), mount.target, read_only=True)

@@ -1,0 +1,72 @@
+"""What both forms of `submit` share: launch's flags, and Arena's way of writing the command."""
+
+import io
+import os
+import re
+import shlex
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from hvdctr.cli import flags, launch_settings
+from hvdctr.cli.flags import Flag, Parsed
+from hvdctr.cli.launch_flags import FLAGS
+from hvdctr.core.errors import UsageError
+
+_PLACE = ("hosts", "hostfile", "port", "ssh-identity-file", "ssh-dir", "ssh-config", "host-discovery-script")
+_NEVER = (*_PLACE, "detach", "check-build", "jsrun", "version", "json")
+_SCHEDULERS_LETTERS = ("-n", "-p", "-i", "-v")
+_SHELL_MARKS = re.compile(r"[|&;<>()$`*?\n]|^\s*\w+=")
+
+WORKERS = Flag("workers", "--workers --nodes", "N", "How many nodes, or pods. Default: 1.", "The job")
+
+
+def launch_flags(without: Collection[str] = ()) -> list[Flag]:
+    kept = (flag for flag in FLAGS if flag.key not in (*_NEVER, *without))
+    return [
+        replace(flag, spellings=" ".join(each for each in flag.spellings.split() if each not in _SCHEDULERS_LETTERS))
+        for flag in kept
+    ]
+
+
+def print_help(usage: str, own: Sequence[Flag], shown: Collection[str], more: str) -> None:
+    table = [*(replace(flag, section="The job") for flag in launch_flags() if flag.key in shown), *own]
+    print(f"Usage: hvdctr submit {usage} --image IMAGE [OPTIONS] COMMAND...\n{flags.help_text(table)}\n\n{more}")
+
+
+def unwrapped(given: Parsed) -> Parsed:
+    """Arena takes one string, such as "mpirun python train.py". We run mpirun ourselves, with the flags that it has."""
+    command, text = given.command, None
+    if len(command) == 1 and command[0].split()[1:] and not os.path.exists(command[0]):
+        text = command[0]
+        try:
+            command = tuple(shlex.split(text))
+        except ValueError:
+            raise UsageError("a quote in the command is not closed", "close it") from None
+    count = len(command)
+    if command and os.path.basename(command[0]) in ("mpirun", "mpiexec", "horovodrun"):
+        inner = flags.parse(FLAGS, command[1:])
+        inner = replace(inner, given={key: uses for key, uses in inner.given.items() if key not in _PLACE})
+        command, given = inner.command, given.over(inner, FLAGS)
+    if text and _SHELL_MARKS.search(rest := _after_words(text, count - len(command))):
+        if {"mpirun", "mpiexec", "horovodrun"} & set(command):
+            raise UsageError("mpirun is not the first word of the command", "write \"mpirun sh -c 'cd code && ...'\"")
+        command = (given.text("shell") or "sh", "-c", rest)
+    return replace(given, command=command)
+
+
+def _after_words(text: str, count: int) -> str:
+    stream = io.StringIO(text)
+    words = shlex.shlex(stream, posix=True)
+    words.whitespace_split, words.commenters = True, ""
+    for _ in range(count):
+        words.get_token()
+    return stream.read().strip()
+
+
+def with_files(given: Parsed) -> Parsed:
+    given = launch_settings.with_files(given)
+    if "image" not in given:
+        raise UsageError("a submitted job needs an image", "name one with --image")
+    for key in (key for key in _NEVER if key in given and key != "detach"):
+        raise UsageError(f"{given.given[key][0].place}: a submitted job cannot have {key}", "leave it out")
+    return given

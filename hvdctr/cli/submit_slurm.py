@@ -1,0 +1,83 @@
+"""hvdctr submit slurm"""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from hvdctr.cli import flags, launch_settings, named_launch, submit_line
+from hvdctr.cli.flags import ON, Flag, Parsed, Use
+from hvdctr.cluster.hosts import MOST_HOSTS
+from hvdctr.core import report
+from hvdctr.core.errors import UsageError
+from hvdctr.jobs import slurm
+from hvdctr.node.folders import HOME_VARIABLE
+
+_OWN = [
+    submit_line.WORKERS,
+    Flag("gpus", "--gpus", "COUNT", "How many GPUs on each node. Each gets a rank.", "The job"),
+    Flag("sbatch --time", "--time", "LIMIT", "As for sbatch, as is any other long option.", "Slurm's"),
+    Flag("sbatch --partition", "--partition", "NAME", "As for sbatch.", "Slurm's"),
+    Flag("sbatch --account", "--account", "NAME", "As for sbatch.", "Slurm's"),
+]
+_SWITCHES = (
+    "contiguous exclusive get-user-env hold ignore-pbs nice no-kill no-requeue overcommit oversubscribe propagate "
+    "quiet reboot requeue spread-job test-only use-min-nodes"
+)
+_CANNOT = ("job-name", "chdir", "array", "wrap", "wait", "clusters")
+_SHOWN = ("name", "image", "env", "mount", "sync-source", "sync-branch", "tensorboard", "logdir", "job-file", "dry-run")
+
+
+def _sbatch_flag(spelling: str) -> Flag | None:
+    if not re.fullmatch(r"--[a-z][a-z-]+=?", spelling):
+        return None
+    name = spelling.strip("-=")
+    if name in _CANNOT:
+        raise UsageError(f"sbatch's --{name} cannot be passed on", "take the script from --dry-run, and change it")
+    is_switch = name in _SWITCHES.split() and not spelling.endswith("=")
+    return Flag(f"sbatch --{name}", f"--{name}", "" if is_switch else "VALUE", "")
+
+
+def _sbatch_options(given: Parsed, gpus: int) -> list[str]:
+    theirs = [
+        key.split()[1] + ("" if use.values == (ON,) else f"={use.values[0]}")
+        for key, uses in given.given.items()
+        if key.startswith("sbatch ")
+        for use in uses
+    ]
+    nodes = given.number("workers", MOST_HOSTS) or 1
+    ours = [f"--nodes={nodes}", *[f"--gres=gpu:{gpus}"] * bool(gpus)]
+    if gpus and any(each.startswith(("--gres=", "--gpus-per")) for each in theirs):
+        raise UsageError("--gpus and an option of sbatch's both ask for GPUs", "give one of them")
+    if not any(each.startswith("--ntasks") for each in theirs):  # a processor for each rank, at the least
+        ours.append(f"--ntasks-per-node={gpus or -(-(given.number('np', 1_000_000) or 1) // nodes)}")
+    return ours + theirs
+
+
+def submit(words: Sequence[str]) -> None:
+    table = submit_line.launch_flags(without=["gpus", "gpu-ids"])
+    typed = flags.parse([*_OWN, *table], words, other=_sbatch_flag)
+    if "help" in typed:
+        return submit_line.print_help("slurm", _OWN, _SHOWN, "launch's other options apply too, but for its hosts.")
+    typed = submit_line.unwrapped(typed)
+    given = submit_line.with_files(typed)
+    asked = launch_settings.read(given)  # so that a mistake shows now, and not after hours in the queue
+    own = asked.own_workers
+    assert own
+    record = named_launch.new_record(given, asked, "slurm")
+    options = _sbatch_options(given, own.options.gpu_count or 0)
+    fixed = {}
+    if "dry-run" not in given:  # here, since the nodes may have no network
+        from hvdctr.images.resolve import resolve
+
+        fixed["image"] = str(resolve(own.image).path)
+        fixed |= {"sync-branch": own.source.pinned().ref} if own.source else {}
+    typed = replace(typed, given=typed.given | {key: [Use(key, (value,))] for key, value in fixed.items()})
+    launch = flags.written_out(typed, [flag for flag in table if flag.key not in ("name", "dry-run", "always")])
+    home = os.environ.get(HOME_VARIABLE)
+    text = slurm.script(record, options, launch, home and os.path.abspath(home))
+    if "dry-run" in given:
+        return print(text, end="")
+    number = slurm.submit(record, text)
+    report.note(f"Slurm has queued it as job {number}; `hvdctr logs -f {record.name}` follows it")
+    return print(record.name)

@@ -1,0 +1,1 @@
+"""Jobs that have a name: their records, the schedulers that run them, and the dashboard."""

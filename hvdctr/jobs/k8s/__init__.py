@@ -1,0 +1,1 @@
+"""Jobs on Kubernetes. Only `api` and what imports it need the official client."""

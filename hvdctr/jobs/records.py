@@ -1,0 +1,117 @@
+"""Job records. Each job has a private folder, with record.json and its log."""
+
+import dataclasses
+import json
+import re
+import secrets
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from hvdctr.core import report
+from hvdctr.core.errors import HvdctrError, UsageError
+from hvdctr.node import folders
+from hvdctr.node.files import remove_tree, write_file
+
+FORMAT = 1
+ENDED = ("succeeded", "failed", "stopped", "lost")
+# Kubernetes wants a DNS label, and adds to it.
+_NAME = re.compile(r"[a-z](?:[a-z0-9-]{0,38}[a-z0-9])?")
+
+
+@dataclass(frozen=True)
+class Record:
+    name: str
+    backend: str  # ssh, slurm or k8s
+    command: list[str]
+    created: float = field(default_factory=time.time)
+    state: str = "starting"  # as last written: a back end knows better
+    ended: float | None = None
+    exit_status: int | None = None
+    error: str | None = None
+    image: str | None = None
+    digest: str | None = None
+    commit: str | None = None
+    scheduler_id: str | None = None
+    launcher: str | None = None  # the machine that supervises it
+    hosts: list[dict[str, Any]] = field(default_factory=list)  # each with host, slots and ranks
+    workdir: str | None = None
+    logdir: str | None = None
+    tensorboard: str | None = None
+    details: dict[str, Any] = field(default_factory=dict)  # the back end's own
+    format: int = FORMAT
+
+    @property
+    def folder(self) -> Path:
+        return _home() / self.name
+
+    @property
+    def log(self) -> Path:
+        return self.folder / "output.log"
+
+    def save(self, **changes: Any) -> "Record":
+        changed = dataclasses.replace(self, **changes)
+        write_file(self.folder / "record.json", json.dumps(dataclasses.asdict(changed), indent=1).encode())
+        return changed
+
+    def remove(self) -> None:
+        remove_tree(self.folder)
+
+
+def _home() -> Path:
+    return folders.state() / "jobs"
+
+
+def checked_name(name: str) -> str:
+    if not _NAME.fullmatch(name):
+        fix = "use up to 40 small letters, digits and dashes, starting with a letter"
+        raise UsageError(f"{name!r} cannot name a job", fix)
+    return name
+
+
+def new_name(script: str | None) -> str:
+    stem = re.sub(r"[^a-z0-9]+", "-", Path(script or "").stem.lower()).lstrip("-0123456789")[:30].rstrip("-")
+    return f"{stem or 'job'}-{secrets.token_hex(3)}"
+
+
+def create(record: Record) -> Record:
+    """Making the folder claims the name."""
+    checked_name(record.name)
+    _home().mkdir(parents=True, exist_ok=True)
+    try:
+        record.folder.mkdir(mode=0o700)
+    except FileExistsError:
+        fix = f"choose another --name, or remove that job and its log with `hvdctr delete {record.name}`"
+        raise HvdctrError(f"there is a job named {record.name} already", fix) from None
+    record.log.touch(0o600)
+    return record.save()
+
+
+def exists(name: str) -> bool:
+    return (_home() / checked_name(name)).is_dir()
+
+
+def load(name: str) -> Record:
+    """A damaged record opens as a lost job, which can be deleted."""
+    if not exists(name):
+        raise HvdctrError(f"there is no job named {name}", "`hvdctr list` shows those that were started from here")
+    path = _home() / name / "record.json"
+    try:
+        fields = json.loads(path.read_bytes())
+        if fields["format"] > FORMAT:
+            raise HvdctrError(f"the job {name} was started by a newer hvdctr", "upgrade hvdctr")
+        return Record(**fields | {"name": name})
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return Record(name, "ssh", [], path.parent.stat().st_mtime, "lost", error=f"{path} is missing or damaged")
+
+
+def load_all() -> list[Record]:
+    """The newest first."""
+    found = []
+    for folder in _home().glob("*/"):
+        try:
+            found.append(load(folder.name))
+        except (HvdctrError, FileNotFoundError) as error:
+            report.warn(str(error))
+    return sorted(found, key=lambda record: -record.created)

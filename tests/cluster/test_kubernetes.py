@@ -1,0 +1,135 @@
+"""Jobs on a real Kubernetes of one node."""
+
+import json
+import os
+import signal
+
+import pytest
+
+from tests.harness import cluster as harness
+from tests.harness import jobs, kubernetes, needs
+from tests.harness.cluster import HOME, REPOSITORY, eventually
+from tests.harness.command import refused
+from tests.harness.kubernetes import CPU_IMAGE, TOOLS_IMAGE
+
+pytestmark = pytest.mark.slow
+DEFINITION = REPOSITORY.parent / "shared/data/kubeflow.org_mpijobs.yaml"
+
+
+@pytest.fixture(scope="module")
+def node(tmp_path_factory, cpu_image):
+    needs.need(not harness.unavailable(), harness.unavailable() or "")
+    with harness.Cluster(tmp_path_factory.mktemp("kubernetes"), ["node"], awkward=False) as made:
+        host = made.add("node", exposed=[needs.conda("kubernetes")])
+        with kubernetes.running(host, cpu_image):
+            yield host
+
+
+@pytest.fixture
+def submit(node):
+    yield lambda line, *more, **options: node.hvdctr(f"submit k8s --image {CPU_IMAGE} {line}", *more, **options)
+    for job in json.loads(node.hvdctr("list --json").stdout)["jobs"]:
+        node.hvdctr(f"delete {job['name']}")
+    assert ours(node) == []
+
+
+def ours(node):
+    return node.run("kubectl", "get", "pods,jobs,services,secrets", "-A", "-l", "hvdctr/job", "-oname").stdout.split()
+
+
+def ended(node, name):
+    return eventually(lambda: (job := jobs.described(node, name))["status"] not in ("pending", "running") and job, 90)
+
+
+def test_an_arena_line_is_submitted_followed_shown_and_deleted(node, submit):
+    commit = jobs.repository(node, "served/models.git")
+    node.run("mkdir", "logs")
+    line = (
+        f"--name=mine --workers=2 --memory=2Gi --syncMode=git --syncSource=git://{node.address}/models.git "
+        f"--env=GIT_SYNC_BRANCH=tuned --sync-image={TOOLS_IMAGE} --tensorboard --data-dir={HOME}/logs:/training_logs"
+    )
+    with node.started("git", "daemon", "--export-all", f"--base-path={HOME}/served"):
+        eventually(lambda: not node.run("git", "ls-remote", f"git://{node.address}/models.git", status=None).returncode)
+
+        assert submit(line, "mpirun python code/models/scalars.py 600").stdout == "mine\n"
+
+        assert jobs.followed(node, "mine", 2) == [f"[{rank}] weight=0.5 gpus=None local=0" for rank in (0, 1)]
+    job = jobs.described(node, "mine")
+    assert (job["status"], job["commit"], job["digest"][:7]) == ("running", commit, "sha256:")
+    assert [(each["role"], each["node"], each["ranks"]) for each in job["instances"]] == [
+        ("launcher", "node", []),
+        ("worker", "node", [0]),
+        ("worker", "node", [1]),
+    ]
+    assert jobs.served_weight(node, job["tensorboard"]) == 0.5
+    assert node.hvdctr("logs mine --rank 1 --tail 1").stdout == "[1] weight=0.5 gpus=None local=0\n"
+    for more in ([], ["--logdir=/training_logs"]):  # the job's own, and then another
+        with node.started("hvdctr", "tensorboard", "mine", *more) as board:
+            assert jobs.served_weight(node, board.stdout.readline().strip()) == 0.5
+            os.kill(board.inner, signal.SIGINT)
+            assert board.wait(30) == 130
+
+    node.hvdctr("delete mine")
+
+    assert ours(node) == []
+
+
+def test_words_arrive_unchanged_and_a_failure_is_named(node, submit):
+    words = ["$(HOME)", "$$", "a b", "two\nlines"]
+    script = "import json, os, sys; print(json.dumps([sys.argv[1:], os.environ['TOKEN']]))"
+    submit("--name words --workers 2 -np 3 --env TOKEN python -c", script, *words, env={"TOKEN": "s3cret $(X)"})
+    submit("--name fails --workers 2 sh -c", "[ $OMPI_COMM_WORLD_RANK = 0 ] && sleep 600; echo bad; exit 7")
+
+    lines = node.hvdctr("logs -f words").stdout.splitlines()
+
+    assert [json.loads(line[4:]) for line in lines if line.startswith("[")] == [[words, "s3cret $(X)"]] * 3
+    assert "s3cret" not in node.run("kubectl", "get", "jobs,pods", "-oyaml").stdout
+    assert ended(node, "words")["status"] == "succeeded"
+    failed = ended(node, "fails")
+    assert (failed["exit_status"], failed["error"]) == (7, "fails-1: rank 1 exited with status 7: bad")
+    eventually(lambda: "Running" not in node.run("kubectl", "get", "pods").stdout)
+
+
+def test_a_lost_pod_ends_the_job_and_the_log_stays(node, submit):
+    submit("--name cut --workers 2 sh -c", "echo weight=; sleep 600")
+    jobs.followed(node, "cut", 2)
+
+    node.run("kubectl", "delete", "pod", jobs.described(node, "cut")["instances"][2]["name"])
+
+    assert ended(node, "cut")["error"] == "cut-1: the pod was lost"
+    assert "[1] weight=" in node.hvdctr("logs cut").stdout
+
+
+def test_a_job_that_waits_and_ones_that_are_rejected(node, submit):
+    refused(submit("--namespace nowhere true", status=1), "Kubernetes has rejected the job", '"nowhere" not found')
+    refused(submit("--memory plenty true", status=1), "Kubernetes has rejected the job", "quantities must match")
+    refused(submit("--priority urgent true", status=1), "no PriorityClass with name urgent")
+    refused(submit("--kind mpijob true", status=2), "no MPI Operator")
+    assert (ours(node), json.loads(node.hvdctr("list --json").stdout)["jobs"]) == ([], [])
+
+    submit("--name waits --gpus 8 true")
+
+    assert "Insufficient nvidia.com/gpu" in eventually(lambda: jobs.described(node, "waits")["reason"])
+    node.run("kubectl", "delete", "job", "waits")
+    eventually(lambda: not ours(node))
+    assert jobs.described(node, "waits")["status"] == "lost"
+
+
+def test_the_api_server_accepts_our_mpijob(node, submit):
+    if not DEFINITION.exists():
+        pytest.skip(f"the MPIJob definition is not at {DEFINITION}")
+    node.run("kubectl", "apply", "--server-side", "-f-", input=DEFINITION.read_text())
+    node.run("kubectl", "wait", "--for=condition=Established", "crd/mpijobs.kubeflow.org")
+    line = (
+        "--name op --workers 2 --gpus 4 --cpu 500m --data claim:/data --image-pull-secret ngc --gang --toleration all"
+    )
+
+    submit(f"{line} python train.py")
+
+    spec = json.loads(node.run("kubectl", "get", "mpijob/op", "-ojson").stdout)["spec"]
+    assert (spec["slotsPerWorker"], spec["runPolicy"]["cleanPodPolicy"]) == (4, "All")
+    assert {role: each["replicas"] for role, each in spec["mpiReplicaSpecs"].items()} == {"Launcher": 1, "Worker": 2}
+    assert jobs.described(node, "op")["status"] == "pending"
+    node.hvdctr("delete op")
+    assert node.run("kubectl", "get", "mpijobs", "-oname").stdout == ""
+    node.run("kubectl", "delete", "crd/mpijobs.kubeflow.org")

@@ -1,0 +1,112 @@
+"""Jobs on a real Slurm, whose nodes accept no ssh login."""
+
+import contextlib
+import json
+import shutil
+
+import pytest
+
+from tests.cluster.conftest import need_runtime
+from tests.harness import hardware, jobs, slurm
+from tests.harness.cluster import eventually
+from tests.harness.command import refused
+
+WHERE = {"cwd": "/home/shared/a job", "env": {"XDG_STATE_HOME": "/home/shared/state"}}
+
+
+@pytest.fixture(scope="module")
+def site(hosts, cpu_image):
+    need_runtime(hosts, "bwrap")
+    shutil.copy(cpu_image, hosts.shared / "cpu.sqsh")
+    (hosts.shared / "cpu.sqsh").chmod(0o644)
+    hosts["login"].write(f"{WHERE['cwd']}/scalars.py", jobs.SCALARS)
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(slurm.running(hosts))
+        for name in "ab":
+            undo.enter_context(hardware.gpus(hosts[name], 2))
+            undo.enter_context(hosts[name].filtering("tcp dport 22 reject with tcp reset"))
+        yield
+    (hosts.shared / "cpu.sqsh").unlink()
+
+
+@pytest.fixture
+def submit(site, login):
+    def submit(line, *more, **options):
+        return login.hvdctr(f"submit slurm --image ../cpu.sqsh --runtime bwrap {line}", *more, **WHERE, **options)
+
+    yield submit
+    login.run("sh", "-c", "scancel --me; rm -rf /home/shared/state")
+    eventually(lambda: not login.run("squeue", "-h").stdout, 60)
+
+
+def test_a_job_is_submitted_followed_shown_and_deleted(cluster, login, submit):
+    commit = jobs.repository(login, "/home/shared/models")
+    source = "--sync-source /home/shared/models --sync-branch tuned"
+
+    done = submit(
+        f"--name mine --workers 2 --gpus 1 --time 10 --partition main --comment 'a \"b\" #c' --tensorboard {source}",
+        "mpirun --allow-run-as-root -x PATH python code/models/scalars.py 600",
+    )
+
+    assert done.stdout == "mine\n"
+    lines = jobs.followed(login, "mine", 2, **WHERE)
+    assert lines == ["[0] weight=0.5 gpus=GPU-a0 local=0", "[1] weight=0.5 gpus=GPU-b0 local=0"]
+    job = jobs.described(login, "mine", **WHERE)
+    assert (job["status"], job["commit"]) == ("running", commit)
+    assert [each["node"] for each in job["instances"]] == ["a", "a", "b"]
+    assert login.run("squeue", "-ho%i %k").stdout == f'{job["scheduler_id"]} a "b" #c\n'
+    assert jobs.served_weight(login, job["tensorboard"]) == 0.5
+
+    login.hvdctr("delete mine", **WHERE)
+
+    assert login.run("squeue", "-h").stdout == ""
+    eventually(lambda: not cluster.leftovers(), 15)
+
+
+@pytest.mark.parametrize(
+    ("asked", "expected"),
+    [
+        ("--gres=gpu:2", ["a GPU-a0,GPU-a1"] * 2 + ["b GPU-b0,GPU-b1"] * 2),
+        ("--gpus-per-node=1", ["a GPU-a0", "b GPU-b0"]),
+        ("--gpus=3", None),
+        ("--ntasks=3", ["a ", "a ", "b "]),
+    ],
+)
+def test_in_an_allocation_each_gpu_gets_a_rank(submit, login, asked, expected):
+    line = f"salloc -Q -N2 {asked} hvdctr launch --image ../cpu.sqsh --runtime bwrap sh -c"
+
+    done = login.run(*line.split(), 'echo "$(hostname) $CUDA_VISIBLE_DEVICES"', **WHERE)
+
+    seen = sorted(each[4:] for each in done.stdout.splitlines())
+    if expected:
+        assert seen == expected
+    else:  # Slurm chooses which node has two
+        assert sorted(each.count("GPU") for each in seen) == [1, 2, 2]
+
+
+@pytest.mark.parametrize(
+    ("act", "state"), [("scancel --me", "stopped"), ("scontrol update jobid={} EndTime=now+1", "failed")]
+)
+def test_scancel_and_the_time_limit_leave_nothing(cluster, login, submit, act, state):
+    submit("--name cut --nodes 2 sh -c", "trap '' TERM; setsid -f sleep 601; echo weight=; sleep 600")
+    jobs.followed(login, "cut", 2, **WHERE)
+
+    login.run(*act.format(jobs.described(login, "cut", **WHERE)["scheduler_id"]).split(), root=state == "failed")
+
+    eventually(lambda: not login.run("squeue", "-h").stdout, 90)
+    job = jobs.described(login, "cut", **WHERE)
+    assert (job["status"], "TIMEOUT" in str(job["error"])) == (state, state == "failed")
+    eventually(lambda: not cluster.leftovers(), 15)
+
+
+def test_a_waiting_job_and_a_rejected_one(login, submit):
+    submit("--name held --hold true")
+
+    refused(submit("--partition nowhere true", status=1), "Slurm has rejected the job", "nvalid partition")
+    refused(submit("--gpus 9 true", status=1), "Slurm has rejected the job", "not available")
+
+    (job,) = json.loads(login.hvdctr("list --json", **WHERE).stdout)["jobs"]
+    assert (job["name"], job["status"], job["reason"]) == ("held", "pending", "JobHeldUser")
+    login.run("scontrol", "release", job["scheduler_id"])
+    login.hvdctr("logs -f held", **WHERE)
+    assert jobs.described(login, "held", **WHERE)["status"] == "succeeded"
