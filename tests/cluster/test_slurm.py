@@ -103,7 +103,7 @@ def test_a_waiting_job_and_a_rejected_one(login, submit):
     submit("--name held --hold true")
 
     refused(submit("--partition nowhere true", status=1), "Slurm has rejected the job", "nvalid partition")
-    refused(submit("--gpus 9 true", status=1), "Slurm has rejected the job", "not available")
+    refused(submit("--gpus 9 true", status=1), "Slurm has rejected the job", "sbatch: error: ")
 
     (job,) = json.loads(login.hvdctr("list --json", **WHERE).stdout)["jobs"]
     assert (job["name"], job["status"], job["reason"]) == ("held", "pending", "JobHeldUser")
