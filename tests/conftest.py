@@ -6,22 +6,37 @@ from pathlib import Path
 import pytest
 
 from hvdctr.images import bootstrap
+from hvdctr.node.files import locked
 from tests.harness import cluster, needs, standin
 from tests.harness.command import hvdctr
 from tests.harness.needs import CACHE
 from tests.harness.registries import DockerRegistry
 
 SLOW_FIXTURES = {"built", "hosts", "online_host"}
+# With -n, each process has a cluster of its own. Only one of them is to fill its hosts with every form of the images.
+BWRAP_ONLY = {f"test_{name}" for name in ("doctor", "failures", "launch", "named_jobs", "refusals", "slurm")}
 
 # A run that was started in the background ignores these, and so would every command that the tests send them to.
 signal.signal(signal.SIGHUP, lambda *_: None)
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also run the tests that are marked `thorough`")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--all"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("thorough")])
+        items[:] = [item for item in items if not item.get_closest_marker("thorough")]
     for item in items:
         if SLOW_FIXTURES & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)
+        if not item.get_closest_marker("xdist_group"):
+            light = "hosts" in item.fixturenames and item.path.stem in BWRAP_ONLY
+            group = "bwrap" if light else "runtimes" if "hosts" in item.fixturenames else "rest"
+            item.add_marker(pytest.mark.xdist_group(group))
 
 
 @pytest.fixture(autouse=True)
@@ -40,7 +55,8 @@ def built():
     needs.need(bootstrap.available_tool(), "a base image needs mmdebstrap or debootstrap: tests use no public registry")
 
     def build(recipe):
-        done = hvdctr("build --json", recipe, env={"HVDCTR_HOME": str(CACHE / "home")})
+        with locked(CACHE / "building"):
+            done = hvdctr("build --json", recipe, env={"HVDCTR_HOME": str(CACHE / "home")})
         return Path(json.loads(done.stdout)["path"])
 
     return build

@@ -9,6 +9,7 @@ import typer
 
 from hvdctr.cli import options
 from hvdctr.core import report
+from hvdctr.core.errors import HostErrors, HvdctrError
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="The job's name.")]
 LocalPort = Annotated[
@@ -76,16 +77,31 @@ def logs(
 
 def delete(
     names: Annotated[list[str], typer.Argument(metavar="NAME...", help="The jobs' names.")],
+    force: Annotated[
+        bool, typer.Option("--force", help="Remove the record even if the job cannot be reached.")
+    ] = False,
     dry_run: options.DryRun = False,
 ) -> None:
     """End jobs, and remove their records and logs."""
     from hvdctr.jobs import backends, records
 
+    failures = []
     for record in [records.load(name) for name in dict.fromkeys(names)]:
-        if not dry_run:
+        if dry_run:
+            print(f"would delete {record.name}")
+            continue
+        try:
             backends.of(record).stop(record)
-            record.remove()
-        print(f"{'would delete' if dry_run else 'deleted'} {record.name}")
+        except HvdctrError as error:
+            if not force:
+                fix = f"{error.fix}; --force removes the record regardless"
+                failures.append(HvdctrError(str(error), fix, record.name, error.detail))
+                continue
+            report.warn(f"{record.name} may still run: {error}")
+        record.remove()
+        print(f"deleted {record.name}")
+    if failures:
+        raise HostErrors(failures)
 
 
 def tensorboard(

@@ -8,13 +8,15 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from hvdctr.cli import flags, launch_settings
-from hvdctr.cli.flags import Flag, Parsed
+from hvdctr.cli.flags import Flag, Parsed, Use
 from hvdctr.cli.launch_flags import FLAGS
 from hvdctr.core.errors import UsageError
 
 _PLACE = ("hosts", "hostfile", "port", "ssh-identity-file", "ssh-dir", "ssh-config", "host-discovery-script")
 _NEVER = (*_PLACE, "detach", "check-build", "jsrun", "version", "json")
 _SCHEDULERS_LETTERS = ("-n", "-p", "-i", "-v")
+_MPIRUNS_OWN = dict.fromkeys(("oversubscribe", "display-map", "display-allocation", "report-bindings", "quiet"), "")
+_MPIRUNS_OWN |= dict.fromkeys(("N", "npernode", "rank-by", "timeout"), "VALUE")
 _SHELL_MARKS = re.compile(r"[|&;<>()$`*?\n]|^\s*\w+=")
 
 WORKERS = Flag("workers", "--workers --nodes", "N", "How many nodes, or pods. Default: 1.", "The job")
@@ -36,22 +38,38 @@ def print_help(usage: str, own: Sequence[Flag], shown: Collection[str], more: st
 def unwrapped(given: Parsed) -> Parsed:
     """Arena takes one string, such as "mpirun python train.py". We run mpirun ourselves, with the flags that it has."""
     command, text = given.command, None
-    if len(command) == 1 and command[0].split()[1:] and not os.path.exists(command[0]):
-        text = command[0]
+    if command and command[0].split()[1:] and not os.path.exists(command[0]):
+        text = f"{command[0]} {shlex.join(command[1:])}".replace("\\\n", "")
         try:
             command = tuple(shlex.split(text))
         except ValueError:
             raise UsageError("a quote in the command is not closed", "close it") from None
     count = len(command)
     if command and os.path.basename(command[0]) in ("mpirun", "mpiexec", "horovodrun"):
-        inner = flags.parse(FLAGS, command[1:])
-        inner = replace(inner, given={key: uses for key, uses in inner.given.items() if key not in _PLACE})
-        command, given = inner.command, given.over(inner, FLAGS)
+        inner = flags.parse(FLAGS, command[1:], other=_other_mpirun_flag)
+        command, given = inner.command, given.over(replace(inner, given=_as_ours(inner)), FLAGS)
     if text and _SHELL_MARKS.search(rest := _after_words(text, count - len(command))):
         if {"mpirun", "mpiexec", "horovodrun"} & set(command):
             raise UsageError("mpirun is not the first word of the command", "write \"mpirun sh -c 'cd code && ...'\"")
         command = (given.text("shell") or "sh", "-c", rest)
     return replace(given, command=command)
+
+
+def _other_mpirun_flag(spelling: str) -> Flag | None:
+    name = spelling.strip("-=")
+    return Flag(f"mpirun {name}", spelling, _MPIRUNS_OWN[name], "") if name in _MPIRUNS_OWN else None
+
+
+def _as_ours(inner: Parsed) -> dict[str, list[Use]]:
+    """There, a bare -x passes on a variable of the container, which every rank has anyway."""
+    found: dict[str, list[Use]] = {}
+    for key, use in ((key, use) for key, uses in inner.given.items() for use in uses):
+        if key.startswith("mpirun "):
+            words = [use.name, *use.values] if _MPIRUNS_OWN[key.split()[1]] else [use.name]
+            found.setdefault("mpi-args", []).append(Use(use.name, (shlex.join(words),)))
+        elif key not in _PLACE and (key != "env" or "=" in use.values[0]):
+            found.setdefault(key, []).append(use)
+    return found
 
 
 def _after_words(text: str, count: int) -> str:

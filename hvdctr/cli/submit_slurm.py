@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from hvdctr.cli import flags, launch_settings, named_launch, submit_line
 from hvdctr.cli.flags import ON, Flag, Parsed, Use
@@ -24,7 +25,7 @@ _SWITCHES = (
     "contiguous exclusive get-user-env hold ignore-pbs nice no-kill no-requeue overcommit oversubscribe propagate "
     "quiet reboot requeue spread-job test-only use-min-nodes"
 )
-_CANNOT = ("job-name", "chdir", "array", "wrap", "wait", "clusters")
+_CANNOT = ("job-name", "chdir", "error", "array", "wrap", "wait", "clusters")
 _SHOWN = ("name", "image", "env", "mount", "sync-source", "sync-branch", "tensorboard", "logdir", "job-file", "dry-run")
 
 
@@ -66,18 +67,21 @@ def submit(words: Sequence[str]) -> None:
     assert own
     record = named_launch.new_record(given, asked, "slurm")
     options = _sbatch_options(given, own.options.gpu_count or 0)
-    fixed = {}
+    fixed, files = {}, {}
     if "dry-run" not in given:  # here, since the nodes may have no network
         from hvdctr.images.resolve import resolve
 
         fixed["image"] = str(resolve(own.image).path)
         fixed |= {"sync-branch": own.source.pinned().ref} if own.source else {}
+        for key in (key for key in ("job-file", "config-file") if key in given):  # they may be edited while it waits
+            files[f"{key}.yaml"] = Path(given.text(key) or "").expanduser().read_bytes()
+            fixed[key] = str(record.folder / f"{key}.yaml")
     typed = replace(typed, given=typed.given | {key: [Use(key, (value,))] for key, value in fixed.items()})
     launch = flags.written_out(typed, [flag for flag in table if flag.key not in ("name", "dry-run", "always")])
     home = os.environ.get(HOME_VARIABLE)
     text = slurm.script(record, options, launch, home and os.path.abspath(home))
     if "dry-run" in given:
         return print(text, end="")
-    number = slurm.submit(record, text)
+    number = slurm.submit(record, options, files | {slurm.SCRIPT: os.fsencode(text)})
     report.note(f"Slurm has queued it as job {number}; `hvdctr logs -f {record.name}` follows it")
     return print(record.name)

@@ -4,7 +4,6 @@ import os
 import re
 import shutil
 import subprocess
-import urllib.parse
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,8 +19,9 @@ class Source:
     ref: str = "HEAD"  # a branch, a tag or a commit
 
     def __post_init__(self) -> None:
-        if re.match(r"https?://[^/]*@", self.url, re.IGNORECASE) and urllib.parse.urlsplit(self.url).password:
-            raise UsageError("the URL after --sync-source holds a password", "give it to a git credential helper")
+        if re.match(r"https?://(?:[^/@]*:[^/@]*|[^/@]{20,})@", self.url, re.IGNORECASE):  # the long name is a token
+            fix = "give it to a git credential helper; on Kubernetes, also as --env GIT_SYNC_PASSWORD"
+            raise UsageError("the URL after --sync-source holds a password or a token", fix)
         if self.url.startswith("-") or not re.fullmatch(r"\w[\w.+-]*", self.name):
             raise UsageError(f"{self.url!r} is not a repository", "write a URL such as https://host/team/models.git")
         if not re.fullmatch(r"[^-+\s:*][^\s:*]*", self.ref):

@@ -17,16 +17,18 @@ _DROPPED = re.compile(r"S(LURM|RUN)_\w+|(CUDA|ROCR)_VISIBLE_DEVICES|GPU_DEVICE_O
 _ANSWER_SECONDS = 60
 
 
-def ask(*argv: str, script: str | None = None) -> str:
+class Unanswered(HvdctrError):
+    """Slurm may have done what it was asked, or not."""
+
+
+def ask(*argv: str) -> str:
     """Run one of Slurm's commands. A refusal is raised, in its own words."""
     if not shutil.which(argv[0]):
         raise HvdctrError(f"there is no {argv[0]} on this machine", "run this on one of the cluster's login nodes")
     try:
-        done = subprocess.run(
-            argv, input=script or "", capture_output=True, text=True, errors="replace", timeout=_ANSWER_SECONDS
-        )
+        done = subprocess.run(argv, input="", capture_output=True, text=True, errors="replace", timeout=_ANSWER_SECONDS)
     except subprocess.TimeoutExpired:
-        raise HvdctrError(f"{argv[0]} has not answered for {_ANSWER_SECONDS} s", "see `scontrol ping`") from None
+        raise Unanswered(f"{argv[0]} has not answered for {_ANSWER_SECONDS} s", "see `scontrol ping`") from None
     if done.returncode:
         raise HvdctrError(f"{argv[0]} failed", "see Slurm's words above", detail=(done.stderr or done.stdout).strip())
     return done.stdout

@@ -26,6 +26,7 @@ SSH_PORT, CONTROL_PORT, BOARD_PORT = 2222, 2223, 6006
 GIVEN = Path(__file__).parent
 OWN = Path("/dev/shm/hvdctr")  # a volume, so it is writable in any image
 _SYSTEM_PATH = "/usr/local/sbin:/usr/sbin:/sbin"
+_IMAGE_FIX = "use an image with OpenSSH, Open MPI and TensorFlow, as `hvdctr build` makes"
 _BOARD = (
     "import os, sys; sys.argv += ['--path_prefix', os.environ['HVDCTR_BOARD_PATH']]; "
     "from tensorboard.main import run_main; run_main()"
@@ -77,11 +78,17 @@ def _kept_alive(link: socket.socket, seconds: int) -> socket.socket:
     return link
 
 
+def _problem(settings: Dict[str, Any], programs: List[str]) -> str:
+    """What keeps this pod from its work, and after a tab, the fix. Only the launcher reports it, so that all end."""
+    with contextlib.suppress(OSError):
+        said = " ".join(Path(settings["clone_error"]).read_text(errors="replace").split())
+        return f"its clone failed: {said}\tsee that the pods reach the repository, and that --sync-image has git"
+    lack = _lack(programs + ["tensorboard"] * settings["tensorboard"])
+    return f"the image has no {lack}\t{_IMAGE_FIX}" if lack else ""
+
+
 def _start_sshd() -> str:
     """Returns what is wrong, if anything is."""
-    lack = _lack(["sshd", "mpirun"])
-    if lack:
-        return f"the image has no {lack}"
     if os.getuid() == 0:
         os.makedirs("/run/sshd", exist_ok=True)
     settings = [
@@ -106,11 +113,11 @@ def _start_sshd() -> str:
             threading.Thread(target=shutil.copyfileobj, args=(sshd.stderr, sys.stderr), daemon=True).start()
             return ""
         said.append(line.strip())
-    return f"its sshd did not start: {' '.join(said)}"
+    return f"its sshd did not start: {' '.join(said)}\t{_IMAGE_FIX}"
 
 
 def _work(settings: Dict[str, Any]) -> None:
-    problem, token = _start_sshd(), (GIVEN / "token").read_bytes()
+    problem, token = _problem(settings, ["sshd", "mpirun"]) or _start_sshd(), (GIVEN / "token").read_bytes()
     deadline = time.monotonic() + settings["start_timeout"]
     with socket.socket() as server:
         server.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -122,13 +129,15 @@ def _work(settings: Dict[str, Any]) -> None:
                 if hmac.compare_digest(link.recv(len(token), socket.MSG_WAITALL), token):
                     link.sendall(f"{problem}\n".encode())
                     with contextlib.suppress(OSError):
-                        _kept_alive(link, settings["host_timeout"]).recv(1)
+                        while _kept_alive(link, settings["host_timeout"]).recv(1):  # it asks for TensorBoard
+                            start_board(settings["logdir"])
                     return
     _fail(f"the launcher has not come within {settings['start_timeout']} s", "see why its pod does not run")
 
 
 def _gather(names: List[str], settings: Dict[str, Any]) -> Dict[socket.socket, str]:
     """A pod's name resolves only some time after it has started."""
+    problems = []
     links, started, told = {}, time.monotonic(), False
     for name in names:
         pod = name.partition(".")[0]
@@ -138,7 +147,7 @@ def _gather(names: List[str], settings: Dict[str, Any]) -> Dict[socket.socket, s
                 link.sendall((GIVEN / "token").read_bytes())
                 answer = link.makefile("rb").readline().decode(errors="replace")
                 if answer.strip():
-                    _fail(f"{pod}: {answer.strip()}", "use an image with OpenSSH and Open MPI, as `hvdctr build` makes")
+                    problems.append(f"{pod}: {answer.strip()}")
                 if answer:
                     links[_kept_alive(link, settings["host_timeout"])] = pod
                     break
@@ -149,6 +158,8 @@ def _gather(names: List[str], settings: Dict[str, Any]) -> Dict[socket.socket, s
                 _say(f"waiting for {pod}")
                 told = True
             time.sleep(0.3)
+    for problem in problems:
+        _fail(*problem.rpartition("\t")[::2])
     return links
 
 
@@ -160,11 +171,13 @@ def start_board(logdir: str) -> "subprocess.Popen[bytes]":
 
 def _launch(settings: Dict[str, Any], with_ranks: bool) -> None:
     links = _gather(settings["workers"][with_ranks:], settings)
-    lack = _lack(["mpirun"] + ["ssh"] * bool(links) + ["tensorboard"] * settings["tensorboard"])
-    if lack:
-        _fail(f"the image has no {lack}", "use one that has, as `hvdctr build` makes")
-    if settings["tensorboard"]:
+    problem = _problem(settings, ["mpirun"] + ["ssh"] * bool(links))
+    if problem:
+        _fail(*problem.rpartition("\t")[::2])
+    if settings["tensorboard"] and with_ranks:
         start_board(settings["logdir"])
+    elif settings["tensorboard"]:  # where the first rank writes
+        next(iter(links)).sendall(b".")
     hosts = ["localhost"] * with_ranks + [link.getpeername()[0] for link in links]
     ssh = f"-p {SSH_PORT} -F /dev/null -i {OWN}/key -oBatchMode=yes -oStrictHostKeyChecking=yes -oCheckHostIP=no"
     ssh += f" -oHostKeyAlias=worker -oUserKnownHostsFile={GIVEN}/known_hosts"
@@ -208,10 +221,32 @@ def _run_mpirun(argv: List[str], links: Dict[socket.socket, str]) -> int:
             return status if status >= 0 else 128 - status
 
 
+def _pass_tagged(rank: "subprocess.Popen[bytes]", tag: bytes) -> bytes:
+    """Until it exits, though a child of its may hold the pipe. Returns its last words.
+
+    Each state of a progress bar becomes a line, since a pod's log keeps nothing else.
+    """
+    assert rank.stdout
+    fd, held, words, deadline = rank.stdout.fileno(), b"", b"", float("inf")
+    while True:
+        if rank.poll() is not None:
+            deadline = min(deadline, time.monotonic() + 1)
+        readable = bool(select.select([fd], [], [], 0.5)[0])
+        data = os.read(fd, 1 << 16) if readable else b""
+        over = (readable and not data) or (time.monotonic() > deadline and len(data) < 1 << 16)
+        words, lines = (words + data)[-(1 << 15) :], (held + data).splitlines(True)
+        unfinished = lines and data and not over and not lines[-1].endswith(b"\n") and len(lines[-1]) < 1 << 16
+        held = lines.pop() if unfinished else b""
+        sys.stdout.buffer.write(b"".join(tag + line.rstrip(b"\r\n") + b"\n" for line in lines))
+        sys.stdout.buffer.flush()
+        if over:
+            return words
+
+
 def _rank() -> NoReturn:
     """mpirun's own --tag-output drops lines when many come at once."""
     saved, number = _saved(), os.environ["OMPI_COMM_WORLD_RANK"]
-    env = dict(os.environ, PYTHONUNBUFFERED="1", **_given("env"))
+    env = {**os.environ, "PYTHONUNBUFFERED": "1", **_given("env")}
     tag, name = f"[{number}] ".encode(), f"{socket.gethostname()}: rank {number}"
     try:
         rank = subprocess.Popen(
@@ -222,13 +257,9 @@ def _rank() -> NoReturn:
         sys.exit(127)
     told: List[int] = []
     signal.signal(signal.SIGTERM, lambda number, _: told.append(number))
-    assert rank.stdout
-    last, followed = b"", False
-    for line in iter(lambda: rank.stdout.readline(1 << 16), b""):  # type: ignore[union-attr]
-        sys.stdout.buffer.write(tag + line + b"\n" * (not line.endswith(b"\n")))
-        sys.stdout.buffer.flush()
-        last, followed = line.strip() or last, followed or b"Horovod has been shut down" in line
-    status = rank.wait()
+    words = _pass_tagged(rank, tag)
+    status, followed = rank.wait(), b"Horovod has been shut down" in words
+    last = b"".join(words.strip().splitlines()[-1:])
     if status and followed:
         time.sleep(5)  # or mpirun would kill the rank that went first, before it had said so
     elif status and not told:

@@ -13,6 +13,7 @@ from tests.harness.needs import CACHE
 LAUNCH = "launch -np 4 -H a:2,b:2 -p 12345"
 
 
+@pytest.mark.parametrize("runtime", ["docker", *map(needs.thorough, ("enroot", "bwrap"))])
 def test_four_ranks_on_two_hosts(cluster, login, start, runtime):
     own_ssh = [host.run("sh", "-c", "ls -lA --full-time .ssh; cat .ssh/*").stdout for host in cluster.hosts.values()]
 
@@ -89,7 +90,7 @@ def test_a_stock_sshd_with_a_shared_key_folder(cluster, login, by_hand):
     stock = "cp -r /shared/ssh /root/.ssh && ssh-keygen -A && mkdir -p /run/sshd && exec /usr/sbin/sshd -De -p 12345"
 
     def start_stock(name):
-        by_hand(name, "-v /home/shared:/shared -e FROM_THE_IMAGE=yes", "sh", "-c", stock)
+        by_hand(name, "--ipc=host -v /home/shared:/shared -e FROM_THE_IMAGE=yes", "sh", "-c", stock)
         eventually(lambda: "listening" in cluster[name].run("docker", "logs", "mine").stderr)
 
     start_stock("a")

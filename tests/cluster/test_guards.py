@@ -4,6 +4,7 @@ import os
 import signal
 
 from tests.cluster.conftest import need_runtime
+from tests.harness.cluster import eventually
 
 SSH = "ssh -F /dev/null -p 12345 -oBatchMode=yes -oStrictHostKeyChecking=no -oUserKnownHostsFile=/dev/null"
 OWN_KEY = "-oIdentitiesOnly=yes -i .config/hvdctr/keys/id_ed25519"
@@ -13,7 +14,7 @@ def test_a_worker_takes_its_own_key_alone_and_forwards_nothing(login, start, run
     start("-H a", runtime=runtime)
 
     def ssh(options, status):
-        return login.run("ssh-agent", *f"{SSH} {options}".split(), status=status)
+        return login.run(*f"{SSH} {options}".split(), status=status)
 
     assert ssh(f"{OWN_KEY} a echo in", 0).stdout == "in\n"
     # This one opens the host itself. The server's answer lists the methods that it would take.
@@ -22,7 +23,10 @@ def test_a_worker_takes_its_own_key_alone_and_forwards_nothing(login, start, run
     assert ssh(f"{OWN_KEY} root@a echo in", 255).stdout == ""
     assert "administratively prohibited" in ssh(f"{OWN_KEY} -W localhost:22 a", 255).stderr
     assert "forwarding failed" in ssh(f"{OWN_KEY} -oExitOnForwardFailure=yes -R 2222:localhost:22 a true", 255).stderr
-    assert ssh(f"{OWN_KEY} -A a printenv SSH_AUTH_SOCK", 1).stdout == ""
+    with login.started("ssh-agent", "-Da", "work/agent"):
+        eventually(login.path("work/agent").exists)
+        asked = f"{SSH} {OWN_KEY} -A a printenv SSH_AUTH_SOCK"
+        assert login.run(*asked.split(), env={"SSH_AUTH_SOCK": "work/agent"}, status=1).stdout == ""
 
 
 def test_another_user_finds_no_key_and_no_forwarded_value(cluster, login, cpu_image, runtime):

@@ -77,8 +77,15 @@ def test_an_arena_line_is_submitted_followed_shown_and_deleted(node, submit):
 def test_words_arrive_unchanged_and_a_failure_is_named(node, submit):
     words = ["$(HOME)", "$$", "a b", "two\nlines"]
     script = "import json, os, sys; print(json.dumps([sys.argv[1:], os.environ['TOKEN']]))"
-    submit("--name words --workers 2 -np 3 --env TOKEN python -c", script, *words, env={"TOKEN": "s3cret $(X)"})
-    submit("--name fails --workers 2 sh -c", "[ $OMPI_COMM_WORLD_RANK = 0 ] && sleep 600; echo bad; exit 7")
+    submit(
+        "--name words --workers 2 -np 3 --env TOKEN --env PYTHONUNBUFFERED=1 python -c",
+        script,
+        *words,
+        env={"TOKEN": "s3cret $(X)"},
+    )
+    submit(
+        "--name fails --workers 2 sh -c", "[ $OMPI_COMM_WORLD_RANK = 0 ] && sleep 600; sleep 600 & printf bad; exit 7"
+    )
 
     lines = node.hvdctr("logs -f words").stdout.splitlines()
 
@@ -98,6 +105,13 @@ def test_a_lost_pod_ends_the_job_and_the_log_stays(node, submit):
 
     assert ended(node, "cut")["error"] == "cut-1: the pod was lost"
     assert "[1] weight=" in node.hvdctr("logs cut").stdout
+
+
+def test_a_failed_clone_ends_every_pod(node, submit):
+    submit(f"--name code --workers 3 --sync-source git://{node.address}/none.git --sync-commit {'a' * 40} true")
+
+    assert "its clone failed: sh: 2: git: not found" in ended(node, "code")["error"]
+    eventually(lambda: "Running" not in node.run("kubectl", "get", "pods").stdout)
 
 
 def test_a_job_that_waits_and_ones_that_are_rejected(node, submit):

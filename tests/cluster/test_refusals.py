@@ -61,6 +61,7 @@ def test_keys_that_another_user_owns_and_the_group_may_read(login, start, launch
 
 
 @pytest.mark.fault(5)
+@pytest.mark.xdist_group("runtimes")
 def test_a_worker_inside_enroot_with_a_pretended_root(cluster, login, launch, on_own, inside):
     need_runtime(cluster, "enroot")
     on_own("-H a true")  # only to get the image there
@@ -146,6 +147,7 @@ def test_a_mount_that_one_host_lacks(cluster, start, launch, on_own):
 
 
 @pytest.mark.fault(19)
+@pytest.mark.xdist_group("runtimes")
 def test_workers_whose_images_have_one_name_and_other_contents(login, start, launch, by_mksquashfs):
     start("-H b,c")
     login.run("ln", "-s", by_mksquashfs, "work/cpu.sqsh")
@@ -213,6 +215,7 @@ def test_little_shared_memory_and_rdma_that_cannot_work(cluster, on_own):
 
 
 @pytest.mark.fault(22)
+@pytest.mark.xdist_group("runtimes")
 def test_docker_is_given_the_rdma_devices(cluster, launch, cpu_image):
     with hardware.rdma(cluster["a"], devices=True):
         done = launch(f"--image {cpu_image} --runtime {need_runtime(cluster, 'docker')} -H a ls /dev/infiniband")

@@ -101,7 +101,7 @@ def _tools_layer():
     with tarfile.open(fileobj=layer, mode="w", dereference=True) as tar:
         for path in (git, *libraries):
             tar.add(path)
-        for name in ("sh", "sleep", "mkdir"):
+        for name in ("sh", "sleep", "mkdir", "mv"):
             tar.add(needs.program("busybox"), f"bin/{name}")
     return [layer.getvalue()]
 

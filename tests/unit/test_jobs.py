@@ -80,6 +80,7 @@ def test_each_nodes_gpus_are_read_from_scontrol():
     [
         (["mpirun -np 2 -x A=1 python 'my run.py' --batch 64"], ["python", "my run.py", "--batch", "64"]),
         (["mpirun -x 'A=1 2' python run.py $ARG >log"], ["sh", "-c", "python run.py $ARG >log"]),
+        (["mpirun --oversubscribe \\\n -x UNSET_HERE python run.py", "-b", "3"], ["python", "run.py", "-b", "3"]),
         (["horovodrun", "-np", "2", "python", "a b"], ["python", "a b"]),
         (["python", "-c", "1; 2"], ["python", "-c", "1; 2"]),
     ],

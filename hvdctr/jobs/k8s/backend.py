@@ -7,19 +7,21 @@ from collections.abc import Iterator
 from dataclasses import asdict, replace
 from datetime import datetime
 
+from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
 from hvdctr.jobs import logs as log_lines
 from hvdctr.jobs import records
 from hvdctr.jobs.backends import Instance, Status
 from hvdctr.jobs.k8s import manifests
 from hvdctr.jobs.k8s.api import Api, Refused
-from hvdctr.jobs.k8s.manifests import JOB_LABEL, ROLE_LABEL, Manifest, Secrets
+from hvdctr.jobs.k8s.manifests import ID_LABEL, ROLE_LABEL, Manifest, Secrets
 from hvdctr.jobs.k8s.request import Request
 from hvdctr.jobs.records import ENDED, Record
 from hvdctr.launch import layout
 from hvdctr.node.pod import BOARD_PORT
 
 _STOP_SECONDS = 120
+_VERSIONS = {"Job": "batch/v1", "MPIJob": "kubeflow.org/v2beta1"}
 
 
 def api_of(record: Record) -> Api:
@@ -43,16 +45,16 @@ def submit(api: Api, asked: Request, kind: str, kubeconfig: str | None) -> None:
         hosts=[asdict(each) for each in placements],
         workdir=job.workdir,
         logdir=job.logdir,
-        details=details | {"board": made.board, "has_board": job.tensorboard},
+        details=details | {"id": asked.id, "board": made.board, "has_board": job.tensorboard},
     )
     with contextlib.ExitStack() as undo:
         undo.callback(records.create(record).remove)
         try:
-            for each in (*parts, main, _trial_pod(main)):
+            for each in (*parts, main, *_trial_pods(main)):
                 api.create(each, trial=True)
+            undo.callback(_remove, api, record)
             for each in (*parts, main):
                 owner = api.create(each)
-                undo.callback(api.delete, each["kind"], each["metadata"]["name"])
             for each in parts:
                 api.adopt(each, owner)
         except Refused as error:
@@ -65,11 +67,26 @@ def worker_template(main: Manifest) -> Manifest:
     return dict(spec["template"] if main["kind"] == "Job" else spec["mpiReplicaSpecs"]["Worker"]["template"])
 
 
-def _trial_pod(main: Manifest) -> Manifest:
+def _trial_pods(main: Manifest) -> Iterator[Manifest]:
     """An MPIJob's definition checks little of a pod, and quotas and policies apply only once a pod is made."""
-    template = worker_template(main)
-    metadata = template["metadata"] | {"generateName": f"{main['metadata']['name']}-"}
-    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": template["spec"]}
+    for template in (each["template"] for each in main["spec"].get("mpiReplicaSpecs", {"": main["spec"]}).values()):
+        metadata = template["metadata"] | {"generateName": f"{main['metadata']['name']}-"}
+        yield {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": template["spec"]}
+
+
+def _ours(record: Record) -> str:
+    return f"{ID_LABEL}={record.details['id']}"
+
+
+def main_object(api: Api, record: Record) -> Manifest | None:
+    kind = record.details["kind"]
+    return next(
+        (
+            each | {"kind": kind, "apiVersion": _VERSIONS[kind]}
+            for each in api.select(kind, label_selector=_ours(record))
+        ),
+        None,
+    )
 
 
 def _role(pod: Manifest) -> str:
@@ -84,12 +101,16 @@ def _index(pod: Manifest) -> int:
 
 
 def pods(api: Api, record: Record) -> list[Manifest]:
-    found = api.select("Pod", label_selector=f"{JOB_LABEL}={record.name},{ROLE_LABEL}!=board")
+    found = api.select("Pod", label_selector=f"{_ours(record)},{ROLE_LABEL}!=board")
     return sorted(found, key=lambda pod: (_role(pod) != "launcher", _index(pod)))
 
 
 def launcher_among(found: list[Manifest]) -> Manifest | None:
     return next((pod for pod in found if _role(pod) == "launcher" or (_role(pod), _index(pod)) == ("indexed", 0)), None)
+
+
+def first_worker_among(found: list[Manifest]) -> Manifest | None:
+    return next((pod for pod in found if _role(pod) != "launcher" and _index(pod) == 0), None)
 
 
 def _main_status(pod: Manifest) -> Manifest:
@@ -139,23 +160,39 @@ def describe(record: Record) -> Status:
         ended = datetime.fromisoformat(at.replace("Z", "+00:00")).timestamp() if at else None
         state, error = launcher["status"]["phase"].lower(), trouble(launcher)
         record = replace(record, state=state, exit_status=end.get("exitCode"), ended=ended, error=error)
+    elif record.state in ENDED:
+        pass
     elif "Failed" in phases:
         record = replace(record, state="failed", error=trouble(found[phases.index("Failed")]))
-    elif launcher and len(found) >= len(record.hosts) and "Pending" not in phases:
+    elif launcher and len(found) >= len(record.hosts) + (_role(launcher) == "launcher") and "Pending" not in phases:
         record = replace(record, state="running")
-    elif not (main := api.read(record.details["kind"], record.name)):
-        record = replace(record, state="lost", error="it is no longer on the cluster")
-    elif not launcher and (main.get("status", {}).get("failed") or main.get("status", {}).get("completionTime")):
-        record = replace(record, state="lost", error="its launcher's pod has been deleted")
     else:
-        waiting = [pod["metadata"]["name"] for pod in found if pod["status"]["phase"] == "Pending"]
-        reason = next(filter(None, map(trouble, found)), None) or _latest_warning(api, [record.name, *waiting[:1]])
-    if launcher:
-        record = replace(record, digest=_main_status(launcher).get("imageID", "").rpartition("@")[2] or None)
-        if record.details["has_board"] and record.state == "running":
-            url = f"http://{launcher['status']['podIP']}:{BOARD_PORT}{record.details['board']}/"
-            record = replace(record, tensorboard=url)
+        record, reason = _by_the_job_itself(api, record, found)
+    if first := first_worker_among(found):
+        record = replace(record, digest=_main_status(first).get("imageID", "").rpartition("@")[2] or record.digest)
+    if record.state in ENDED and record != records.load(record.name):  # the cluster will forget it
+        record.save()
+    if first and record.details["has_board"] and record.state == "running":
+        url = f"http://{first['status']['podIP']}:{BOARD_PORT}{record.details['board']}/"
+        record = replace(record, tensorboard=url)
     return Status(record, tuple(_instances(record, found)), reason)
+
+
+def _by_the_job_itself(api: Api, record: Record, found: list[Manifest]) -> tuple[Record, str | None]:
+    """Its pods have yet to run, or have gone. Also gives the reason for which it waits."""
+    if not (main := main_object(api, record)):
+        return replace(record, state="lost", error="it is no longer on the cluster"), None
+    status = main.get("status", {})
+    holding = {each["type"]: each.get("message") for each in status.get("conditions", []) if each["status"] == "True"}
+    if holding.keys() & {"Complete", "Succeeded"}:
+        return replace(record, state="succeeded", exit_status=0), None
+    if "Failed" in holding or (status.get("failed") and not launcher_among(found)):
+        return replace(record, state="failed", error=holding.get("Failed") or "its launcher's pod has gone"), None
+    if "Suspended" in holding:
+        return record, "it is suspended, as a queue does until it admits a job"
+    waiting = [pod["metadata"]["name"] for pod in found if pod["status"]["phase"] == "Pending"]
+    names = [record.name, f"{record.name}-launcher", *waiting[:1]]
+    return record, next(filter(None, map(trouble, found)), None) or _latest_warning(api, names)
 
 
 def logs(record: Record, rank: int | None, tail: int | None, follow: bool) -> Iterator[bytes]:
@@ -168,7 +205,23 @@ def logs(record: Record, rank: int | None, tail: int | None, follow: bool) -> It
             return
         time.sleep(1)
     name = launcher["metadata"]["name"]
-    if rank is None or tail is None:
+    yield from _read_log(api, name, rank, tail, follow)
+    while follow and not _has_ended(api, name):
+        report.warn("the connection to the log was cut and is made again, so some lines may be missing")
+        yield from _read_log(api, name, rank, 0, follow)
+
+
+def _has_ended(api: Api, name: str) -> bool:
+    """A pod's status lags behind the end of its log."""
+    for _ in range(20):
+        if not (pod := api.read("Pod", name)) or pod["status"]["phase"] != "Running":
+            return True
+        time.sleep(0.3)
+    return False
+
+
+def _read_log(api: Api, name: str, rank: int | None, tail: int | None, follow: bool) -> Iterator[bytes]:
+    if rank is None or not tail:
         yield from log_lines.of_rank(api.log(name, tail, follow), rank)
         return
     last: deque[bytes] = deque(maxlen=tail)  # the server cannot count one rank's lines
@@ -183,12 +236,15 @@ def logs(record: Record, rank: int | None, tail: int | None, follow: bool) -> It
         size = max(size - len(chunk), 0)
 
 
-def stop(record: Record) -> None:
-    """Only what bears our label: the name may be someone else's by now."""
-    api, ours = api_of(record), f"{JOB_LABEL}={record.name}"
+def _remove(api: Api, record: Record) -> None:
     for kind in (record.details["kind"], "Service", "Secret", "Pod"):
-        for each in api.select(kind, label_selector=ours):
+        for each in api.select(kind, label_selector=_ours(record)):
             api.delete(kind, each["metadata"]["name"])
+
+
+def stop(record: Record) -> None:
+    api, ours = api_of(record), _ours(record)
+    _remove(api, record)
     deadline = time.monotonic() + _STOP_SECONDS
     while left := api.select("Pod", label_selector=ours):
         if time.monotonic() > deadline:

@@ -18,9 +18,9 @@ def reach(record: Record, logdir: str | None, port: int) -> None:
     api = backend.api_of(record)
     with contextlib.ExitStack() as undo:
         server = undo.enter_context(socket.create_server(("127.0.0.1", port)))
-        launcher = backend.launcher_among(backend.pods(api, record))
-        if launcher and not logdir and backend.describe(record).record.tensorboard:
-            pod = launcher["metadata"]["name"]
+        first = backend.first_worker_among(backend.pods(api, record))
+        if first and not logdir and backend.describe(record).record.tensorboard:
+            pod = first["metadata"]["name"]
         else:
             pod = _start_another(api, record, logdir or record.logdir or ".", undo)
         print(f"http://127.0.0.1:{server.getsockname()[1]}{record.details['board']}/", flush=True)
@@ -30,7 +30,7 @@ def reach(record: Record, logdir: str | None, port: int) -> None:
 
 
 def _start_another(api: Api, record: Record, logdir: str, undo: contextlib.ExitStack) -> str:
-    if not (main := api.read(record.details["kind"], record.name)):
+    if not (main := backend.main_object(api, record)):
         raise HvdctrError(
             f"{record.name} is no longer on the cluster", f"remove its record: hvdctr delete {record.name}"
         )

@@ -16,21 +16,24 @@ from hvdctr.node import pod
 
 Manifest = dict[str, Any]
 
-JOB_LABEL, ROLE_LABEL = "hvdctr/job", "hvdctr/role"
+JOB_LABEL, ID_LABEL, ROLE_LABEL = "hvdctr/job", "hvdctr/id", "hvdctr/role"
 CONTAINER = "main"
 _GIVEN = "/run/hvdctr-job"
 _WITHHELD = "(withheld)"
 _BRIDGES = "lo,docker0,cni0,flannel.1,kube-ipvs0,tunl0,nodelocaldns"  # of a node, which do not lead to the others
 _START = '[ -z "$BASH_ENV" ] || [ ! -x /bin/bash ] || exec /bin/bash -c \'exec "$@"\' bash "$@"; exec "$@"'
+# It succeeds regardless. A pod that failed here would leave the others waiting for it, with their GPUs.
 _CLONE = """\
-set -e
-command -v git >/dev/null || { echo "the image has no git; name one that has with --sync-image"; exit 1; }
+sh -ec '
 mkdir -p "$3" && cd "$3" && git init -q . && git remote add origin "$1"
-git config credential.helper '!f() { echo "username=$GIT_SYNC_USERNAME"; echo "password=$GIT_SYNC_PASSWORD"; }; f'
+git config credential.helper "$4"
 git fetch -q --depth=1 origin "$2" || git fetch -q --tags origin
 git checkout -q --detach "$2" --
 [ ! -e .gitmodules ] || git submodule -q update --init --recursive
+' sh "$@" 2>/code/.said || mv /code/.said /code/.failed
 """
+_HELPER = '!f() { echo "username=$GIT_SYNC_USERNAME"; echo "password=$GIT_SYNC_PASSWORD"; }; f'
+_LAUNCHERS_SHARE = {"cpu": "1", "memory": "1Gi"}  # a quota admits only containers that state theirs
 _GIT_LOGIN = ("GIT_SYNC_USERNAME", "GIT_SYNC_PASSWORD")
 
 
@@ -62,7 +65,7 @@ def build(asked: Request, kind: str, made: Secrets | None) -> list[Manifest]:
 
 
 def _head(asked: Request, version: str, kind: str, name: str) -> Manifest:
-    labels = {**asked.labels, JOB_LABEL: asked.name, "app.kubernetes.io/managed-by": "hvdctr"}
+    labels = {**asked.labels, JOB_LABEL: asked.name, ID_LABEL: asked.id, "app.kubernetes.io/managed-by": "hvdctr"}
     if asked.queue and kind in ("Job", "MPIJob"):
         labels["kueue.x-k8s.io/queue-name"] = asked.queue
     return {"apiVersion": version, "kind": kind, "metadata": {"name": name, "labels": labels}}
@@ -86,6 +89,7 @@ def _secret(asked: Request, workers: Sequence[str], made: Secrets | None) -> Man
     settings = {"workers": workers, "slots": asked.slots, "mpirun": _mpirun_options(asked), "retry": asked.retry}
     settings |= {"start_timeout": asked.start_timeout, "host_timeout": asked.host_timeout}
     settings |= {"tensorboard": job.tensorboard, "logdir": job.logdir}
+    settings["clone_error"] = f"{job.workdir}/code/.failed"
     env = {f"OMPI_MCA_{key}": value for key, value in job.mca.items() if not mpirun.reads(key)}
     env |= {name: value for name, value in job.env.items() if name not in _GIT_LOGIN}
     env = (env if made else dict.fromkeys(env, _WITHHELD)) | {"HVDCTR_LOGDIR": job.logdir} | job.stall_variables
@@ -109,7 +113,7 @@ def _secret(asked: Request, workers: Sequence[str], made: Secrets | None) -> Man
 
 
 def _service(asked: Request) -> Manifest:
-    spec = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": {JOB_LABEL: asked.name}}
+    spec = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": {ID_LABEL: asked.id}}
     return _head(asked, "v1", "Service", asked.name) | {"spec": spec}
 
 
@@ -132,6 +136,8 @@ def _mpijob(asked: Request) -> Manifest:
         for role, count in (("Launcher", 1), ("Worker", asked.workers))
     }
     spec = {"slotsPerWorker": asked.slots, "runPolicy": policy, "mpiReplicaSpecs": replicas}
+    if not asked.gang:  # so that its patience does not run out while the workers wait for GPUs
+        spec["launcherCreationPolicy"] = "WaitForWorkersReady"
     return _head(asked, "kubeflow.org/v2beta1", "MPIJob", asked.name) | {"spec": spec}
 
 
@@ -182,7 +188,9 @@ def _template(asked: Request, role: str) -> Manifest:
         # sshd needs the first two, which CRI-O does not give.
         "securityContext": {"capabilities": {"add": ["SYS_CHROOT", "AUDIT_WRITE", *["IPC_LOCK"] * asked.rdma]}},
     }
-    if role != "launcher":
+    if role == "launcher":
+        container["resources"] = {"limits": {k: v for k, v in _LAUNCHERS_SHARE.items() if k in asked.resources}}
+    else:
         container["resources"] = {"limits": dict(asked.resources)}
         container["ports"] = [{"containerPort": port} for port in (pod.SSH_PORT, pod.CONTROL_PORT)]
     if role == "launcher" or not any(name.endswith("/gpu") or "/mig-" in name for name in asked.resources):
@@ -193,7 +201,7 @@ def _template(asked: Request, role: str) -> Manifest:
     spec |= {"containers": [container], "volumes": volumes}
     spec |= {"imagePullSecrets": [{"name": name} for name in asked.pull_secrets]} if asked.pull_secrets else {}
     spec |= {"initContainers": [_clone(asked, container)]} if asked.source and role != "launcher" else {}
-    labels = {**asked.labels, JOB_LABEL: asked.name, ROLE_LABEL: role}
+    labels = {**asked.labels, JOB_LABEL: asked.name, ID_LABEL: asked.id, ROLE_LABEL: role}
     return {"metadata": {"labels": labels, "annotations": dict(asked.annotations)}, "spec": spec}
 
 
@@ -208,11 +216,11 @@ def _clone(asked: Request, main: Manifest) -> Manifest:
         "name": "clone",
         "image": asked.sync_image or asked.image,
         "command": _verbatim(
-            ["/bin/sh", "-c", _CLONE, "sh", asked.source.url, asked.source.ref, f"/code/{asked.source.name}"]
+            ["/bin/sh", "-c", _CLONE, "sh", asked.source.url, asked.source.ref, f"/code/{asked.source.name}", _HELPER]
         ),
         "env": [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}, *login],
         "volumeMounts": [{"name": "code", "mountPath": "/code"}],
-        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "resources": {"limits": {key: asked.resources[key] for key in _LAUNCHERS_SHARE if key in asked.resources}},
         **{key: main[key] for key in ("imagePullPolicy",) if key in main},
     }
 
@@ -231,6 +239,9 @@ def board_pod(name: str, template: Manifest, logdir: str) -> Manifest:
         "restartPolicy",
         "automountServiceAccountToken",
     )
-    metadata = {"generateName": f"{name}-tensorboard-", "labels": {JOB_LABEL: name, ROLE_LABEL: "board"}}
+    metadata = {
+        "generateName": f"{name}-tensorboard-",
+        "labels": template["metadata"]["labels"] | {ROLE_LABEL: "board"},
+    }
     spec = {key: spec[key] for key in kept if key in spec} | {"containers": [container]}
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}

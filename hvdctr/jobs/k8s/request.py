@@ -1,5 +1,6 @@
 """What the user asks of a job on Kubernetes."""
 
+import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -20,6 +21,7 @@ class Request:
     name: str
     image: str
     job: Job
+    id: str = field(default_factory=lambda: f"x{secrets.token_hex(8)}")  # a name may pass to a colleague's job
     workers: int = 1
     slots: int = 1
     resources: Mapping[str, str] = field(default_factory=dict)  # of each worker
