@@ -6,6 +6,7 @@ import select
 import shlex
 import subprocess
 import tempfile
+import threading
 import time
 from pathlib import Path
 from typing import Any, Dict, List, Optional
@@ -22,6 +23,8 @@ _SCHEDULER_PREFIXES = ("SLURM_", "PBS_", "LSB_", "PE_HOSTFILE")
 _EXCLUDE_LISTS = ("OMPI_MCA_btl_tcp_if_exclude", "OMPI_MCA_oob_tcp_if_exclude")
 # By the time that a rank reads the saved variables, mpirun has had its say on Open MPI's own.
 _SAVED = re.compile(r"(?!OMPI_|PMIX_)[A-Za-z_][A-Za-z0-9_]*")
+_GATHER_SECONDS = 0.1
+_FLOOD_BYTES = 2048  # half of what a terminal gives in one read
 
 
 class _Job:
@@ -32,6 +35,7 @@ class _Job:
         self.lifeline = session.cleanup.enter_context(hold_lifeline(self.folder / "lifeline"))
         self.seats = Seats(session, self.folder)
         self.launcher: Optional[subprocess.Popen[bytes]] = None
+        self._flood_until = 0.0
         session.cleanup.callback(self._end, False)
 
     def _private_folder(self, parent: Optional[str]) -> Path:
@@ -62,15 +66,19 @@ class _Job:
         )
 
     def run(self, start: Optional[Dict[str, Any]], look_every: float) -> Optional[int]:
+        ended, ending = os.pipe()
         if start:
             read_end, write_end = os.pipe()
             self.seats.outputs.append(Output(read_end, "stderr", None))
             command = self.keeper("launcher", start["argv"], start["inherits"])
             self.launcher = subprocess.Popen(command, stdout=write_end, stderr=write_end, start_new_session=True)
+            threading.Thread(target=_close_after, args=(self.launcher, ending), daemon=True).start()
         incoming, losses = self.session.incoming, lookout.losses(self.session)
         next_look = time.monotonic() + look_every
-        while self.launcher is None or self.launcher.poll() is None:
-            ready = self._forward([incoming, losses], 0.02 if self.launcher else look_every)
+        while True:
+            ready = self._forward([incoming, losses, ended], look_every, _GATHER_SECONDS)
+            if ended in ready:
+                break
             if (incoming in ready and not self._obey()) or (losses in ready and self._is_fatal(losses)):
                 break
             if time.monotonic() > next_look:
@@ -93,15 +101,21 @@ class _Job:
             self.session.emit("lost", index=int(index))
         return any(vital == b"1" for _, vital in lost)
 
-    def _forward(self, also: List[int], timeout: float) -> List[int]:
-        """Pass on what the ranks have written, and say which of the other descriptors are readable."""
+    def _forward(self, also: List[int], timeout: float, gather: float = 0) -> List[int]:
+        """Pass on what the ranks have written, and say which of the other descriptors are readable.
+
+        A trickle is gathered for a while. Waking four processes for each line would take time from the ranks.
+        """
         poller, seats = select.poll(), self.seats
-        for fd in [output.fd for output in seats.outputs] + [seats.exits] + also:
+        for fd in [seats.exits, *also]:
             poller.register(fd, select.POLLIN)
-        ready = dict(poller.poll(timeout * 1000))
+        if time.monotonic() > self._flood_until:
+            poller.poll(gather * 1000)
         for output in seats.outputs:
-            if output.fd in ready:
-                output.forward(self.session)
+            poller.register(output.fd, select.POLLIN)
+        ready = dict(poller.poll(timeout * 1000))
+        if sum(output.forward(self.session) for output in seats.outputs if output.fd in ready) >= _FLOOD_BYTES:
+            self._flood_until = time.monotonic() + _GATHER_SECONDS
         if seats.exits in ready:
             seats.report_exits()
         return [fd for fd in also if fd in ready]
@@ -123,6 +137,11 @@ class _Job:
             while [output for output in self.seats.outputs if output.forward(self.session)]:
                 pass
             self.seats.report_exits()
+
+
+def _close_after(process: "subprocess.Popen[bytes]", fd: int) -> None:
+    process.wait()
+    os.close(fd)
 
 
 def _has_reader(fifo: str) -> bool:

@@ -16,6 +16,7 @@ from . import keeper
 from .session import Session
 
 _FILES_PER_RANK = 8  # here, and in Open MPI's daemon
+_READS_OF_A_FULL_TERMINAL = 20
 
 
 class Output:
@@ -27,15 +28,15 @@ class Output:
         self._rank_file = rank_file
         os.set_blocking(fd, False)
 
-    def forward(self, session: Session) -> bool:
+    def forward(self, session: Session) -> int:
         try:
             data = os.read(self.fd, 1 << 16)
         except BlockingIOError:
-            return False
+            return 0
         # Read each time, since an elastic job may give the seat to a new rank.
         occupant = None if self._rank_file is None else _occupant(self._rank_file)
         session.emit("output", data, rank=occupant[0] if occupant else None, stream=self._stream)
-        return True
+        return len(data)
 
 
 class Seats:
@@ -66,7 +67,9 @@ class Seats:
         with contextlib.suppress(BlockingIOError):
             ends = re.findall(rb"(\d+) (\d+) (\w+)\n", os.read(self.exits, 1 << 16))
             for output in self.outputs:  # a rank's last words come before its end
-                output.forward(self._session)
+                for _ in range(_READS_OF_A_FULL_TERMINAL):
+                    if not output.forward(self._session):
+                        break
             for rank, status, ending in ends:
                 short_of_memory = _memory_kills() > self._memory_kills
                 self._session.emit(
