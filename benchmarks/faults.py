@@ -117,6 +117,7 @@ def random_faults(made, image, given):
     """A launch takes about 5 s. The fault comes at any moment of the first 3.5: as it starts, or while it runs."""
     chance, login = random.Random(given.seed), made["login"]
     line = f"hvdctr launch --image {image} --runtime bwrap -H a:2,b,c --host-timeout 4 --lease 10 --stall-timeout 6"
+    line += " --start-timeout 10"
     login.run(*line.split(), "true")
     results, wrong = collections.defaultdict(list), 0
     for number in range(given.launches):
@@ -124,7 +125,7 @@ def random_faults(made, image, given):
         with login.started(*line.split(), "sh", "-c", "sleep $((1 + 2))") as job, contextlib.ExitStack() as lasting:
             name, cause = chance.choice(list(_faults(made, victim, job).items()))
             time.sleep(delay)
-            if effect := cause():
+            if isinstance(effect := cause(), contextlib.AbstractContextManager):
                 lasting.enter_context(effect)
             began = time.monotonic()
             try:
@@ -138,7 +139,8 @@ def random_faults(made, image, given):
             if hung or left or unexplained or "Traceback" in said:
                 wrong += 1
                 print(
-                    f"launch {number}: {name}, {victim.name}, after {delay:.2f} s: {hung=} {left=}\n{said}", flush=True
+                    f"launch {number}: {name}, {victim.name}, after {delay:.2f} s: {hung=} left={len(left)}, {str(left)[:500]}\n{said}",
+                    flush=True,
                 )
             results[name].append((job.returncode == 0, ended - began, time.monotonic() - ended, hung, bool(left)))
     rows = []

@@ -46,7 +46,7 @@ REACH = _section(
     Flag("ssh-identity-file", "-i --ssh-identity-file", "FILE", "Log in to workers that are up with this key."),
     Flag("ssh-dir", "--ssh-dir", "FOLDER", "Use the keys in this folder, often a shared one."),
     Flag("ssh-config", "--ssh-config", "FILE", "Use this in place of ~/.ssh/config."),
-    Flag("start-timeout", "--start-timeout", "SECONDS", "How long a login or a worker's start may take. Default: 30."),
+    Flag("start-timeout", "--start-timeout", "SECONDS", "For a login, a worker or mpirun to start. Default: 30."),
     Flag("network-interfaces", "--network-interfaces --network-interface", "LIST", "Use only these names or subnets."),
     Flag("port-range", "--port-range", "LOW-HIGH", "Between the hosts, use only these ports."),
 )

@@ -25,6 +25,7 @@ class Inquest:
         self._stalls = Stalls(job, self._ranks)
         self._folder = Folder(printer.feed, enabled=not job.verbose and not job.elastic)  # whose ranks recover
         self._failing = False
+        self.has_begun = False  # whether any rank has
 
     @property
     def stalled(self) -> bool:
@@ -32,6 +33,7 @@ class Inquest:
 
     def take(self, host: str, event: wire.Message, data: bytes) -> None:
         number = event["rank"]
+        self.has_begun = self.has_begun or number is not None
         if event["event"] == "output":
             writer = (number, event["stream"])
             self._printer.save(writer, data)
@@ -70,7 +72,7 @@ class Inquest:
         cause = causes.first_cause(ranks, outside, time.monotonic()) if status or outside else None
         if status and not cause:
             cause = causes.by_mpiruns_words(self._reword(self._launchers_words), self._ranks)
-        self._folder.finish(explained=cause is not None)
+        self._folder.finish(explained=cause is not None and self.has_begun)
         self._printer.finish()
         for folded, why in (
             (self._folder.folded(followers=True), "only followed another rank's end"),

@@ -1,6 +1,7 @@
 """Running a job on workers that are up."""
 
 import contextlib
+import math
 import posixpath
 import re
 import secrets
@@ -102,7 +103,12 @@ def run(
     roster = Roster(job.elastic, seats, join, login_files) if job.elastic else None
     inquest = Inquest(job, printer, reword, {number: each.host for each in placements for number in each.ranks})
     with roster.following() if roster else contextlib.nullcontext():
-        watch(seats, inquest, roster, ssh)
+        watch(seats, inquest, roster, ssh, _start_seconds(job, ssh, len(used)) + look_every)
+
+
+def _start_seconds(job: Job, ssh: Ssh, hosts: int) -> float:
+    """horovodrun first imports TensorFlow, and an elastic job may wait for hosts."""
+    return math.inf if job.elastic else ssh.timeout * (4 if job.launcher == "horovodrun" else 1) + hosts / 10
 
 
 def _start_tensorboard(job: Job, primary: Site, workdir: str, chosen: Network) -> str:

@@ -17,13 +17,14 @@ from hvdctr.launch.roster import Roster, Seat
 _WIND_DOWN_SECONDS = 15.0  # for a worker to confirm the end
 _MISSED_BEATS_SECONDS = 3.0
 _GATHER_SECONDS = 2.0  # for the other hosts to report the same cut
+_REVIEWS_TO_BE_SURE = 20
 _HOST_FIX = "see that it is up and that its link is; then start again, from a checkpoint"
 
 
-def watch(seats: Sequence[Seat], inquest: Inquest, roster: Roster | None, ssh: Ssh) -> None:
+def watch(seats: Sequence[Seat], inquest: Inquest, roster: Roster | None, ssh: Ssh, start_seconds: float) -> None:
     """Until the job has ended everywhere. The primary is first. A job that fails raises its first cause."""
     with selectors.PollSelector() as selector:
-        _Watch(selector, seats[0], inquest, roster, ssh).run(seats)
+        _Watch(selector, seats[0], inquest, roster, ssh).run(seats, start_seconds)
 
 
 def _silence(seat: Seat) -> float:
@@ -43,9 +44,11 @@ class _Watch:
         self._status: int | None = None
         self._lost: HvdctrError | None = None
         self._interrupted = False
+        self._beginless = 0
         self._deadline: float | None = None
 
-    def run(self, seats: Sequence[Seat]) -> None:
+    def run(self, seats: Sequence[Seat], start_seconds: float) -> None:
+        started = time.monotonic()
         with _on_ctrl_c(self._interrupt):
             self._add(seats)
             next_review = 0.0
@@ -54,6 +57,8 @@ class _Watch:
                     self._read(key.data)
                 if time.monotonic() > next_review or not self._live:
                     self._review()
+                    if time.monotonic() > started + start_seconds:
+                        self._require_a_rank(start_seconds)
                     next_review = time.monotonic() + HOLD_SECONDS / 4
         if self._interrupted:
             self._inquest.close()
@@ -147,6 +152,17 @@ class _Watch:
             self._give_up_on_stragglers(time.monotonic() > self._deadline)
         else:
             self._mind_silence()
+
+    def _require_a_rank(self, seconds: float) -> None:
+        """mpirun waits for ever for a daemon that cannot call back, and starts no rank until all have."""
+        if self._inquest.has_begun or self._deadline or self._blame_at:
+            return
+        heard = all(_silence(seat) < _MISSED_BEATS_SECONDS for seat in self._live.values())
+        self._beginless = self._beginless + 1 if heard else 0  # a rank's report may be among what a cut held up
+        if self._beginless > _REVIEWS_TO_BE_SURE:
+            fix = "run `hvdctr doctor --deep`, and see that no -mca names a wrong network; or raise --start-timeout"
+            fact = f"no rank has started within {seconds:.0f} s: the other hosts' daemons may be unable to call back"
+            self._lose(self._primary, HvdctrError(fact, fix, self._primary.site.label))
 
     def _mind_silence(self) -> None:
         """While the hosts still hear each other, the cut may be at our end, and the job is left to run."""

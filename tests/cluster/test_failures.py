@@ -148,6 +148,14 @@ def test_a_stall_is_named_and_then_ended(cluster, launch, trouble, words):
     assert cluster.leftovers() == []
 
 
+@pytest.mark.fault(11)
+def test_a_daemon_that_cannot_call_back(cluster, launch):
+    with cluster["a"].filtering("tcp dport 20000 drop"):
+        done = launch("-H a,b --start-timeout 6 --stall-timeout 4 -mca oob_tcp_dynamic_ipv4_ports 20000 true", status=1)
+
+    assert verdict(done.stderr).startswith("error: a: no rank has started within"), done.stderr
+
+
 def test_a_quiet_job_is_no_stall(launch):
     done = launch("-H a:2,b --stall-timeout 8 --host-timeout 4 python trouble.py pause 10")
 
