@@ -139,7 +139,7 @@ def random_faults(made, image, given):
             if hung or left or unexplained or "Traceback" in said:
                 wrong += 1
                 print(
-                    f"launch {number}: {name}, {victim.name}, after {delay:.2f} s: {hung=} left={len(left)}, {str(left)[:500]}\n{said}",
+                    f"launch {number}: {name}, {victim.name}, after {delay:.2f} s: {hung=}\n{str(left)[:500]}\n{said}",
                     flush=True,
                 )
             results[name].append((job.returncode == 0, ended - began, time.monotonic() - ended, hung, bool(left)))

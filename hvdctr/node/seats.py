@@ -81,8 +81,7 @@ class Seats:
         family = keeper.children_by_parent()
         for rank, pid in filter(None, map(_occupant, self._rank_files)):
             pids = keeper.descendants(pid, family)
-            # Its first process, or the one in MPI: a helper may be stopped on purpose.
-            if any(keeper.is_stopped(each) and (each == pids[0] or _is_in_mpi(each)) for each in pids):
+            if _is_held_up(pids):
                 state = "stopped"
             elif any(map(_is_in_mpi, pids)):
                 state = "inside"
@@ -92,6 +91,16 @@ class Seats:
             if pids and self._states.get(rank) != state:
                 self._states[rank] = state
                 self._session.emit("state", rank=rank, state=state)
+
+
+def _is_held_up(pids: List[int]) -> bool:
+    """A helper may be stopped on purpose. That stops the rank only if its other processes all wait for children."""
+    stopped = list(filter(keeper.is_stopped, pids))
+    if not stopped or pids[0] in stopped or any(map(_is_in_mpi, stopped)):
+        return bool(stopped)
+    with contextlib.suppress(OSError):
+        return all(pid in stopped or Path(f"/proc/{pid}/wchan").read_text() == "do_wait" for pid in pids)
+    return False
 
 
 def _is_in_mpi(pid: int) -> bool:

@@ -156,6 +156,15 @@ def test_a_daemon_that_cannot_call_back(cluster, launch):
     assert verdict(done.stderr).startswith("error: a: no rank has started within"), done.stderr
 
 
+def test_a_stopped_child_is_a_stall_only_if_the_rank_waits_for_it(launch):
+    start = "sleep 600 & kill -STOP $!"
+
+    launch("-H a --stall-timeout 2 sh -c", f"{start}; sleep 4")
+    done = launch("-H a --stall-timeout 2 sh -c", "sh -c 'kill -STOP $$'; echo never", status=1)
+
+    assert "rank 0 on a got a stop signal" in verdict(done.stderr)
+
+
 def test_a_quiet_job_is_no_stall(launch):
     done = launch("-H a:2,b --stall-timeout 8 --host-timeout 4 python trouble.py pause 10")
 
