@@ -1,6 +1,6 @@
 """`hvdctr launch` beside horovodrun and bare mpirun, on test hosts.
 
-    python -m benchmarks.launches [--runs 7] [--only three|many]
+    python -m benchmarks.launches [--runs 7] [--only three|step|many]
 
 It needs root, a container runtime and 25 GB of disk.
 """
@@ -79,7 +79,6 @@ def three_hosts(runs):
     runtimes = [name for name in ("docker", "enroot", "bwrap") if needs.has_runtime(name)]
     with hosts("abc", image, "docker" in runtimes) as made:
         login = made["login"]
-        login.write("/home/shared/step.py", (HERE / "step.py").read_text())
         login.hvdctr(
             f"start-worker {HOSTS} --image {image} --runtime {runtimes[-1]} --ssh-dir {KEYS} --mount /home/shared"
         )
@@ -96,6 +95,14 @@ def three_hosts(runs):
         peer = statistics.median(seconds["horovodrun --disable-cache"])
         rows = [(name, spread(each), f"{peer / statistics.median(each):.1f}") for name, each in seconds.items()]
         print_table(("`true` on 3 hosts", "Seconds", "Times faster than horovodrun"), rows)
+
+
+def training_step(runs):
+    image = build("cpu")
+    with hosts("ab", image) as made:
+        login = made["login"]
+        login.write("/home/shared/step.py", (HERE / "step.py").read_text())
+        login.hvdctr(f"start-worker -H a,b --image {image} --ssh-dir {KEYS} --mount /home/shared")
 
         def step(said):
             return float(re.search(r"milliseconds=([0-9.]+)", said)[1])
@@ -129,7 +136,7 @@ def many_hosts(runs):
 
 
 def main():
-    parts = {"three": three_hosts, "many": many_hosts}
+    parts = {"three": three_hosts, "step": training_step, "many": many_hosts}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", choices=parts)
     parser.add_argument("--runs", type=int, default=7)

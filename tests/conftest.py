@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import signal
 from pathlib import Path
@@ -22,14 +23,16 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):
-    parser.addoption("--all", action="store_true", help="also run the tests that are marked `thorough`")
+    parser.addoption("--all", action="store_true", help="also run the tests in tests/thorough.txt")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--all"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("thorough")])
-        items[:] = [item for item in items if not item.get_closest_marker("thorough")]
+        lines = Path(__file__).with_name("thorough.txt").read_text().splitlines()
+        thorough = re.compile("|".join(line for line in lines if line and not line.startswith("#")))
+        config.hook.pytest_deselected(items=[item for item in items if thorough.search(item.nodeid)])
+        items[:] = [item for item in items if not thorough.search(item.nodeid)]
     for item in items:
         if SLOW_FIXTURES & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)

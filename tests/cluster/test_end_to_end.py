@@ -13,7 +13,6 @@ from tests.harness.needs import CACHE
 LAUNCH = "launch -np 4 -H a:2,b:2 -p 12345"
 
 
-@pytest.mark.parametrize("runtime", ["docker", *map(needs.thorough, ("enroot", "bwrap"))])
 def test_four_ranks_on_two_hosts(cluster, login, start, runtime):
     own_ssh = [host.run("sh", "-c", "ls -lA --full-time .ssh; cat .ssh/*").stdout for host in cluster.hosts.values()]
 

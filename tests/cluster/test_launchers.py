@@ -91,7 +91,6 @@ def test_a_gloo_job_has_the_status_of_its_first_failure(login, start):
     assert done.stdout == "[1] bad\n"
 
 
-@pytest.mark.thorough
 def test_check_build(login, start):
     start("-H a")
 

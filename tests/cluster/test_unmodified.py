@@ -6,11 +6,10 @@ import shutil
 
 import pytest
 
-from tests.cluster.conftest import assert_allreduce, need_runtime
+from tests.cluster.conftest import assert_allreduce
 from tests.harness import needs, standin
 from tests.harness.cluster import UID, find
 from tests.harness.command import hvdctr, output, refused
-from tests.harness.needs import thorough
 
 FILE = "nvidia+tensorflow+23.03-tf1-py3.sqsh"
 
@@ -43,16 +42,14 @@ def openssh(request, cluster):
 
 
 @pytest.mark.fault(6, 7, 21)
-@pytest.mark.parametrize("name", ["bwrap", *map(thorough, ("docker", "enroot"))])
-def test_one_command(cluster, login, unmodified, name, openssh):
-    runtime = need_runtime(cluster, name)
+def test_one_command(login, unmodified, runtime, openssh):
     done = login.hvdctr(f"launch --image {unmodified} --runtime {runtime} -H a:2,b:2 python allreduce.py", cwd="work")
 
     assert_allreduce(done, UID)
     assert standin.BANNER not in done.stdout
 
 
-@pytest.mark.parametrize("root", [False, thorough(True)], ids=["user", "root"])
+@pytest.mark.parametrize("root", [False, True], ids=["user", "root"])
 def test_a_lasting_worker(cluster, login, unmodified, openssh, root):
     needs.runtime("bwrap")
     where = {"root": root, "cwd": "/"}

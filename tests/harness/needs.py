@@ -63,8 +63,3 @@ def conda(name):
 def python36():
     """A real Python 3.6, if there is one."""
     return CACHE / "python3.6/bin/python3.6" if CACHE / "python3.6" in conda_prefixes() else None
-
-
-def thorough(*values):
-    """Parameters that run only with --all."""
-    return pytest.param(*values, marks=pytest.mark.thorough)

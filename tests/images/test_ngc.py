@@ -62,7 +62,6 @@ def test_an_ngc_recipe_without_docker_gives_an_image_that_trains(user):
     assert standin.BANNER not in done.stdout
 
 
-@pytest.mark.thorough
 def test_an_ngc_recipe_with_docker(ngc, home):
     needs.runtime("docker")
     base = f"{ngc.address}/nvidia/tensorflow:25.02-tf2-py3"

@@ -239,9 +239,11 @@ def board_pod(name: str, template: Manifest, logdir: str) -> Manifest:
         "restartPolicy",
         "automountServiceAccountToken",
     )
+    # Not all of the template's: the Job would take the pod for one of its own, and delete it.
+    labels = {key: template["metadata"]["labels"][key] for key in (JOB_LABEL, ID_LABEL)}
     metadata = {
         "generateName": f"{name}-tensorboard-",
-        "labels": template["metadata"]["labels"] | {ROLE_LABEL: "board"},
+        "labels": labels | {ROLE_LABEL: "board"},
     }
     spec = {key: spec[key] for key in kept if key in spec} | {"containers": [container]}
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
