@@ -3,15 +3,15 @@
 import signal
 import sys
 
-import horovod.tensorflow as hvd
-import numpy as np
-import tensorflow as tf
-
 SECONDS = 180  # a hang inside NCCL or MPI is one that Horovod does not report
 
 
 def main() -> None:
     signal.alarm(SECONDS)
+    import horovod.tensorflow as hvd
+    import numpy as np
+    import tensorflow as tf
+
     tf.compat.v1.disable_eager_execution()
     hvd.init()
     # Small whole numbers, so that their sum is exact in any order.
@@ -31,4 +31,5 @@ def main() -> None:
     print("right of {}".format(hvd.size()))
 
 
-main()
+if __name__ == "__main__":
+    main()
