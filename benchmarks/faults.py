@@ -163,6 +163,7 @@ def main():
     given = parser.parse_args()
     if reason := cluster.unavailable():
         raise SystemExit(reason)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # run in the background, the launches would ignore it
     image = build(str(HERE / "small.yaml"))
     with hosts("abc", image) as made:
         for name in [given.only] if given.only else parts:
