@@ -25,7 +25,7 @@ KEYS = "/home/shared/ssh"
 HOSTS = "-H a:1,b:1,c:1"
 MPIRUN = (
     "mpirun -bind-to none -map-by slot -mca pml ob1 -mca btl self,vader,tcp -mca plm_rsh_no_tree_spawn 1 "
-    f"-mca plm_rsh_args '-p 12345 -i {KEYS}/id_ed25519' -x PYTHONUNBUFFERED=1"
+    f"-mca plm_rsh_args '-p 12345 -i {KEYS}/id_ed25519 -oStrictHostKeyChecking=no' -x PYTHONUNBUFFERED=1"
 )
 HOROVODRUN = f"horovodrun --disable-cache -np 3 {HOSTS} -p 12345 -i {KEYS}/id_ed25519 true"
 
