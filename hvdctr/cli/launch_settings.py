@@ -48,10 +48,8 @@ def with_files(given: Parsed) -> Parsed:
 
 
 def read(given: Parsed) -> Launch:
-    given, passed_on = _with_mpi_args(given)
-    mca = mca_variables(os.environ) | dict(given.each("mca", _mca_pair))
-    given = _with_rsh_args(given, mca)
-    job = launcher_settings.with_launcher(given, _job(given, mca, passed_on))
+    given, job = _with_job(given)
+    job = launcher_settings.with_launcher(given, job)
     targets = _hosts(given, job.ranks)
     if job.elastic and len(targets) == 1:
         raise UsageError("an elastic job needs two hosts or more", "name more, or give --host-discovery-script")
@@ -82,9 +80,15 @@ def read(given: Parsed) -> Launch:
 
 def job_of(given: Parsed) -> Job:
     """For a back end that finds the hosts itself."""
+    return _with_job(given)[1]
+
+
+def _with_job(given: Parsed) -> tuple[Parsed, Job]:
+    """Also gives the settings with those that mpirun's own options hold."""
     given, passed_on = _with_mpi_args(given)
     mca = mca_variables(os.environ) | dict(given.each("mca", _mca_pair))
-    return _job(_with_rsh_args(given, mca), mca, passed_on)
+    given = _with_rsh_args(given, mca)
+    return given, _job(given, mca, passed_on)
 
 
 def _path(given: Parsed, key: str) -> Path | None:

@@ -21,7 +21,7 @@ from hvdctr.launch.run import run
 from hvdctr.launch.sites import Site
 
 _SEND_SECONDS = 0.5
-_SLOW = 0.2  # of the fastest link
+_SLOW = 0.2  # of the median link
 _STALL_SECONDS = 120
 
 

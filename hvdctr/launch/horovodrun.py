@@ -33,12 +33,13 @@ def start(job: Job, ground: Ground) -> Start:
         argv += ["--gloo", "--network-interface", ground.interface, *_gloo_hosts(job, ground), "/bin/sh", "gloo-rank"]
         files |= {"gloo-rank": _gloo_rank(job), HOSTS_FILE: host_lines(dict(enumerate(ground.slots)))}
     else:
-        settings = {f"OMPI_MCA_{key}": value for key, value in mpirun.settings(job, ground).items()}
+        parameters = mpirun.settings(job, ground)
+        settings = {f"OMPI_MCA_{key}": value for key, value in parameters.items()}
         prologue = _mpi_prologue(settings)
         argv += ["--mpi", "-H", mpirun.host_list(ground.slots), f"--binding-args={shlex.join(mpirun.placing(job))}"]
         argv += ["--network-interface", ground.subnet] if len(ground.slots) > 1 else []
         options = list(job.mpirun_options)
-        for key, value in mpirun.settings(job, ground).items():
+        for key, value in parameters.items():
             if ground.open_mpi >= 5 and not key.startswith(("pml", "btl")):  # its runtime overlooks OMPI_MCA_
                 options += ["--mca", key, value]
         argv += [f"--mpi-args={shlex.join(options)}"] if options else []
