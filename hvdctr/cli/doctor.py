@@ -26,7 +26,7 @@ def doctor(context: typer.Context) -> None:
     """Check this machine, or the hosts of a job. It takes all of launch's options; the command is not run."""
     given = flags.parse(_FLAGS, context.args)
     if "help" in given:
-        shown = [*_OWN, *(replace(flag, section="Options") for flag in FLAGS if flag.key in _SHOWN)]
+        shown = [*_OWN, *flags.section("Options", *(flag for flag in FLAGS if flag.key in _SHOWN))]
         return print(f"Usage: hvdctr doctor [OPTIONS] [COMMAND...]\n\n  {doctor.__doc__}\n{flags.help_text(shown)}")
 
     from hvdctr.cli import launch_settings
@@ -35,7 +35,7 @@ def doctor(context: typer.Context) -> None:
 
     given = launch_settings.with_files(given)
     asked = lifecycle.with_hosts(launch_settings.read(replace(given, command=given.command or ("true",))))
-    asked = replace(asked, job=replace(asked.job, elastic=None, output_folder=None))
+    asked = replace(asked, job=replace(asked.job, elastic=None, output_folder=None, audit=False))
     visit = Visit(asked, given.last("runtime", one_of(*get_args(options.RuntimeName))) or "auto", "deep" in given)
     if asked.own_workers:
         visit.of_own_workers()

@@ -5,7 +5,7 @@ import difflib
 import itertools
 import textwrap
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from hvdctr.core.errors import HvdctrError, UsageError
@@ -23,6 +23,10 @@ class Flag:
     section: str = ""
     negations: str = ""  # the spellings that turn a switch off
     adds_up: bool = False  # a later use adds to earlier ones, even to a file's
+
+
+def section(title: str, *flags: Flag) -> list[Flag]:
+    return [replace(flag, section=title) for flag in flags]
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """hvdctr launch"""
 
 import shlex
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
@@ -22,6 +23,11 @@ def launch(context: typer.Context) -> None:
     given = flags.parse(FLAGS, context.args)
     if "help" in given:
         return print(f"Usage: hvdctr launch [OPTIONS] COMMAND...\n\n  {launch.__doc__}\n{flags.help_text(FLAGS)}")
+    return carry_out(given)
+
+
+def carry_out(given: flags.Parsed) -> None:
+    """A launch, or a benchmark."""
     if "version" in given:
         return print(f"hvdctr {__version__}")
 
@@ -32,14 +38,18 @@ def launch(context: typer.Context) -> None:
     asked = launch_settings.read(given)
     if "dry-run" in given:
         return _print_plan(asked, "json" in given)
-    if "json" in given:
+    run: Callable[..., object] = lifecycle.launch
+    if asked.job.bench:
+        from hvdctr.bench.run import launch as run
+    elif "json" in given:
         raise UsageError("a job's output is not JSON", "use --json together with --dry-run")
     if "name" in given or given.switch("detach"):
         from hvdctr.cli import named_launch
 
-        return named_launch.launch(given, asked)
+        return named_launch.launch(given, asked, run)
     supervisor.split()
-    return lifecycle.launch(asked)
+    run(asked)
+    return None
 
 
 def _print_plan(asked: "Launch", as_json: bool) -> None:

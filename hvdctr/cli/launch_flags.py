@@ -1,17 +1,10 @@
 """The table of `launch`'s flags: ours, mpirun's and horovodrun's."""
 
-from dataclasses import replace
-
-from hvdctr.cli.flags import Flag
+from hvdctr.cli.flags import Flag, section
 from hvdctr.cli.horovod_flags import KNOBS
 from hvdctr.cli.options import DEFAULT_PORT
 
-
-def _section(title: str, *flags: Flag) -> list[Flag]:
-    return [replace(flag, section=title) for flag in flags]
-
-
-PLACE = _section(
+PLACE = section(
     "Where the job runs",
     Flag("np", "-np -n --np --num-proc", "N", "How many ranks. Default: one for each slot."),
     Flag("hosts", "-H --hosts -host --host", "HOSTS", "As in a:4,b:4. Default: the Slurm allocation, or this machine."),
@@ -21,7 +14,7 @@ PLACE = _section(
     Flag("env", "-x --env", "NAME[=VALUE]", "Give the ranks a variable.", adds_up=True),
     Flag("runtime", "--runtime", "NAME", "auto, docker, enroot, bwrap, or none: run mpirun in this container."),
 )
-OWN_WORKERS = _section(
+OWN_WORKERS = section(
     "Workers for this job alone",
     Flag("image", "--image", "IMAGE", "Start workers from this image, and remove them afterwards."),
     Flag("mount", "--mount", "SRC[:DST[:ro]]", "Mount a path of the host.", adds_up=True),
@@ -34,14 +27,14 @@ OWN_WORKERS = _section(
     Flag("sync-branch", "--sync-branch --sync-commit", "REF", "Its branch, tag or commit. Default: its HEAD."),
     Flag("collect", "--collect", "PATH", "Afterwards, bring this file or folder back from the hosts.", adds_up=True),
 )
-NAMED = _section(
+NAMED = section(
     "Following the job later",
     Flag("name", "--name", "NAME", "Keep a record and a log, for list, get, logs and delete."),
     Flag("detach", "--detach", "", "Return once the job runs, and print its name."),
     Flag("tensorboard", "--tensorboard", "", "Serve TensorBoard on the first host, while the job runs."),
     Flag("logdir", "--logdir", "FOLDER", "Where TensorBoard looks. Default: logs."),
 )
-REACH = _section(
+REACH = section(
     "Reaching the hosts",
     Flag("ssh-identity-file", "-i --ssh-identity-file", "FILE", "Log in to workers that are up with this key."),
     Flag("ssh-dir", "--ssh-dir", "FOLDER", "Use the keys in this folder, often a shared one."),
@@ -50,27 +43,28 @@ REACH = _section(
     Flag("network-interfaces", "--network-interfaces --network-interface", "LIST", "Use only these names or subnets."),
     Flag("port-range", "--port-range", "LOW-HIGH", "Between the hosts, use only these ports."),
 )
-FAULTS = _section(
+FAULTS = section(
     "Faults",
     Flag("skip-check", "--skip-check", "NAME", "Turn one of the quick checks off; `all` for all.", adds_up=True),
+    Flag("audit", "--audit", "", "Watch the script's first steps for the faults that spoil convergence."),
     Flag("stall-timeout", "--stall-timeout", "SECONDS", "End a job that has stalled. Default: only name the rank."),
     Flag("host-timeout", "--host-timeout", "SECONDS", "After how long a silent host is lost. Default: 20."),
     Flag("lease", "--lease", "SECONDS", "How long a job outlives a cut from this machine. Default: 600."),
 )
-MPIRUN = _section(
+MPIRUN = section(
     "mpirun's",
     Flag("mca", "-mca --mca", "KEY VALUE", "Set an Open MPI parameter. Yours win over ours.", adds_up=True),
     Flag("bind-to", "-bind-to --bind-to", "WHAT", "Default: none."),
     Flag("map-by", "-map-by --map-by", "WHAT", "Default: slot."),
     Flag("mpi-args", "--mpi-args --binding-args", "WORDS", "More of mpirun's options, as one word.", adds_up=True),
 )
-LAUNCHER = _section(
+LAUNCHER = section(
     "The launcher",
     Flag("launcher", "--launcher", "NAME", "mpirun, the default, or horovodrun: the image's own."),
     Flag("gloo", "--gloo", "", "Use Gloo in place of MPI, through horovodrun.", "", "--mpi"),
     Flag("jsrun", "--jsrun", "", "As --mpi: jsrun cannot start ranks in a worker."),
 )
-ELASTIC = _section(
+ELASTIC = section(
     "Elastic jobs, which use Gloo",
     Flag("min-np", "--min-np --min-num-proc", "N", "Go on for as long as this many ranks are left."),
     Flag("max-np", "--max-np --max-num-proc", "N", "Use no more ranks than this."),
@@ -80,7 +74,7 @@ ELASTIC = _section(
     Flag("reset-limit", "--reset-limit", "N", "Fail after this many changes of hosts."),
     Flag("blacklist-cooldown-range", "--blacklist-cooldown-range", "MIN MAX", "Try a failed host again, in seconds."),
 )
-OUTPUT = _section(
+OUTPUT = section(
     "Output",
     Flag(
         "output-filename", "--output-filename -output-filename", "FOLDER", "Also write FOLDER/rank.N/stdout and stderr."
@@ -95,14 +89,14 @@ OUTPUT = _section(
 )
 HOROVODRUN = [
     *(knob.flag for knob in KNOBS),
-    *_section(
+    *section(
         "horovodrun's other options",
         Flag("tcp", "--tcp", "", "Sets NCCL_IB_DISABLE."),
         Flag("config-file", "--config-file", "FILE", "Read the tuning settings from horovodrun's YAML file."),
         Flag("check-build", "-cb --check-build", "", "Run `horovodrun --check-build` on the first host."),
     ),
 ]
-COMMAND_LINE_ONLY = _section(
+COMMAND_LINE_ONLY = section(
     "Other",
     Flag(
         "always",

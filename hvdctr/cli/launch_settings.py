@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
-from hvdctr.cli import flags, horovod_flags, launcher_settings, options
+from hvdctr.cli import bench_flags, flags, horovod_flags, launcher_settings, options
 from hvdctr.cli.flags import Parsed, Use, one_of
 from hvdctr.cli.launch_flags import FLAGS, MPIRUN, OWN_WORKERS, PLACE
 from hvdctr.cli.workers import worker_options
@@ -20,8 +20,8 @@ from hvdctr.cluster.network import Wishes
 from hvdctr.cluster.srun import Allocation
 from hvdctr.cluster.ssh import Ssh
 from hvdctr.core.errors import UsageError
-from hvdctr.launch import checks, mpirun
-from hvdctr.launch.request import Job, Launch, OwnWorkers, family_variables, mca_variables
+from hvdctr.launch import bundle, checks, mpirun
+from hvdctr.launch.request import Bench, Job, Launch, OwnWorkers, family_variables, mca_variables
 from hvdctr.node.facts import in_container
 from hvdctr.runtimes.spec import Mount
 
@@ -50,6 +50,9 @@ def with_files(given: Parsed) -> Parsed:
 def read(given: Parsed) -> Launch:
     given, job = _with_job(given)
     job = launcher_settings.with_launcher(given, job)
+    if job.elastic and (job.audit or job.bench):
+        what = "a benchmark" if job.bench else "--audit"
+        raise UsageError(f"{what} needs ranks that stay the same", "leave out the elastic options")
     targets = _hosts(given, job.ranks)
     if job.elastic and len(targets) == 1:
         raise UsageError("an elastic job needs two hosts or more", "name more, or give --host-discovery-script")
@@ -88,7 +91,15 @@ def _with_job(given: Parsed) -> tuple[Parsed, Job]:
     given, passed_on = _with_mpi_args(given)
     mca = mca_variables(os.environ) | dict(given.each("mca", _mca_pair))
     given = _with_rsh_args(given, mca)
-    return given, _job(given, mca, passed_on)
+    if not (name := given.text("bench")):
+        return given, _job(given, mca, passed_on)
+    if "plot" in given and not (given.switch("scaling") and (given.text("plot") or "").lower().endswith(".svg")):
+        raise UsageError("the plot is of the scaling, and is SVG", "write --scaling --plot NAME.svg")
+    url = given.text("sync-source")
+    command = bundle.command(name, bench_flags.settings(name, given, url and f"code/{Source(url).name}"))
+    files = {key: os.path.expanduser(text) for key in ("save", "plot") if (text := given.text(key))}
+    bench = Bench(name, given.switch("scaling"), bench_flags.limits(given), given.switch("json"), **files)
+    return given, replace(_job(replace(given, command=command), mca, passed_on), audit=False, bench=bench)
 
 
 def _path(given: Parsed, key: str) -> Path | None:
@@ -174,6 +185,7 @@ def _job(given: Parsed, mca: dict[str, str], passed_on: tuple[str, ...]) -> Job:
         verbose=given.switch("verbose"),
         logdir=given.text("logdir") or Job.logdir,
         tensorboard=given.switch("tensorboard"),
+        audit=given.switch("audit"),
         skipped_checks=skipped,
         stall_timeout=given.number("stall-timeout", 30 * 86400),
     )

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from hvdctr import __version__
-from hvdctr.cli import build, demo, doctor, images, jobs, keys, launch, submit, workers
+from hvdctr.cli import bench, build, demo, doctor, images, jobs, keys, launch, submit, workers
 from hvdctr.core import report
 from hvdctr.core.errors import HostErrors, HvdctrError, from_os_error
 
@@ -36,6 +36,7 @@ app.command(short_help="Run a command as an MPI job.", add_help_option=False, co
 app.command(
     short_help="Check this machine, or a job's hosts.", add_help_option=False, context_settings=launch.UNPARSED
 )(doctor.doctor)
+app.add_typer(bench.app, name="bench")
 app.add_typer(submit.app, name="submit")
 app.command("list")(jobs.list_jobs)
 for _command in (jobs.get, jobs.logs, jobs.delete, jobs.tensorboard, jobs.dashboard, jobs.logviewer):

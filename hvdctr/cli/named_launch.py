@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Callable
 from dataclasses import replace
 
 from hvdctr.cli import flags
@@ -22,7 +23,7 @@ def new_record(given: Parsed, asked: Launch, backend: str) -> Record:
     keys = _TO_GET_BACK_IN if own else (*_TO_GET_BACK_IN, "port")
     again = [word for words in flags.written_out(given, [each for each in FLAGS if each.key in keys]) for word in words]
     return Record(
-        name=records.checked_name(given.text("name") or records.new_name(job.script)),
+        name=records.checked_name(given.text("name") or records.new_name(job.title)),
         backend=backend,
         command=list(job.command),
         image=own.image if own else None,
@@ -32,7 +33,7 @@ def new_record(given: Parsed, asked: Launch, backend: str) -> Record:
     )
 
 
-def launch(given: Parsed, asked: Launch) -> None:
+def launch(given: Parsed, asked: Launch, run: Callable[..., object] = lifecycle.launch) -> None:
     record = new_record(given, asked, "ssh")
     submitted = os.environ.get("SLURM_JOB_NAME") == record.name and records.exists(record.name)
     submitted = submitted and records.load(record.name).backend == "slurm"
@@ -52,7 +53,7 @@ def launch(given: Parsed, asked: Launch) -> None:
                     sys.stdout.flush()
                     boss.detach(f"{record.name}\n")
 
-            lifecycle.launch(asked, started)
+            run(asked, started)
     finally:
         if not has_started and not submitted:  # the user has seen why, and will want the name again
             record.remove()

@@ -148,7 +148,7 @@ def read(given: Parsed) -> Request:
     resources = {key: amount for key in ("cpu", "memory") if (amount := given.text(key))}
     resources |= ({"nvidia.com/gpu": str(gpus)} if gpus else {}) | ({"rdma/hca": "1"} if given.switch("rdma") else {})
     return Request(
-        name=records.checked_name(given.text("name") or records.new_name(job.script)),
+        name=records.checked_name(given.text("name") or records.new_name(job.title)),
         image=given.last("image", _pullable) or "",
         job=job,
         workers=workers,

@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from hvdctr.cli import flags, launch_settings
+from hvdctr.cli import bench_flags, flags, launch_settings
 from hvdctr.cli.flags import Flag, Parsed, Use
 from hvdctr.cli.launch_flags import FLAGS
 from hvdctr.core.errors import UsageError
@@ -31,13 +31,20 @@ def launch_flags(without: Collection[str] = ()) -> list[Flag]:
 
 
 def print_help(usage: str, own: Sequence[Flag], shown: Collection[str], more: str) -> None:
-    table = [*(replace(flag, section="The job") for flag in launch_flags() if flag.key in shown), *own]
-    print(f"Usage: hvdctr submit {usage} --image IMAGE [OPTIONS] COMMAND...\n{flags.help_text(table)}\n\n{more}")
+    table = [*flags.section("The job", *(flag for flag in launch_flags() if flag.key in shown)), *own]
+    head = f"hvdctr submit {usage} --image IMAGE [OPTIONS]"
+    print(f"Usage: {head} COMMAND...\n       {head} bench NAME [OPTIONS]\n{flags.help_text(table)}\n\n{more}")
 
 
 def unwrapped(given: Parsed) -> Parsed:
-    """Arena takes one string, such as "mpirun python train.py". We run mpirun ourselves, with the flags that it has."""
+    """Arena takes one string, such as "mpirun python train.py". We run mpirun ourselves, with the flags that it has.
+
+    The command may also be one of our benchmarks.
+    """
     command, text = given.command, None
+    words = command[command[:1] == ("hvdctr",) :]
+    if words[:1] == ("bench",) and words[1:2] and words[1] in bench_flags.ABOUT:
+        return bench_flags.parse(words[1], words[2:], launch_flags()).over(replace(given, command=()), FLAGS)
     if command and command[0].split()[1:] and not os.path.exists(command[0]):
         text = f"{command[0]} {shlex.join(command[1:])}".replace("\\\n", "")
         try:
@@ -85,6 +92,6 @@ def with_files(given: Parsed) -> Parsed:
     given = launch_settings.with_files(given)
     if "image" not in given:
         raise UsageError("a submitted job needs an image", "name one with --image")
-    for key in (key for key in _NEVER if key in given and key != "detach"):
+    for key in (key for key in _NEVER if key in given and key not in ("detach", "json")):
         raise UsageError(f"{given.given[key][0].place}: a submitted job cannot have {key}", "leave it out")
     return given

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from hvdctr.cli import flags, launch_settings, named_launch, submit_line
+from hvdctr.cli import bench_flags, flags, launch_settings, named_launch, submit_line
 from hvdctr.cli.flags import ON, Flag, Parsed, Use
 from hvdctr.cluster.hosts import MOST_HOSTS
 from hvdctr.core import report
@@ -79,7 +79,11 @@ def submit(words: Sequence[str]) -> None:
     typed = replace(typed, given=typed.given | {key: [Use(key, (value,))] for key, value in fixed.items()})
     launch = flags.written_out(typed, [flag for flag in table if flag.key not in ("name", "dry-run", "always")])
     home = os.environ.get(HOME_VARIABLE)
-    text = slurm.script(record, options, launch, home and os.path.abspath(home))
+    verb, shown = ["launch"], record
+    if bench := asked.job.bench:
+        launch += flags.written_out(typed, bench_flags.own(bench.name))
+        verb, shown = ["bench", bench.name], replace(record, command=list(bench_flags.parameters(typed)))
+    text = slurm.script(shown, options, launch, home and os.path.abspath(home), verb)
     if "dry-run" in given:
         return print(text, end="")
     number = slurm.submit(record, options, files | {slurm.SCRIPT: os.fsencode(text)})

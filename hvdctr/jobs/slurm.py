@@ -36,9 +36,15 @@ def all_options(record: Record, options: Sequence[str]) -> list[str]:
     ]
 
 
-def script(record: Record, options: Sequence[str], launch: Sequence[Sequence[str]], home: str | None) -> str:
+def script(
+    record: Record,
+    options: Sequence[str],
+    launch: Sequence[Sequence[str]],
+    home: str | None,
+    verb: Sequence[str] = ("launch",),
+) -> str:
     """`options` are sbatch's, and `launch` has each of launch's flags with its values."""
-    lines = [shlex.join([sys.executable, "-m", "hvdctr", "launch", "--name", record.name])]
+    lines = [shlex.join([sys.executable, "-m", "hvdctr", *verb, "--name", record.name])]
     lines += [*map(shlex.join, launch), shlex.join(["--", *record.command])]
     directives = "".join(f"#SBATCH {_quoted(each)}\n" for each in all_options(record, options))
     setting = f"export {folders.HOME_VARIABLE}={shlex.quote(home)}\n" if home else ""

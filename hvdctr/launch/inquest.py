@@ -12,6 +12,8 @@ from hvdctr.launch.ranks import End, Ranks, numbered
 from hvdctr.launch.request import Job
 from hvdctr.launch.stalls import Stalls
 from hvdctr.node import wire
+from hvdctr.workloads import notes
+from hvdctr.workloads.reports.audit import Audit
 
 
 class Inquest:
@@ -25,6 +27,8 @@ class Inquest:
         self._stalls = Stalls(job, self._ranks)
         self._folder = Folder(printer.feed, enabled=not job.verbose and not job.elastic)  # whose ranks recover
         self._failing = False
+        self._reader, self._audit = notes.Reader(), Audit(len(planned)) if job.audit else None
+        self.notes: list[notes.Note] = []  # of one of our workloads
         self.has_begun = False  # whether any rank has
 
     @property
@@ -34,7 +38,13 @@ class Inquest:
     def take(self, host: str, event: wire.Message, data: bytes) -> None:
         number = event["rank"]
         self.has_begun = self.has_begun or number is not None
-        if event["event"] == "output":
+        if event.get("stream") == "notes":
+            for note in self._reader.feed(host, data):
+                if self._audit:
+                    self._printer.feed((None, "stderr"), self._audit.hear(note).encode())
+                else:
+                    self.notes.append(note)
+        elif event["event"] == "output":
             writer = (number, event["stream"])
             self._printer.save(writer, data)
             if number is None:
@@ -63,8 +73,13 @@ class Inquest:
 
     def close(self) -> None:
         """For a job that the user has ended."""
-        self._folder.finish(explained=True)
+        self._finish(explained=True, succeeded=False)
+
+    def _finish(self, explained: bool, succeeded: bool) -> None:
+        self._folder.finish(explained)
         self._printer.finish()
+        if self._audit and self.has_begun:
+            self._printer.feed((None, "stderr"), self._audit.conclude(succeeded).encode())
 
     def conclude(self, status: int, lost: HvdctrError | None, primary: str) -> None:
         """Raises the first cause, with the job's status, unless the job succeeded."""
@@ -72,8 +87,7 @@ class Inquest:
         cause = causes.first_cause(ranks, outside, time.monotonic()) if status or outside else None
         if status and not cause:
             cause = causes.by_mpiruns_words(self._reword(self._launchers_words), self._ranks)
-        self._folder.finish(explained=cause is not None and self.has_begun)
-        self._printer.finish()
+        self._finish(explained=cause is not None and self.has_begun, succeeded=not status and not outside)
         for folded, why in (
             (self._folder.folded(followers=True), "only followed another rank's end"),
             (self._folder.folded(followers=False), "had the same error"),

@@ -2,9 +2,10 @@
 
 import contextlib
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import BinaryIO
 
 from hvdctr.cluster import folders, keys
 from hvdctr.cluster.fleet import Fleet
@@ -16,9 +17,12 @@ from hvdctr.launch import discovery, layout, sites
 from hvdctr.launch.request import Launch, OwnWorkers, Running
 from hvdctr.launch.run import run
 from hvdctr.launch.sites import Site
+from hvdctr.workloads.notes import Note
 
 
-def launch(asked: Launch, started: Callable[[Running], None] = lambda _: None) -> None:
+def launch(
+    asked: Launch, started: Callable[[Running], None] = lambda _: None, streams: Mapping[str, BinaryIO] | None = None
+) -> list[Note]:
     """A job that fails raises its first cause, whose `exit_status` is the job's."""
     asked, job = with_hosts(asked), asked.job
     if all(host.slots for host in asked.hosts):  # then too high an -np can be refused before any login
@@ -27,11 +31,12 @@ def launch(asked: Launch, started: Callable[[Running], None] = lambda _: None) -
         workers = OnOwnWorkers(fleet, asked, asked.own_workers) if asked.own_workers else OnRunning(fleet, asked)
         found = workers.reach(asked.hosts)
         try:
-            run(
+            notes = run(
                 job,
                 found,
                 workers.key,
                 asked.ssh,
+                streams,
                 reach=workers.joining,
                 started=lambda running: started(replace(running, commit=workers.commit)),
             )
@@ -40,6 +45,7 @@ def launch(asked: Launch, started: Callable[[Running], None] = lambda _: None) -
             workers.collect(may_lose_hosts=True)
             raise
         workers.collect(may_lose_hosts=bool(job.elastic))
+    return notes
 
 
 def with_hosts(asked: Launch) -> Launch:

@@ -8,8 +8,13 @@ import posixpath
 import shlex
 
 from hvdctr.core.shell import exports
-from hvdctr.launch import mpirun
+from hvdctr.launch import bundle, mpirun
 from hvdctr.launch.request import Job
+from hvdctr.workloads import notes
+
+_WORKLOADS = f"""\
+export PYTHONPATH="$HVDCTR_JOB/{bundle.FILE}${{PYTHONPATH:+:$PYTHONPATH}}" {notes.VARIABLE}="$HVDCTR_JOB/notes"
+"""
 
 
 def script(job: Job, workdir: str, interface: str, prologue: str = "") -> str:
@@ -32,6 +37,7 @@ export TMPDIR="$HVDCTR_JOB_TMPDIR" PYTHONUNBUFFERED=1
 export OMPI_MCA_btl_vader_backing_directory="$HVDCTR_JOB_SHM"
 [ -n "$NCCL_SOCKET_IFNAME" ] || export NCCL_SOCKET_IFNAME={shlex.quote("=" + interface)}
 {exports({**own, **job.env, **job.stall_variables})}\
+{_WORKLOADS * job.needs_workloads}\
 cd {shlex.quote(workdir)} || exit
 exec {shlex.join(job.command)}
 )

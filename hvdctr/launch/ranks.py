@@ -1,11 +1,13 @@
 """What is known of a job's ranks: where each runs, its last words, and how it ended."""
 
-import itertools
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from hvdctr.launch import tracebacks
+from hvdctr.workloads.reports.wording import numbered
+
+__all__ = ["End", "Rank", "Ranks", "numbered"]
 
 _LAST_WORDS = 1 << 15
 _TRACEBACK_SECONDS = 1.5
@@ -57,10 +59,3 @@ class Ranks:
         elif rank.raised_at and now > rank.raised_at + _TRACEBACK_SECONDS:
             rank.went_on = (rank.went_on + data)[-_LAST_WORDS // 8 :]
         return True
-
-
-def numbered(ranks: Collection[int]) -> str:
-    """As in `ranks 0, 2-7`."""
-    runs = [[n for _, n in run] for _, run in itertools.groupby(enumerate(sorted(ranks)), lambda at: at[1] - at[0])]
-    spans = (f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(spans)}"

@@ -11,6 +11,7 @@ from hvdctr.cluster.hosts import Host
 from hvdctr.cluster.network import Wishes
 from hvdctr.cluster.ssh import Ssh
 from hvdctr.cluster.workerplan import WorkerOptions
+from hvdctr.launch import bundle
 from hvdctr.launch.layout import Placement
 
 _FORWARDED_FAMILIES = ("HOROVOD_", "NCCL_", "TF_", "UCX_")
@@ -27,6 +28,18 @@ class Elastic:
     timeout: int = 600
     reset_limit: int | None = None
     cooldown: tuple[int, int] | None = None
+
+
+@dataclass(frozen=True)
+class Bench:
+    """How a benchmark is run and reported. Its own settings are in the job's command."""
+
+    name: str
+    scaling: bool = False
+    limits: Mapping[str, float] = field(default_factory=dict)
+    as_json: bool = False
+    save: str | None = None
+    plot: str | None = None
 
 
 @dataclass(frozen=True)
@@ -51,6 +64,17 @@ class Job:
     stall_timeout: int | None = None  # None: a stall is named, and the job is left to go on
     logdir: str = "logs"  # in the working folder
     tensorboard: bool = False
+    audit: bool = False
+    bench: Bench | None = None
+
+    @property
+    def needs_workloads(self) -> bool:
+        return self.audit or bundle.is_run_by(self.command)
+
+    @property
+    def title(self) -> str | None:
+        """What to name the job after."""
+        return self.bench.name if self.bench else self.script
 
     @property
     def script(self) -> str | None:

@@ -1,5 +1,6 @@
 """Running a job on workers that are up."""
 
+import base64
 import contextlib
 import math
 import posixpath
@@ -19,7 +20,7 @@ from hvdctr.cluster.network import Interface, Network
 from hvdctr.cluster.ssh import Ssh
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
-from hvdctr.launch import checks, findings, horovodrun, layout, mpirun, rank, rsh
+from hvdctr.launch import bundle, checks, findings, horovodrun, layout, mpirun, rank, rsh
 from hvdctr.launch.inquest import Inquest
 from hvdctr.launch.layout import Placement
 from hvdctr.launch.lookout import Lookout
@@ -29,6 +30,7 @@ from hvdctr.launch.request import Job, Running
 from hvdctr.launch.roster import Roster, Seat
 from hvdctr.launch.sites import Site
 from hvdctr.launch.watch import watch
+from hvdctr.workloads.notes import Note
 
 _LOOK_SECONDS = 5.0  # between an agent's looks at the state of its ranks
 _NOISE = re.compile(rb"(?m)^.*Warning: setpgid\(\d+,\d+\) failed in parent.*\n")  # a harmless race within mpirun
@@ -42,10 +44,10 @@ def run(
     streams: Mapping[str, BinaryIO] | None = None,
     reach: Callable[[Host], AbstractContextManager[Site]] | None = None,
     started: Callable[[Running], None] = lambda _: None,
-) -> None:
+) -> list[Note]:
     """The job is started at the first site, which logs in to the others with the key. If it fails, that is raised.
 
-    An elastic job uses `reach` for each host that joins it later.
+    An elastic job uses `reach` for each host that joins it later. Returns the notes of one of our workloads.
     """
     placements = lay_out(job, found)
     used = found[: len(placements)]
@@ -57,6 +59,7 @@ def run(
     lookout = Lookout(job, used, chosen, ssh.host_timeout)
     labels = {rsh.alias(index): site.label for index, site in enumerate(used)}
     look_every = min(_LOOK_SECONDS, job.stall_warning / 2)
+    workloads = base64.b64encode(bundle.content(job.audit)).decode() if job.needs_workloads else None
 
     def seat(site: Site, index: int, slots: int, interface: Interface, workdir: str) -> Seat:
         if job.gloo:
@@ -66,6 +69,7 @@ def run(
             slots=slots,
             rank_script=rank.script(job, workdir, interface.name, start.rank_prologue),
             daemon=not job.gloo,
+            workloads=workloads,
         )
         lookout.add(site, index)
         if job.verbose:
@@ -104,6 +108,7 @@ def run(
     inquest = Inquest(job, printer, reword, {number: each.host for each in placements for number in each.ranks})
     with roster.following() if roster else contextlib.nullcontext():
         watch(seats, inquest, roster, ssh, _start_seconds(job, ssh, len(used)) + look_every)
+    return inquest.notes
 
 
 def _start_seconds(job: Job, ssh: Ssh, hosts: int) -> float:

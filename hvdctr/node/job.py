@@ -1,5 +1,6 @@
 """One worker's part in a job: its private folder, its processes and, on the primary, mpirun or horovodrun."""
 
+import base64
 import os
 import re
 import select
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import Any, Dict, List, Optional
 
 from . import lookout
-from .files import remove_tree, write_private
+from .files import remove_tree, write_file, write_private
 from .kept import STOP_SECONDS, hold_lifeline, keeper_command
 from .seats import Output, Seats
 from .session import Session
@@ -152,7 +153,7 @@ def _has_reader(fifo: str) -> bool:
     return True
 
 
-def prepare(session: Session, slots: int, rank_script: str, daemon: bool) -> str:
+def prepare(session: Session, slots: int, rank_script: str, daemon: bool, workloads: Optional[str] = None) -> str:
     """Get ready for ranks. Returns a command that runs the line on its stdin: Open MPI's daemon, or else one rank."""
     job = session.state["job"] = _Job(session)
     saved = (
@@ -160,6 +161,9 @@ def prepare(session: Session, slots: int, rank_script: str, daemon: bool) -> str
     )
     write_private(job.folder, {"rank": rank_script, "environment": "".join(saved)})
     job.seats.open(slots)
+    if workloads:
+        write_file(job.folder / "workloads.zip", base64.b64decode(workloads))
+        job.seats.open_notes()
     command = job.keeper("login", ["/bin/sh", "-s"], linger=daemon, tether=not daemon)
     return "exec " + " ".join(map(shlex.quote, command))
 

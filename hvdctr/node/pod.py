@@ -4,10 +4,12 @@
 
 A worker runs sshd. The launcher connects to each, runs mpirun, and tells them when that has ended; either end notices
 if the other is lost. In an Indexed Job, the first pod is both. `login` and `rank` are what sshd and mpirun start.
+For a benchmark or an audit, the workers pass their ranks' notes to the launcher, which makes the report.
 """
 
 import contextlib
 import hmac
+import importlib
 import json
 import os
 import select
@@ -25,6 +27,7 @@ from typing import Any, Dict, List, NoReturn, Optional
 SSH_PORT, CONTROL_PORT, BOARD_PORT = 2222, 2223, 6006
 GIVEN = Path(__file__).parent
 OWN = Path("/dev/shm/hvdctr")  # a volume, so it is writable in any image
+_WORKLOADS = GIVEN / "workloads.zip"
 _SYSTEM_PATH = "/usr/local/sbin:/usr/sbin:/sbin"
 _IMAGE_FIX = "use an image with OpenSSH, Open MPI and TensorFlow, as `hvdctr build` makes"
 _BOARD = (
@@ -116,9 +119,83 @@ def _start_sshd() -> str:
     return f"its sshd did not start: {' '.join(said)}\t{_IMAGE_FIX}"
 
 
+def _open_notes() -> int:
+    os.mkfifo(str(OWN / "notes"), 0o600)
+    return os.open(str(OWN / "notes"), os.O_RDWR)
+
+
+def _serve(launcher: socket.socket, notes: int, logdir: str) -> None:
+    """Until the launcher has finished, and every note has gone to it."""
+    while True:
+        if notes in select.select([notes, launcher.fileno()], [], [])[0]:
+            launcher.sendall(os.read(notes, 1 << 16))
+        elif launcher.recv(1):  # it asks for TensorBoard
+            start_board(logdir)
+        else:
+            return
+
+
+class _Listener:
+    """The launcher's end of the links to the workers, and of its own pod's notes."""
+
+    def __init__(self, links: Dict[socket.socket, str], settings: Dict[str, Any]) -> None:
+        self._links, self._settings, self._own = links, settings, _open_notes()
+        self._notes: List[Any] = []
+        if _WORKLOADS.exists():
+            self._reader = _workload("notes").Reader()
+        self._audit = _workload("reports.audit").Audit(settings["counts"][0]) if settings["audit"] else None
+
+    def listen(self, seconds: float) -> Optional[str]:
+        """Takes in all that has come. Returns a pod whose link has ended, if there is one."""
+        sources: List[Any] = [self._own, *self._links]
+        while True:
+            ready, seconds = select.select(sources, [], [], seconds)[0], 0
+            for source in ready:
+                data = b""
+                with contextlib.suppress(OSError):
+                    data = os.read(source if source == self._own else source.fileno(), 1 << 16)
+                if not data:
+                    return self._links.pop(source)
+                for note in self._reader.feed(self._links.get(source) or socket.gethostname(), data):
+                    self._notes.append(note)
+                    os.write(2, self._audit.hear(note).encode() if self._audit else b"")
+            if not ready:
+                return None
+
+    def conclude(self, succeeded: bool) -> None:
+        if not _WORKLOADS.exists():
+            return
+        for link in self._links:
+            with contextlib.suppress(OSError):
+                link.shutdown(socket.SHUT_WR)
+        while self.listen(1 if self._links else 0) or self._links:
+            pass
+        if self._audit:
+            os.write(2, self._audit.conclude(succeeded).encode())
+        elif succeeded and self._settings["bench"]:
+            self._report(**self._settings["bench"])
+
+    def _report(self, name: str, limits: Any, as_json: bool, save: str, plot: str, **_: Any) -> None:
+        latest = {(each["about"]["ranks"], each["rank"]): each for each in self._notes}  # after --retry
+        arguments = name, list(latest.values()), self._settings["counts"], limits, as_json, save, plot
+        text, findings = _workload("reports.bench").report(*arguments)
+        sys.stdout.buffer.write(f"{text}\n".encode())
+        sys.stdout.buffer.flush()
+        wording, errors = _workload("reports.wording"), [each for each in findings if each["level"] == "error"]
+        for each in (each for each in findings if each not in errors[:1]):
+            _say(wording.worded(each))
+        for each in errors:
+            _fail(wording.stated(each), each["fix"])
+
+
+def _workload(name: str) -> Any:
+    sys.path[0] = str(_WORKLOADS)
+    return importlib.import_module(f"hvdctr_workloads.{name}")
+
+
 def _work(settings: Dict[str, Any]) -> None:
     problem, token = _problem(settings, ["sshd", "mpirun"]) or _start_sshd(), (GIVEN / "token").read_bytes()
-    deadline = time.monotonic() + settings["start_timeout"]
+    deadline, notes = time.monotonic() + settings["start_timeout"], _open_notes()
     with socket.socket() as server:
         server.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         server.bind(("", CONTROL_PORT))
@@ -129,8 +206,7 @@ def _work(settings: Dict[str, Any]) -> None:
                 if hmac.compare_digest(link.recv(len(token), socket.MSG_WAITALL), token):
                     link.sendall(f"{problem}\n".encode())
                     with contextlib.suppress(OSError):
-                        while _kept_alive(link, settings["host_timeout"]).recv(1):  # it asks for TensorBoard
-                            start_board(settings["logdir"])
+                        _serve(_kept_alive(link, settings["host_timeout"]), notes, settings["logdir"])
                     return
     _fail(f"the launcher has not come within {settings['start_timeout']} s", "see why its pod does not run")
 
@@ -182,22 +258,30 @@ def _launch(settings: Dict[str, Any], with_ranks: bool) -> None:
     ssh = f"-p {SSH_PORT} -F /dev/null -i {OWN}/key -oBatchMode=yes -oStrictHostKeyChecking=yes -oCheckHostIP=no"
     ssh += f" -oHostKeyAlias=worker -oUserKnownHostsFile={GIVEN}/known_hosts"
     argv = ["mpirun", "--allow-run-as-root", "-H", ",".join(f"{host}:{settings['slots']}" for host in hosts)]
-    argv += ["--mca", "plm_rsh_args", ssh, *settings["mpirun"], sys.executable, __file__, "rank"]
-    for tries_left in range(settings["retry"], -1, -1):
+    argv += ["--mca", "plm_rsh_args", ssh, *settings["mpirun"]]
+    listener, status = _Listener(links, settings), 0
+    for count in settings["counts"]:
+        line = [*argv, "-np", str(count), sys.executable, __file__, "rank"]
+        status = status or _run_with_retries(line, listener, settings["retry"])
+    listener.conclude(succeeded=not status)
+    if status:
+        fact = f"mpirun exited with status {status}"
         with contextlib.suppress(FileNotFoundError):
-            (OWN / "failure").unlink()
-        status = _run_mpirun(argv, links)
-        if not status:
-            return
-        if tries_left:
-            _say(f"warning: the job failed with status {status}, and is run again")
-    fact = f"mpirun exited with status {status}"
+            fact = (OWN / "failure").read_text()
+        _fail(fact, "see the output above", status)
+
+
+def _run_with_retries(argv: List[str], listener: _Listener, retries: int) -> int:
     with contextlib.suppress(FileNotFoundError):
-        fact = (OWN / "failure").read_text()
-    _fail(fact, "see the output above", status)
+        (OWN / "failure").unlink()
+    status = _run_mpirun(argv, listener)
+    while status and retries:
+        _say(f"warning: the job failed with status {status}, and is run again")
+        status, retries = _run_with_retries(argv, listener, 0), retries - 1
+    return status
 
 
-def _run_mpirun(argv: List[str], links: Dict[socket.socket, str]) -> int:
+def _run_mpirun(argv: List[str], listener: _Listener) -> int:
     mpirun = subprocess.Popen(argv, env=_saved()["environment"], stdin=subprocess.DEVNULL, stderr=subprocess.PIPE)
 
     def pass_on() -> None:
@@ -211,11 +295,10 @@ def _run_mpirun(argv: List[str], links: Dict[socket.socket, str]) -> int:
     reader.start()
     while True:
         status = mpirun.poll()
-        for link in select.select(list(links), [], [], 1 if status else 0.1)[0] if status != 0 else []:
+        lost = listener.listen(1 if status else 0.1) if status != 0 else None
+        if lost:
             mpirun.terminate()
-            _fail(
-                f"{links[link]}: the pod was lost", "see with `hvdctr get` whether it was evicted or ran out of memory"
-            )
+            _fail(f"{lost}: the pod was lost", "see with `hvdctr get` whether it was evicted or ran out of memory")
         if status is not None:
             reader.join(2)
             return status if status >= 0 else 128 - status
@@ -247,6 +330,9 @@ def _rank() -> NoReturn:
     """mpirun's own --tag-output drops lines when many come at once."""
     saved, number = _saved(), os.environ["OMPI_COMM_WORLD_RANK"]
     env = {**os.environ, "PYTHONUNBUFFERED": "1", **_given("env")}
+    if _WORKLOADS.exists():
+        env["PYTHONPATH"] = ":".join(filter(None, [str(_WORKLOADS), env.get("PYTHONPATH")]))
+        env["HVDCTR_NOTES"] = str(OWN / "notes")
     tag, name = f"[{number}] ".encode(), f"{socket.gethostname()}: rank {number}"
     try:
         rank = subprocess.Popen(

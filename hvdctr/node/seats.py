@@ -63,6 +63,10 @@ class Seats:
                 terminal = _open_terminal(path) if stream == "stdout" else None
                 self.outputs.append(Output(_open_fifo(path) if terminal is None else terminal, stream, rank_file))
 
+    def open_notes(self) -> None:
+        """See hvdctr.workloads.notes."""
+        self.outputs.append(Output(_open_fifo(self._folder / "notes"), "notes", None))
+
     def report_exits(self) -> None:
         with contextlib.suppress(BlockingIOError):
             ends = re.findall(rb"(\d+) (\d+) (\w+)\n", os.read(self.exits, 1 << 16))

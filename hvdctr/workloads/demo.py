@@ -43,7 +43,7 @@ def main() -> None:
         with tf.GradientTape() as tape:
             loss = loss_of(arms, model(points))
         gradients = hvd.DistributedGradientTape(tape).gradient(loss, model.trainable_variables)
-        optimizer.apply_gradients(zip(gradients, model.trainable_variables))  # noqa: B905
+        optimizer.apply_gradients(zip(gradients, model.trainable_variables))
         return loss
 
     step = tf.function(train)

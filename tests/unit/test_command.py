@@ -36,9 +36,9 @@ def test_a_dry_run_touches_nothing(home, line):
 def test_all_that_is_sent_to_nodes_loads_on_python_3_6():
     needs.conda("python3.6")
     names = [
-        f"{path.parent.name}.{path.stem}"
+        ".".join(path.relative_to(REPOSITORY / "hvdctr").with_suffix("").parts)
         for each in ("node", "workloads")
-        for path in REPOSITORY.glob(f"hvdctr/{each}/*.py")
+        for path in REPOSITORY.glob(f"hvdctr/{each}/**/*.py")
     ]
     script = "import importlib, sys; print(len([importlib.import_module(name) for name in sys.argv[1:]]))"
 

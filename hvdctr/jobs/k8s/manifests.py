@@ -5,14 +5,15 @@ import json
 import posixpath
 import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from importlib import resources
 from typing import Any
 
 from hvdctr.cluster.keys import KeyPair
 from hvdctr.jobs.k8s.request import Request
-from hvdctr.launch import mpirun
+from hvdctr.launch import bundle, mpirun
 from hvdctr.node import pod
+from hvdctr.workloads.reports.bench import rank_counts
 
 Manifest = dict[str, Any]
 
@@ -81,7 +82,7 @@ def _mpirun_options(asked: Request) -> list[str]:
     merged = ours | {key: value for key, value in job.mca.items() if mpirun.reads(key)}
     merged |= {"plm_rsh_no_tree_spawn": "1", "plm_rsh_num_concurrent": str(asked.workers + 1)}
     words = [word for key, value in merged.items() for word in ("--mca", key, value)]
-    return ["-np", str(asked.ranks), *mpirun.placing(job), *words, *job.mpirun_options]
+    return [*mpirun.placing(job), *words, *job.mpirun_options]
 
 
 def _secret(asked: Request, workers: Sequence[str], made: Secrets | None) -> Manifest:
@@ -89,6 +90,8 @@ def _secret(asked: Request, workers: Sequence[str], made: Secrets | None) -> Man
     settings = {"workers": workers, "slots": asked.slots, "mpirun": _mpirun_options(asked), "retry": asked.retry}
     settings |= {"start_timeout": asked.start_timeout, "host_timeout": asked.host_timeout}
     settings |= {"tensorboard": job.tensorboard, "logdir": job.logdir}
+    settings["counts"] = rank_counts(asked.ranks) if job.bench and job.bench.scaling else [asked.ranks]
+    settings |= {"audit": job.audit, "bench": job.bench and asdict(job.bench)}
     settings["clone_error"] = f"{job.workdir}/code/.failed"
     env = {f"OMPI_MCA_{key}": value for key, value in job.mca.items() if not mpirun.reads(key)}
     env |= {name: value for name, value in job.env.items() if name not in _GIT_LOGIN}
@@ -106,10 +109,11 @@ def _secret(asked: Request, workers: Sequence[str], made: Secrets | None) -> Man
     texts = {"settings.json": json.dumps(settings), "env.json": json.dumps(env)}
     texts["pod.py"] = resources.files("hvdctr.node").joinpath("pod.py").read_text("utf-8")
     head = _head(asked, "v1", "Secret", secret_name(asked.name))
+    workloads = {bundle.FILE: bundle.content(job.audit)} if job.needs_workloads else {}
     if not made:
-        return head | {"stringData": texts | dict.fromkeys(private, _WITHHELD)}
+        return head | {"stringData": texts | dict.fromkeys([*private, *workloads], _WITHHELD)}
     encoded = {name: text.encode(errors="surrogateescape") for name, text in (texts | private).items()}
-    return head | {"data": {name: base64.b64encode(data).decode() for name, data in encoded.items()}}
+    return head | {"data": {name: base64.b64encode(data).decode() for name, data in (encoded | workloads).items()}}
 
 
 def _service(asked: Request) -> Manifest:

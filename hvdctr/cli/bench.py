@@ -1,0 +1,25 @@
+"""hvdctr bench"""
+
+import typer
+
+from hvdctr.cli import bench_flags, flags, launch
+from hvdctr.cli.launch_flags import FLAGS
+
+_SHOWN = ("np", "hosts", "hostfile", "port", "image", "mount", "sync-source", "job-file", "dry-run", "help")
+_MORE = "launch's other options apply too. To queue it: hvdctr submit slurm|k8s [OPTIONS] bench {} [OPTIONS]"
+
+app = typer.Typer(help="Measure a cluster's speed, or check its sums.", no_args_is_help=True, rich_markup_mode=None)
+
+
+def _bench(context: typer.Context) -> None:
+    name = context.info_name or ""
+    given = bench_flags.parse(name, context.args, FLAGS)
+    if "help" not in given:
+        return launch.carry_out(given)
+    shown = [*bench_flags.own(name), *flags.section("Where it runs", *(flag for flag in FLAGS if flag.key in _SHOWN))]
+    head = f"Usage: hvdctr bench {name} [OPTIONS]\n\n  {bench_flags.ABOUT[name]}"
+    return print(f"{head}\n{flags.help_text(shown)}\n\n{_MORE.format(name)}")
+
+
+for _name, _about in bench_flags.ABOUT.items():
+    app.command(_name, short_help=_about, add_help_option=False, context_settings=launch.UNPARSED)(_bench)

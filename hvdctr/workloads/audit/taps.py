@@ -1,0 +1,153 @@
+"""Reading a few values out of a training step, eager or traced, and changing none.
+
+A traced step keeps its taps for good, since tracing it again would restart its random numbers. Each is therefore behind
+a switch, which costs one call into Python. The taps have a name scope of their own: Horovod matches tensors by name.
+"""
+
+import hashlib
+import math
+import random
+import sys
+import traceback
+import weakref
+from typing import Any, Callable, List, Optional, Sequence, Tuple
+
+from .samples import Samples
+
+_VARIABLES = 12  # of each optimizer
+_VALUES = 24  # of each variable
+_BATCH_VALUES = 1024
+
+
+def _evenly(items: Sequence[Any]) -> List[Any]:
+    count = min(len(items), _VARIABLES)
+    return [items[at * (len(items) - 1) // max(count - 1, 1)] for at in range(count)]
+
+
+def _is_sampled(tf: Any, gradient: Any, variable: Any) -> bool:
+    is_variable = gradient is not None and isinstance(variable, tf.Variable)
+    return is_variable and variable.dtype.is_floating and bool(variable.shape.num_elements())
+
+
+def _some_of(tf: Any, tensor: Any, variable: Any) -> Any:
+    """The same places of a variable or its gradient, on every rank. A stride might stay within one dead unit."""
+    size = variable.shape.num_elements()
+    if isinstance(tensor, tf.IndexedSlices):  # an embedding's: its rows are summed, which is linear too
+        tensor, size = tf.reduce_sum(tensor.values, 0), size // int(variable.shape[0])
+    places = random.Random(size).sample(range(size), min(size, _VALUES))
+    return tf.cast(tf.gather(tf.reshape(tensor, [-1]), tf.constant(places, tf.int64)), tf.float64)
+
+
+def _rate(tf: Any, optimizer: Any) -> Any:
+    """Found without the optimizer's properties, which make variables. A schedule of the user's own is not called."""
+    rate = getattr(optimizer, "_hyper", {}).get("learning_rate")
+    for name in ("_current_learning_rate", "_learning_rate", "_lr"):
+        rate = getattr(optimizer, name, None) if rate is None else rate
+    if callable(rate) and type(rate).__module__.startswith(("keras.", "tf_keras.", "tensorflow.")):
+        count = getattr(optimizer, "_iterations", None)
+        rate = rate(tf.constant(0, tf.int64) if count is None else count)
+    return tf.cast(math.nan if rate is None or callable(rate) else rate, tf.float64)
+
+
+def _obstacle(tf: Any) -> Optional[str]:
+    """Why no tap can go here."""
+    if not tf.__version__.startswith("2.") or not tf.compat.v1.executing_eagerly_outside_functions():
+        return "it trains in a TensorFlow 1 graph, whose random numbers would change if anything were added"
+    if tf.distribute.has_strategy():
+        return "it trains under a tf.distribute strategy"
+    contexts = sys.modules["tensorflow.python.ops.control_flow_util"]
+    if not tf.executing_eagerly() and contexts.GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph()):
+        return "its step is compiled by XLA (jit_compile), which lets no value out"
+    return None
+
+
+def _is_for_other_ends() -> bool:
+    """The gradients of a Jacobian, or of a function that is being exported."""
+    return any(
+        "parallel_for" in each.f_code.co_filename or "saved_model/save.py" in each.f_code.co_filename
+        for each, _ in traceback.walk_stack(None)
+    )
+
+
+class Taps:
+    def __init__(self, samples: Samples) -> None:
+        self._samples = samples
+        self._tapped: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+
+    def batch(self, model: Any, data: Any) -> None:
+        """Dropout makes the gradients of equal batches differ, so Keras's batches are compared too."""
+        tf = sys.modules["tensorflow"]
+        tensors = [each for each in tf.nest.flatten(data) if isinstance(each, tf.Tensor)]
+        numbers = [each for each in tensors if each.dtype.is_floating or each.dtype.is_integer]
+        if _obstacle(tf) or not numbers or numbers[0] is not tensors[0]:
+            return
+        with tf.init_scope():
+            steps = getattr(model, "_steps_per_execution", None)
+            self._samples.steps_in_a_call = 1 if steps is None else int(steps.numpy())
+
+        def read() -> List[Any]:
+            flat = [tf.reshape(each, [-1]) for each in numbers]
+            return [tf.cast(each[:: tf.size(each) // _BATCH_VALUES * 2 + 1], tf.float64) for each in flat]
+
+        def take(*values: Any) -> None:
+            self._samples.take_batch(hashlib.sha256(b"".join(each.tobytes() for each in values)).hexdigest()[:16])
+
+        self._tap(tf, read, take)
+
+    def gradients(self, sources: Any, gradients: Any) -> None:
+        tf = sys.modules["tensorflow"]
+        pairs = _evenly(
+            [each for each in zip(tf.nest.flatten(gradients), tf.nest.flatten(sources)) if _is_sampled(tf, *each)]
+        )
+        if not pairs or _obstacle(tf) or _is_for_other_ends():
+            return
+        keys = [id(variable) for _, variable in pairs]
+        self._tapped.update((id(variable), variable) for _, variable in pairs)
+        self._tap(
+            tf,
+            lambda: [_some_of(tf, *each) for each in pairs],
+            lambda *got: self._samples.take_gradients(keys, list(got)),
+        )
+
+    def step(self, optimizer: Any, given: Sequence[Tuple[Any, Any]]) -> None:
+        tf = sys.modules["tensorflow"]
+        if _is_for_other_ends():
+            return
+        obstacle = _obstacle(tf)
+        usable = [] if obstacle else [(at, *each) for at, each in enumerate(given) if _is_sampled(tf, *each)]
+        if not usable:
+            self._samples.give_up(obstacle or "its optimizer's variables are not TensorFlow's own, as under Keras 3")
+            return
+        chosen = _evenly([each for each in usable if id(each[2]) in self._tapped] or usable)
+        about = [{"key": id(each), "label": f"{at} {each.shape}", "name": each.name} for at, _, each in chosen]
+        key, count = id(optimizer), len(chosen)
+
+        def read() -> List[Any]:
+            weights = [_some_of(tf, each.read_value(), each) for _, _, each in chosen]
+            return [_rate(tf, optimizer), *weights, *(_some_of(tf, *each[1:]) for each in chosen)]
+
+        self._tap(
+            tf, read, lambda rate, *got: self._samples.take_step(key, about, rate, list(got[:count]), list(got[count:]))
+        )
+
+    def _tap(self, tf: Any, read: Callable[[], List[Any]], take: Callable[..., None]) -> None:
+        samples = self._samples
+        if tf.executing_eagerly():
+            take(*(each.numpy() for each in read()))
+            return
+
+        def take_safely(*values: Any) -> bool:
+            with samples.guarded():
+                take(*values)
+            return True
+
+        def in_python(function: Callable[..., bool], values: List[Any]) -> Any:
+            with tf.device("/CPU:0"):
+                return tf.reshape(tf.numpy_function(function, values, tf.bool), [])
+
+        with tf.name_scope("hvdctr_audit"):
+            tf.cond(
+                in_python(lambda: samples.active, []),
+                lambda: in_python(take_safely, read()),
+                lambda: tf.constant(False),
+            )

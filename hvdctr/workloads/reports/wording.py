@@ -1,0 +1,50 @@
+"""Findings, tables and numbers, as the reports give them."""
+
+import itertools
+from typing import Any, Collection, Dict, Iterable, List, Sequence
+
+from ..notes import Note
+
+Summary = Dict[str, Any]  # what --json prints
+Finding = Dict[str, Any]
+
+
+def finding(level: str, name: str, fact: str, fix: str, of: Iterable[Note] = ()) -> Finding:
+    """`of` has the notes of the ranks that are at fault. The level is `warning` or `error`."""
+    blamed = list(of)
+    hosts, ranks = sorted({each["host"] for each in blamed}), sorted({each["rank"] for each in blamed})
+    return {"level": level, "name": name, "hosts": hosts, "ranks": ranks, "fact": fact, "fix": fix}
+
+
+def stated(found: Finding) -> str:
+    return f"{', '.join(found['hosts'])}{': ' * bool(found['hosts'])}{found['fact']}"
+
+
+def worded(found: Finding) -> str:
+    return f"{found['level']}: {stated(found)}\n  fix: {found['fix']}"
+
+
+def numbered(ranks: Collection[int]) -> str:
+    """As in `ranks 0, 2-7`."""
+    runs = [[n for _, n in run] for _, run in itertools.groupby(enumerate(sorted(ranks)), lambda at: at[1] - at[0])]
+    spans = (f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(spans)}"
+
+
+def ranks_of(notes: Iterable[Note]) -> str:
+    return numbered({each["rank"] for each in notes})
+
+
+def counted(count: int, thing: str) -> str:
+    return f"{count} {thing}{'s' * (count != 1)}"
+
+
+def setting(about: Dict[str, Any]) -> str:
+    ranks = counted(about["ranks"], f"{about['device']} rank")
+    return f"{ranks}, TensorFlow {about['tensorflow']}, Horovod {about['horovod']}"
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> List[str]:
+    lines = [header, *rows]
+    widths = [max(map(len, column)) for column in zip(*lines)]
+    return ["  ".join(cell.ljust(width) for cell, width in zip(line, widths)).rstrip() for line in lines]
