@@ -15,7 +15,9 @@ from tests.harness.registries import DockerRegistry
 
 SLOW_FIXTURES = {"built", "hosts", "online_host"}
 # With -n, each process has a cluster of its own. Only one of them is to fill its hosts with every form of the images.
-BWRAP_ONLY = {f"test_{name}" for name in ("doctor", "failures", "launch", "named_jobs", "refusals", "slurm")}
+BWRAP_ONLY = {
+    f"test_{name}" for name in ("audit", "bench", "doctor", "failures", "launch", "named_jobs", "refusals", "slurm")
+}
 
 # A run that was started in the background ignores these, and so would every command that the tests send them to.
 signal.signal(signal.SIGHUP, lambda *_: None)

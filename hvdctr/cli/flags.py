@@ -25,6 +25,15 @@ class Flag:
     adds_up: bool = False  # a later use adds to earlier ones, even to a file's
 
 
+@dataclass(frozen=True)
+class Scheduler:
+    """The options that `submit` has beside launch's. A job file holds them under this name."""
+
+    name: str
+    flags: Sequence[Flag]
+    other: Callable[[str], Flag | None] = lambda _: None
+
+
 def section(title: str, *flags: Flag) -> list[Flag]:
     return [replace(flag, section=title) for flag in flags]
 

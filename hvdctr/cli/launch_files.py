@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from hvdctr.cli.flags import OFF, ON, Flag, Parsed, Use
+from hvdctr.cli.flags import OFF, ON, Flag, Parsed, Scheduler, Use
 from hvdctr.cli.horovod_flags import KNOBS
 from hvdctr.cli.launch_flags import SETTINGS
 from hvdctr.core import yamlfiles
@@ -16,22 +16,40 @@ from hvdctr.core.yamlfiles import Document, Place
 JOB_FILE_FORMAT = "1"
 _STATES = {**dict.fromkeys(("true", "yes", "on", "1"), ON), **dict.fromkeys(("false", "no", "off", "0"), OFF)}
 _FLAGS = {flag.key: flag for flag in SETTINGS}
+_SCHEDULERS = ("slurm", "k8s")
 _LISTS = ("gpu-ids", "network-interfaces")
 
 
-def job_file(path: Path) -> Parsed:
+def job_file(path: Path, scheduler: Scheduler | None = None) -> Parsed:
     document = yamlfiles.read(path, "job file", "mend the job file; docs/job-files.md describes the format")
     given = {}
     command: tuple[str, ...] = ()
-    for key, (place, value) in _entries(document, (), document.values, [*_FLAGS, "version", "command"]).items():
+    for key, (place, value) in _entries(
+        document, (), document.values, [*_FLAGS, "version", "command", *_SCHEDULERS]
+    ).items():
         if key == "version":
             if value != JOB_FILE_FORMAT:
                 raise document.mistake(place, f"this hvdctr reads version {JOB_FILE_FORMAT} only; upgrade hvdctr")
         elif key == "command":
             command = _command(document, place, value)
-        else:
+        elif key not in _SCHEDULERS:
             given[key] = _uses(document, place, _FLAGS[key], value)
+        elif scheduler and key == scheduler.name:
+            given |= _for_scheduler(document, place, value, scheduler)
     return Parsed(given, command)
+
+
+def _for_scheduler(document: Document, place: Place, mapping: Any, scheduler: Scheduler) -> dict[str, list[Use]]:
+    known = {spelling[2:].lower(): flag for flag in scheduler.flags for spelling in flag.spellings.split()}
+    for key in map(_plain, mapping if isinstance(mapping, dict) else ()):
+        if key not in known and (flag := scheduler.other(f"--{key}=")):
+            known[key] = flag
+    entries = _entries(document, place, mapping, known)
+    return {known[key].key: _uses(document, inner, known[key], value) for key, (inner, value) in entries.items()}
+
+
+def _plain(key: str) -> str:
+    return key.lower().replace("_", "-")
 
 
 def horovod_config(path: Path) -> Parsed:
@@ -62,7 +80,7 @@ def _entries(document: Document, place: Place, mapping: Any, known: Collection[s
         raise document.mistake(place, "this must be a mapping of keys to values")
     found = {}
     for written, value in mapping.items():
-        key = written.lower().replace("_", "-")
+        key = _plain(written)
         if key in found:
             raise document.mistake((*place, written), f"{written} is given twice")
         if key not in known:
@@ -96,9 +114,9 @@ def _uses(document: Document, place: Place, flag: Flag, value: Any) -> list[Use]
     def use(where: Place, *values: str) -> Use:
         return Use(str(place[-1]), values, document.where(where))
 
-    if isinstance(value, dict) and flag.key in ("env", "mca"):
+    if isinstance(value, dict) and (flag.key == "mca" or "=" in flag.values):
         pairs = [((*place, name), name, _one_text(document, (*place, name), each)) for name, each in value.items()]
-        return [use(at, f"{name}={text}") if flag.key == "env" else use(at, name, text) for at, name, text in pairs]
+        return [use(at, f"{name}={text}") if flag.key != "mca" else use(at, name, text) for at, name, text in pairs]
     if flag.key == "mca":
         raise document.mistake(place, "mca must be a mapping of parameters to values")
     if flag.adds_up or flag.key == "hosts":

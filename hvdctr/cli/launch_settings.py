@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import get_args
 
 from hvdctr.cli import bench_flags, flags, horovod_flags, launcher_settings, options
-from hvdctr.cli.flags import Parsed, Use, one_of
+from hvdctr.cli.flags import Parsed, Scheduler, Use, one_of
 from hvdctr.cli.launch_flags import FLAGS, MPIRUN, OWN_WORKERS, PLACE
 from hvdctr.cli.workers import worker_options
 from hvdctr.cluster import hostfiles, hosts
@@ -31,13 +31,13 @@ _LEASE_SECONDS = 600
 _OURS_ALONE = ("plm_rsh_agent", "plm_ssh_agent", "orte_rsh_agent", "plm")
 
 
-def with_files(given: Parsed) -> Parsed:
+def with_files(given: Parsed, scheduler: Scheduler | None = None) -> Parsed:
     """The command line wins over the job file, which wins over horovodrun's config file."""
     if "job-file" in given or "config-file" in given:
         from hvdctr.cli import launch_files  # YAML is slow to load
 
         if path := _path(given, "job-file"):
-            filed = launch_files.job_file(path)
+            filed = launch_files.job_file(path, scheduler)
             for pair in ({"hosts", "hostfile", "host-discovery-script"}, {"gpus", "gpu-ids"}):  # ways to say one thing
                 if pair & given.given.keys():
                     filed = replace(filed, given={key: uses for key, uses in filed.given.items() if key not in pair})

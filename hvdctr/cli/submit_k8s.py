@@ -10,7 +10,7 @@ from pathlib import Path
 import yaml
 
 from hvdctr.cli import flags, launch_settings, submit_line
-from hvdctr.cli.flags import Flag, Parsed, one_of
+from hvdctr.cli.flags import Flag, Parsed, Scheduler, one_of
 from hvdctr.cluster.hosts import MOST_HOSTS, MOST_SLOTS
 from hvdctr.core import report
 from hvdctr.core.errors import UsageError
@@ -90,7 +90,8 @@ def submit(words: Sequence[str]) -> None:
     given = flags.parse(table, words)
     if "help" in given:
         return submit_line.print_help("k8s", _OWN, _SHOWN, "launch's options for mpirun and for Horovod apply too.")
-    asked, kind = read(given), given.last("kind", one_of("auto", "mpijob", "job")) or "auto"
+    given = _with_files(given)
+    asked, kind = _request(given), given.last("kind", one_of("auto", "mpijob", "job")) or "auto"
     if "dry-run" in given:
         if kind == "auto":
             report.note("no cluster is asked, so this is the form without the MPI Operator; see also --kind mpijob")
@@ -129,10 +130,17 @@ def _as_yaml(documents: Sequence[manifests.Manifest], namespace: str | None) -> 
 
 
 def read(given: Parsed) -> Request:
+    return _request(_with_files(given))
+
+
+def _with_files(given: Parsed) -> Parsed:
     files = [use for use in given.given.get("config-file", []) if ":/" in use.values[0]]  # Arena's, not horovodrun's
     others = [use for use in given.given.get("config-file", []) if use not in files]
     rest = {key: uses for key, uses in (given.given | {"config-file": others, "file": files}).items() if uses}
-    given = submit_line.with_files(submit_line.unwrapped(replace(given, given=rest)))
+    return submit_line.with_files(submit_line.unwrapped(replace(given, given=rest)), Scheduler("k8s", _OWN))
+
+
+def _request(given: Parsed) -> Request:
     for key in (key for key in _NOT_HERE.split() if key in given):
         raise UsageError(f"{given.given[key][0].name} does not apply on Kubernetes", "leave it out")
     if ignored := [f"--{flag.key}" for flag in _IGNORED if flag.key in given]:

@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from hvdctr.cli import bench_flags, flags, launch_settings
-from hvdctr.cli.flags import Flag, Parsed, Use
+from hvdctr.cli.flags import Flag, Parsed, Scheduler, Use
 from hvdctr.cli.launch_flags import FLAGS
 from hvdctr.core.errors import UsageError
 
@@ -88,8 +88,8 @@ def _after_words(text: str, count: int) -> str:
     return stream.read().strip()
 
 
-def with_files(given: Parsed) -> Parsed:
-    given = launch_settings.with_files(given)
+def with_files(given: Parsed, scheduler: Scheduler | None = None) -> Parsed:
+    given = launch_settings.with_files(given, scheduler)
     if "image" not in given:
         raise UsageError("a submitted job needs an image", "name one with --image")
     for key in (key for key in _NEVER if key in given and key not in ("detach", "json")):

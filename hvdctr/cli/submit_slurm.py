@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from hvdctr.cli import bench_flags, flags, launch_settings, named_launch, submit_line
-from hvdctr.cli.flags import ON, Flag, Parsed, Use
+from hvdctr.cli.flags import OFF, ON, Flag, Parsed, Scheduler, Use
 from hvdctr.cluster.hosts import MOST_HOSTS
 from hvdctr.core import report
 from hvdctr.core.errors import UsageError
@@ -45,6 +45,7 @@ def _sbatch_options(given: Parsed, gpus: int) -> list[str]:
         for key, uses in given.given.items()
         if key.startswith("sbatch ")
         for use in uses
+        if use.values != (OFF,)
     ]
     nodes = given.number("workers", MOST_HOSTS) or 1
     ours = [f"--nodes={nodes}", *[f"--gres=gpu:{gpus}"] * bool(gpus)]
@@ -61,7 +62,7 @@ def submit(words: Sequence[str]) -> None:
     if "help" in typed:
         return submit_line.print_help("slurm", _OWN, _SHOWN, "launch's other options apply too, but for its hosts.")
     typed = submit_line.unwrapped(typed)
-    given = submit_line.with_files(typed)
+    given = submit_line.with_files(typed, Scheduler("slurm", _OWN, _sbatch_flag))
     asked = launch_settings.read(given)  # so that a mistake shows now, and not after hours in the queue
     own = asked.own_workers
     assert own

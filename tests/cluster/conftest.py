@@ -59,6 +59,18 @@ def start(cluster, cpu_image):
     return start
 
 
+@pytest.fixture(scope="session")
+def shared(hosts):
+    """Copies a file or a folder of this machine to where all hosts see it, and gives that path."""
+
+    def shared(path):
+        if not (hosts.shared / path.name).exists():
+            output("cp", "-r", "--no-preserve=ownership", path, hosts.shared)
+        return f"/home/shared/{path.name}"
+
+    return shared
+
+
 @pytest.fixture
 def firewall(cluster):
     """Closes all ports of the nodes but some, until the test ends."""

@@ -97,6 +97,52 @@ def test_words_arrive_unchanged_and_a_failure_is_named(node, submit):
     eventually(lambda: "Running" not in node.run("kubectl", "get", "pods").stdout)
 
 
+def test_a_benchmark_is_submitted(node, submit):
+    submit("--name fast --workers 2 bench synthetic --scaling --warmup 1 --steps 2 --rounds 2 --json")
+
+    log = node.hvdctr("logs -f fast").stdout
+
+    result, _ = json.JSONDecoder().raw_decode(log[log.index("{") :])
+    assert [each["host"] for each in result["by_rank"]] == ["fast-0", "fast-1"]
+    assert [each["ranks"] for each in result["scaling"]] == [1, 2]
+    assert ended(node, "fast")["status"] == "succeeded"
+
+
+def test_a_script_is_audited(node, submit):
+    script = f"--config-file {REPOSITORY}/tests/data/training.py:/training.py"
+    submit(f"--name wrong --workers 2 --audit {script} python /training.py tape summed")
+
+    assert "warning: audit: the gradients are summed" in node.hvdctr("logs -f wrong").stdout
+    assert ended(node, "wrong")["status"] == "succeeded"
+
+
+def test_the_examples_job_file(node, submit):
+    node.run("sh", "-c", f"mkdir -p served/hvdctr kept && cp -r {REPOSITORY}/examples served/hvdctr")
+    commit = "git init -q && git add . && git -c user.name=test -c user.email=test@example.test commit -qm first"
+    node.run("sh", "-c", commit, cwd="served/hvdctr")
+    text = (REPOSITORY / "examples/k8s.yaml").read_text()
+    node.write("k8s.yaml", text.replace("  data: [checkpoints:", f"  mount: [{HOME}/kept:"))  # this node has no claims
+    source = f"--sync-source git://{node.address}/hvdctr --sync-image {TOOLS_IMAGE}"
+    with node.started("git", "daemon", "--export-all", f"--base-path={HOME}/served"):
+        eventually(lambda: not node.run("git", "ls-remote", f"git://{node.address}/hvdctr", status=None).returncode)
+        submit(f"--name example --job-file k8s.yaml --gpus 0 {source}")
+
+        assert "[0] Epoch 5/5" in node.hvdctr("logs -f example").stdout
+
+    assert (ended(node, "example")["status"], node.path("kept/checkpoint").exists()) == ("succeeded", True)
+
+
+def test_a_failed_command_is_run_again(node, submit):
+    submit(
+        "--name again --workers 2 --retry 2 sh -c",
+        "echo tried; [ -e /tmp/once ] || { touch /tmp/once; sleep 1; false; }",
+    )
+
+    log = node.hvdctr("logs -f again").stdout
+
+    assert (log.count("[1] tried"), ended(node, "again")["status"]) == (2, "succeeded")
+
+
 def test_a_lost_pod_ends_the_job_and_the_log_stays(node, submit):
     submit("--name cut --workers 2 sh -c", "echo weight=; sleep 600")
     jobs.followed(node, "cut", 2)

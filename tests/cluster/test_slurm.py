@@ -8,7 +8,7 @@ import pytest
 
 from tests.cluster.conftest import need_runtime
 from tests.harness import hardware, jobs, slurm
-from tests.harness.cluster import eventually
+from tests.harness.cluster import REPOSITORY, eventually
 from tests.harness.command import refused
 
 WHERE = {"cwd": "/home/shared/a job", "env": {"XDG_STATE_HOME": "/home/shared/state"}}
@@ -110,3 +110,23 @@ def test_a_waiting_job_and_a_rejected_one(login, submit):
     login.run("scontrol", "release", job["scheduler_id"])
     login.hvdctr("logs -f held", **WHERE)
     assert jobs.described(login, "held", **WHERE)["status"] == "succeeded"
+
+
+def test_a_benchmark_is_submitted(login, submit):
+    submit("--name fast --nodes 2 bench allreduce --max-size 1K --no-links --save fast.json")
+
+    log = login.hvdctr("logs -f fast", **WHERE).stdout
+
+    saved = json.loads(login.path(f"{WHERE['cwd']}/fast.json").read_text())
+    assert (saved["ok"], saved["ranks"], "BUS BANDWIDTH" in log) == (True, 2, True)
+    assert jobs.described(login, "fast", **WHERE)["status"] == "succeeded"
+
+
+def test_the_examples_job_file(login, submit):
+    login.run("cp", REPOSITORY / "examples/train.py", REPOSITORY / "examples/slurm.yaml", WHERE["cwd"])
+    submit("--name example --job-file slurm.yaml --gpus 1 --account none")
+    assert login.run("squeue", "-ho%D %l %a").stdout == "2 1:00:00 none\n"
+
+    assert "[0] Epoch 5/5" in login.hvdctr("logs -f example", **WHERE).stdout
+
+    assert jobs.described(login, "example", **WHERE)["status"] == "succeeded"

@@ -63,3 +63,10 @@ def conda(name):
 def python36():
     """A real Python 3.6, if there is one."""
     return CACHE / "python3.6/bin/python3.6" if CACHE / "python3.6" in conda_prefixes() else None
+
+
+def checkout(repository):
+    """Somebody else's repository, which the tests do not fetch themselves."""
+    folder = CACHE / "checkouts" / repository.partition("/")[2]
+    need(folder.exists(), f"run: git clone https://github.com/{repository}.git {folder}")
+    return folder

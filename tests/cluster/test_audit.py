@@ -1,0 +1,128 @@
+"""`launch --audit` on real TensorFlow and Horovod."""
+
+import re
+
+import pytest
+
+from tests.cluster.conftest import DATA
+from tests.harness import needs
+from tests.harness.cluster import REPOSITORY
+
+FAULTS = {
+    "no-broadcast": "the ranks start from different weights",
+    "drift": "the weights drift apart",
+    "unsharded": "the data is not sharded",
+    "summed": "the gradients are summed, not averaged",
+    "no-init": "the script never calls hvd.init()",
+}
+
+
+@pytest.fixture
+def train(login, start):
+    start("-H a,b --mount /home/shared")
+
+    def train(line, flags="--audit", hosts="a,b"):
+        script = "/home/shared/training.py"
+        login.write(script, (DATA / "training.py").read_text())
+        return login.hvdctr(f"launch -H {hosts} {flags} python {script} {line}", cwd="work")
+
+    return train
+
+
+def named(done):
+    """The faults that were named. Any other warning is an error."""
+    warnings = re.findall(r"(?m)^warning: audit: (.*)", done.stderr)
+    return [next(fault for fault, words in FAULTS.items() if each.startswith(words)) for each in warnings]
+
+
+def weights(done):
+    found = sorted(line for line in done.stdout.splitlines() if " weights " in line)
+    assert len(found) == 2
+    return found
+
+
+@pytest.mark.parametrize("style", ["keras", "tape"])
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_script_with_one_fault(train, style, fault):
+    done = train(f"{style} {fault}")
+
+    assert named(done) == [fault]
+    assert "cannot" not in done.stderr.partition("audit:")[2]
+
+
+@pytest.mark.parametrize("line", ["keras dropout adam", "tape dropout", "eager dropout", "keras dropout legacy"])
+def test_a_right_script_trains_bit_for_bit_as_without(train, line):
+    audited, plain = train(line), train(line, flags="")
+
+    assert (named(audited), weights(audited)) == ([], weights(plain))
+    assert "audit: no fault found in the first 8 steps\naudit: 2 ranks, learning rate 0.01. The usual" in audited.stderr
+    assert "audit" not in plain.stderr
+
+
+@pytest.mark.parametrize(
+    ("line", "faults", "words"),
+    [
+        ("keras dropout unsharded", ["unsharded"], "get the same batches"),
+        ("eager no-broadcast drift", ["no-broadcast", "drift"], "the ranks apply different gradients"),
+        ("tape compressed summed adam", ["summed"], "2 times as large"),
+        ("keras long-calls", [], "no fault found in the first 18 steps"),
+        ("keras legacy schedule", [], "learning rate 0.01 at first, 7.813e-05 at step 8"),
+        ("keras legacy accumulated", [], "cannot tell whether gradients are summed"),
+        ("keras mixed", [], "no fault found"),
+    ],
+)
+def test_other_ways_to_train(train, line, faults, words):
+    done = train(line)
+
+    assert (named(done), words in done.stderr) == (faults, True), done.stderr
+
+
+def test_more_ranks_under_gloo(train):
+    done = train("tape summed", "--audit --gloo", "a:2,b:1")
+
+    assert (named(done), "3 times as large" in done.stderr) == (["summed"], True)
+
+
+def test_it_says_when_it_cannot_see(login, train):
+    compiled = train("tape no-init xla")
+    hidden = login.hvdctr("launch -H a,b --audit python -I -c pass", cwd="work")
+
+    assert "cannot see into this script: its step is compiled by XLA" in compiled.stderr
+    assert "never calls hvd.init()" in compiled.stderr
+    assert hidden.stderr.startswith("warning: audit: it cannot see into this script: no Python")
+
+
+def test_the_users_own_sitecustomize_still_runs(login, start):
+    login.write("/home/shared/site/sitecustomize.py", "MINE = 'mine'")
+    start("-H a --mount /home/shared")
+    line = "launch -H a --audit -x PYTHONPATH=/home/shared/site python -c"
+
+    done = login.hvdctr(line, "import sitecustomize; print(sitecustomize.MINE)", cwd="work")
+
+    assert done.stdout == "[0] mine\n"
+
+
+def test_horovods_own_benchmark_has_no_fault(login, start, shared):
+    script = shared(needs.checkout("horovod/horovod") / "examples/tensorflow2/tensorflow2_synthetic_benchmark.py")
+    start("-H a,b --mount /home/shared")
+    options = "--no-cuda --batch-size 2 --num-warmup-batches 1 --num-batches-per-iter 4 --num-iters 2"
+
+    done = login.hvdctr(f"launch -H a,b --audit python {script} {options}", cwd="work")
+
+    assert [line[:50] for line in done.stderr.splitlines() if "audit:" in line] == [
+        "audit: no fault found in the first 8 steps",
+        "audit: 2 ranks, learning rate 0.01. The usual advi",
+    ]
+
+
+def test_the_example_is_right_and_resumes(cluster, login, cpu_image):
+    needs.runtime("bwrap")
+    login.run("cp", "-r", REPOSITORY / "examples", "work")
+    line = f"launch --job-file hosts.yaml --image {cpu_image} --runtime bwrap --audit python train.py --epochs"
+
+    first, second = (login.hvdctr(f"{line} {epochs}", cwd="work/examples") for epochs in (2, 3))
+
+    assert (named(first), named(second), "cannot" in first.stderr.partition("audit:")[2]) == ([], [], False)
+    assert "learning rate 0.01 at first, 0.010" in first.stderr
+    assert "[0] resuming after epoch 2\n[0] Epoch 3/3\n" in second.stdout
+    assert float(re.findall(r"accuracy: (\S+)", second.stdout)[-1]) > 0.9
