@@ -45,6 +45,7 @@ def main():
     gpus = tf.config.list_physical_devices("GPU")
     if gpus:
         tf.config.set_visible_devices(gpus[hvd.local_rank()], "GPU")
+        tf.config.experimental.set_memory_growth(gpus[hvd.local_rank()], True)  # which leaves room for NCCL
 
     # Every rank must make the same number of steps, or the others would wait for ever for the last.
     steps = max(EXAMPLES // (options.batch_size * hvd.size()), 1)

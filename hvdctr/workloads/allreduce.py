@@ -37,10 +37,10 @@ class _Buffers:
 
     def __init__(self, rank: Rank) -> None:
         tf = rank.tf
-        self.count, self.turn = tf.placeholder(tf.int32, []), tf.placeholder(tf.int32, [])
+        self.count, self.turn = (tf.placeholder(tf.int64, []) for _ in range(2))  # int32 would stay on the host
         self.sent, self.received = (tf.Variable([0.0], shape=[None]) for _ in range(2))
         # Small whole numbers, whose sum is exact in any order. Each turn has others, so a stale result is wrong.
-        pattern = tf.cast((tf.range(self.count) + self.turn) % 7 + 1, tf.float32)
+        pattern = tf.cast((tf.range(self.count, dtype=tf.int64) + self.turn) % 7 + 1, tf.float32)
         self.fill = self.sent.assign(pattern * (rank.number % 8 + 1), read_value=False)
         self.reduce = self.received.assign(rank.hvd.allreduce(self.sent.value(), op=rank.hvd.Sum), read_value=False)
         expected = pattern * sum(number % 8 + 1 for number in range(rank.size))

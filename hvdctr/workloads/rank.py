@@ -46,6 +46,8 @@ class Rank:
         with tf.device("/cpu:0"):
             self._own = tf.placeholder(tf.int64, [1])
             self._everyones = hvd.allgather(self._own)
+        if any(self.gather(self.on_gpu)) and not self.on_gpu:  # it would choose another model, and other sizes
+            sys.exit("TensorFlow sees no GPU here, as it does on other ranks: -x TF_CPP_MIN_LOG_LEVEL=0 shows why")
 
     def gather(self, value: int = 0) -> List[int]:
         """Every rank's value. It also lines the ranks up, and does not depend on the allreduce that is under test."""

@@ -69,6 +69,10 @@ def test_a_right_script_trains_bit_for_bit_as_without(train, line):
         ("keras legacy schedule", [], "learning rate 0.01 at first, 7.813e-05 at step 8"),
         ("keras legacy accumulated", [], "cannot tell whether gradients are summed"),
         ("keras mixed", [], "no fault found"),
+        ("keras mixed summed", ["summed"], "2 times as large"),
+        ("tape embedding", [], "no fault found"),
+        ("tape embedding densified summed", ["summed"], "2 times as large"),
+        ("tape helper", [], "cannot tell anything of an optimizer"),
     ],
 )
 def test_other_ways_to_train(train, line, faults, words):

@@ -23,12 +23,20 @@ if hasattr(tf.keras.utils, "set_random_seed"):
 if "mixed" in words:
     tf.keras.mixed_precision.set_global_policy("mixed_float16")
 
+if "helper" in words and rank == 0:  # which uses up the audit before this rank traces its real step
+    helper, its_optimizer = tf.Variable(1.0), tf.keras.optimizers.SGD()
+    for _ in range(9):
+        its_optimizer.apply_gradients([(tf.constant(1.0), helper)])
+
 random = np.random.RandomState(0)
 points = random.normal(size=(16 * 12 * size, 8, 8, 1)).astype("float32")
 data = tf.data.Dataset.from_tensor_slices((points, (points.sum(axis=(1, 2, 3)) > 0).astype("int64")))
 data = (data if "unsharded" in words or alone else data.shard(size, rank)).batch(16).take(12)
 layers = tf.keras.layers
 front = [layers.Conv2D(4, 3, activation="relu", input_shape=(8, 8, 1)), layers.Flatten()]
+if "embedding" in words:
+    front += [layers.Lambda(lambda x: tf.cast(x * 9, tf.int32) % 50), layers.Embedding(50, 30), layers.Flatten()]
+    front = [layers.Flatten(input_shape=(8, 8, 1)), *front[2:]]
 if "dropout" in words:
     front += [layers.BatchNormalization(), layers.Dropout(0.3)]
 model = tf.keras.Sequential([*front, layers.Dense(16, "relu"), layers.Dense(2, dtype="float32")])
@@ -37,6 +45,8 @@ optimizers = getattr(tf.keras.optimizers, "legacy", tf.keras.optimizers) if "leg
 rate = tf.keras.optimizers.schedules.ExponentialDecay(0.01, 1, 0.5) if "schedule" in words else 0.01
 optimizer = optimizers.Adam(rate) if "adam" in words else optimizers.SGD(rate, 0.9)
 how = {"op": hvd.Sum if "summed" in words else hvd.Average}
+if "densified" in words:
+    how["sparse_as_dense"] = True
 if "compressed" in words:
     how["compression"] = hvd.Compression.fp16
 averages, broadcasts = (not alone and word not in words for word in ("drift", "no-broadcast"))

@@ -1,4 +1,4 @@
 """`launch --audit`, inside the user's process: it samples the first steps, and sends the samples to hvdctr.
 
-No rank talks to another, so the audit adds no collective, and cannot hang a job. hvdctr.workloads.reports.audit judges.
+No rank talks to another, so the audit adds no collective. hvdctr.workloads.reports.audit judges.
 """

@@ -1,6 +1,7 @@
 """Getting into the user's Python: as `sitecustomize`, and then into TensorFlow and Horovod as they load."""
 
 import atexit
+import contextlib
 import functools
 import importlib.machinery
 import importlib.util
@@ -15,6 +16,7 @@ from .taps import Taps
 
 _OPTIMIZERS = re.compile(r"(.*keras\..*\.(base_)?optimizer(_v2)?|tensorflow(_core)?\.python\.training\.optimizer)")
 _TAPES = re.compile(r"tensorflow(_core)?\.python\.eager\.backprop")
+_SCALERS = re.compile(r".*keras\.(src\.)?mixed_precision\.loss_scale_optimizer")
 _MODELS = re.compile(r".*keras\.(src\.)?engine\.training")
 
 
@@ -30,6 +32,12 @@ def _wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
 
     wrapper.autograph_info__ = None  # type: ignore[attr-defined]  # AutoGraph is to leave it as it is
     setattr(owner, name, wrapper)
+
+
+def _wrap_all(module: Any, name: str, around: Callable[..., Any]) -> None:
+    for each in {each for each in vars(module).values() if isinstance(each, type)}:
+        if each.__module__ == module.__name__:
+            _wrap(each, name, around)
 
 
 class _Hooks:
@@ -64,34 +72,56 @@ class _Hooks:
         if _TAPES.fullmatch(name):
             return lambda module: _wrap(module.GradientTape, "gradient", self._gradient)
         if _MODELS.fullmatch(name):
-            return lambda module: _wrap(module.Model, "train_step", self._train_step)
-        return self._patch_optimizers if _OPTIMIZERS.fullmatch(name) else None
+            return self._patch_model
+        if _SCALERS.fullmatch(name):
+            return lambda module: _wrap_all(module, "get_unscaled_gradients", self._unscale)
+        if _OPTIMIZERS.fullmatch(name):
+            return lambda module: _wrap_all(module, "apply_gradients", self._apply)
+        return None
 
-    def _patch_optimizers(self, module: Any) -> None:
-        for each in {each for each in vars(module).values() if isinstance(each, type)}:
-            if each.__module__ == module.__name__:
-                _wrap(each, "apply_gradients", self._apply)
+    def _patch_model(self, module: Any) -> None:
+        _wrap(module.Model, "make_train_function", self._make_train_function)
+        _wrap(module.Model, "train_step", self._train_step)
+
+    def _is_tapping(self) -> bool:
+        """A trace gets its taps even once the audit is over, since that may be so on only some ranks.
+
+        They shift the numbers in the names of TensorFlow's conditionals, by which Horovod matches the ranks' tensors.
+        """
+        tf = sys.modules["tensorflow"]
+        return self._samples.active or (hasattr(tf, "inside_function") and tf.inside_function())
 
     def _init(self, original: Any, *arguments: Any, **named: Any) -> Any:
-        self._samples.initialised = True
+        self._samples.take_init()
         return original(*arguments, **named)
 
+    def _make_train_function(self, original: Any, model: Any, *arguments: Any, **named: Any) -> Any:
+        with contextlib.suppress(Exception):  # an old Keras, or a graph
+            self._samples.steps_in_a_call = int(model._steps_per_execution.numpy())
+        return original(model, *arguments, **named)
+
     def _train_step(self, original: Any, model: Any, data: Any) -> Any:
-        if self._samples.active:
+        if self._is_tapping():
             with self._samples.guarded():
-                self._taps.batch(model, data)
+                self._taps.batch(data)
         return original(model, data)
+
+    def _unscale(self, original: Any, scaler: Any, *arguments: Any, **named: Any) -> Any:
+        if self._is_tapping():
+            with self._samples.guarded():
+                self._taps.scale(scaler)
+        return original(scaler, *arguments, **named)
 
     def _gradient(self, original: Any, tape: Any, target: Any, sources: Any, *more: Any, **named: Any) -> Any:
         """Horovod's tapes and optimizers call this one, so these gradients are the rank's own."""
         gradients = original(tape, target, sources, *more, **named)
-        if self._samples.active:
+        if self._is_tapping():
             with self._samples.guarded():
                 self._taps.gradients(sources, gradients)
         return gradients
 
     def _apply(self, original: Any, optimizer: Any, grads_and_vars: Any, *more: Any, **named: Any) -> Any:
-        if not self._samples.active or getattr(self._applying, "now", False):  # an optimizer calls its base class
+        if not self._is_tapping() or getattr(self._applying, "now", False):  # an optimizer calls its base class
             return original(optimizer, grads_and_vars, *more, **named)
         pairs = list(grads_and_vars)
         with self._samples.guarded():

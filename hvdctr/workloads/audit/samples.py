@@ -27,6 +27,7 @@ class Samples:
         self._pid, self._lock = os.getpid(), threading.RLock()
         self._optimizers: Dict[int, Dict[str, Any]] = {}
         self._own: Dict[int, List[List[float]]] = {}  # by variable: its gradients since its last step
+        self._scales: Dict[int, float] = {}  # by optimizer: what its loss is multiplied by, for float16
         self._batches: List[str] = []
         self._unseen: Optional[str] = None
 
@@ -41,6 +42,16 @@ class Samples:
     def give_up(self, why: str) -> None:
         self._unseen = self._unseen or why
         self._finish(ended=False)
+
+    def take_init(self) -> None:
+        """A forked child ends without a word, so it speaks now: its parent will say that it never made the call."""
+        self.initialised = True
+        if self._pid != os.getpid():
+            self._pid = os.getpid()
+            self._send(ended=False, optimizers=[])
+
+    def take_scale(self, optimizer: int, scale: float) -> None:
+        self._scales[optimizer] = float(scale)
 
     def take_batch(self, digest: str) -> None:
         if len(self._batches) < STEPS:
@@ -57,11 +68,11 @@ class Samples:
         with self._lock:
             seen = self._optimizers.setdefault(optimizer, {"count": 0, "steps": []})
             seen["count"] += 1
-            found = {}
+            self._pid, scale, found = os.getpid(), self._scales.get(optimizer, 1), {}
             for each, weight, gradient in zip(variables, weights, applied):
                 own = self._own.pop(each["key"], [])
                 found[each["label"]] = {"name": each["name"], "weights": _listed(weight), "applied": _listed(gradient)}
-                found[each["label"]].update(own=own[-1] if own else [], accumulated=len(own) > 1)
+                found[each["label"]].update(own=[x / scale for x in own[-1]] if own else [], accumulated=len(own) > 1)
             waited = max(self.steps_in_a_call, _EARLY_STEPS)
             if len(seen["steps"]) < STEPS and not _EARLY_STEPS < seen["count"] <= waited:
                 seen["steps"].append({"number": seen["count"], "rate": float(rate), "variables": found})
@@ -80,13 +91,16 @@ class Samples:
             optimizers = [each["steps"] for each in self._optimizers.values()]
             self._optimizers, self._own = {}, {}
         if due and os.getpid() == self._pid:
-            raised = getattr(sys, "last_value", None)
-            with contextlib.suppress(OSError, KeyError):  # a child that has outlived the job, or lost its variables
-                notes.send(
-                    ended=ended,
-                    initialised=self.initialised,
-                    raised=None if raised is None else str(raised)[:200],
-                    unseen=self._unseen,
-                    optimizers=optimizers,
-                    batches=self._batches,
-                )
+            self._send(ended, optimizers)
+
+    def _send(self, ended: bool, optimizers: List[Any]) -> None:
+        raised = getattr(sys, "last_value", None)
+        with contextlib.suppress(OSError, KeyError):  # a child that has outlived the job, or lost its variables
+            notes.send(
+                ended=ended,
+                initialised=self.initialised,
+                raised=None if raised is None else str(raised)[:200],
+                unseen=self._unseen,
+                optimizers=optimizers,
+                batches=self._batches,
+            )

@@ -29,13 +29,25 @@ def _is_sampled(tf: Any, gradient: Any, variable: Any) -> bool:
     return is_variable and variable.dtype.is_floating and bool(variable.shape.num_elements())
 
 
+def _places(tf: Any, size: int, count: int = _VALUES) -> Any:
+    """The same on every rank. A stride might stay within one dead unit."""
+    return tf.constant(random.Random(size).sample(range(size), min(size, count)), tf.int64)
+
+
 def _some_of(tf: Any, tensor: Any, variable: Any) -> Any:
-    """The same places of a variable or its gradient, on every rank. A stride might stay within one dead unit."""
-    size = variable.shape.num_elements()
-    if isinstance(tensor, tf.IndexedSlices):  # an embedding's: its rows are summed, which is linear too
-        tensor, size = tf.reduce_sum(tensor.values, 0), size // int(variable.shape[0])
-    places = random.Random(size).sample(range(size), min(size, _VALUES))
-    return tf.cast(tf.gather(tf.reshape(tensor, [-1]), tf.constant(places, tf.int64)), tf.float64)
+    """An embedding's gradient has its rows summed, and gives fewer values, so it is never compared with a dense one."""
+    size, count = variable.shape.num_elements(), _VALUES
+    if isinstance(tensor, tf.IndexedSlices):
+        tensor, size, count = tf.reduce_sum(tensor.values, 0), size // int(variable.shape[0]), _VALUES // 2
+    return tf.cast(tf.gather(tf.reshape(tensor, [-1]), _places(tf, size, count)), tf.float64)
+
+
+def _some_weights(tf: Any, gradient: Any, variable: Any) -> Any:
+    """Reading all of an embedding would copy it, and it may fill the GPU."""
+    if not isinstance(gradient, tf.IndexedSlices):
+        return _some_of(tf, variable.read_value(), variable)
+    rows = _places(tf, int(variable.shape[0]))
+    return tf.cast(tf.reshape(variable.sparse_read(rows), [rows.shape[0], -1])[:, 0], tf.float64)
 
 
 def _rate(tf: Any, optimizer: Any) -> Any:
@@ -74,16 +86,13 @@ class Taps:
         self._samples = samples
         self._tapped: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 
-    def batch(self, model: Any, data: Any) -> None:
+    def batch(self, data: Any) -> None:
         """Dropout makes the gradients of equal batches differ, so Keras's batches are compared too."""
         tf = sys.modules["tensorflow"]
         tensors = [each for each in tf.nest.flatten(data) if isinstance(each, tf.Tensor)]
         numbers = [each for each in tensors if each.dtype.is_floating or each.dtype.is_integer]
         if _obstacle(tf) or not numbers or numbers[0] is not tensors[0]:
             return
-        with tf.init_scope():
-            steps = getattr(model, "_steps_per_execution", None)
-            self._samples.steps_in_a_call = 1 if steps is None else int(steps.numpy())
 
         def read() -> List[Any]:
             flat = [tf.reshape(each, [-1]) for each in numbers]
@@ -93,6 +102,11 @@ class Taps:
             self._samples.take_batch(hashlib.sha256(b"".join(each.tobytes() for each in values)).hexdigest()[:16])
 
         self._tap(tf, read, take)
+
+    def scale(self, scaler: Any) -> None:
+        tf, key = sys.modules["tensorflow"], id(scaler.inner_optimizer)
+        if not _obstacle(tf) and not _is_for_other_ends():
+            self._tap(tf, lambda: [tf.identity(scaler.loss_scale)], lambda got: self._samples.take_scale(key, got))
 
     def gradients(self, sources: Any, gradients: Any) -> None:
         tf = sys.modules["tensorflow"]
@@ -123,7 +137,7 @@ class Taps:
         key, count = id(optimizer), len(chosen)
 
         def read() -> List[Any]:
-            weights = [_some_of(tf, each.read_value(), each) for _, _, each in chosen]
+            weights = [_some_weights(tf, *each[1:]) for each in chosen]
             return [_rate(tf, optimizer), *weights, *(_some_of(tf, *each[1:]) for each in chosen)]
 
         self._tap(

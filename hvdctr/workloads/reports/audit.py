@@ -4,7 +4,7 @@ import math
 from typing import Dict, List, Optional, Sequence, Tuple
 
 from ..notes import Note
-from .steps import Step, differ, judge, unsharded
+from .steps import NOTHING, Step, differ, judge, unsharded
 from .wording import Finding, counted, finding, numbered, worded
 
 _NO_INIT_FIX = "each rank trains a model of its own. Call hvd.init() first; then shard, average and broadcast"
@@ -98,7 +98,7 @@ class Audit:
         ]
         if self._size == 1:
             lines.append("audit: with one rank, there is nothing to compare")
-        elif not findings:
+        elif not findings and NOTHING not in untold:
             lines.append(
                 f"audit: no fault found in the first {counted(notes[0]['optimizers'][0][-1]['number'], 'step')}"
             )

@@ -81,5 +81,5 @@ def lines(summary: Summary) -> List[str]:
     ]
     if summary["ok"]:
         found += ["", "This cluster trains correctly. If your job converges on one rank only, look at its script:"]
-        found.append("`hvdctr launch --audit` names the usual faults.")
+        found.append("`hvdctr launch --audit` names the usual faults. `hvdctr bench allreduce` checks large messages.")
     return found

@@ -8,6 +8,7 @@ from .wording import Finding, finding, numbered
 Step = Dict[str, Any]
 Steps = Sequence[Sequence[Step]]  # of one optimizer, by rank
 
+NOTHING = "anything of an optimizer whose variables differ between ranks or steps"
 _ROUNDING = 1e-5  # by which one computation may differ between two devices
 _SAME_GRADIENT = 1e-3  # a GPU sums in no fixed order
 _PROPORTIONAL = 0.05  # allows for float16 compression
@@ -36,10 +37,13 @@ def _history(own: Sequence[Step], first: Sequence[Step], label: str) -> Optional
     """How a variable of this rank went beside rank 0's: `drifted` and the step that did it, or `apart`, or None."""
     mine, theirs = ([step["variables"][label] for step in each] for each in (own, first))
     weights = [(a["weights"], b["weights"]) for a, b in zip(mine, theirs)]
-    (my_last, their_last), agreed = weights[-1], [at for at, pair in enumerate(weights) if not differ(*pair)]
+    # Early in a warm-up, drift is as small as rounding. Different gradients at every step tell the two apart.
+    unaveraged = all(differ(a["applied"], b["applied"], _SAME_GRADIENT) for a, b in zip(mine, theirs))
+    share, (my_last, their_last) = 0 if unaveraged else _ROUNDING, weights[-1]
     # Looking at all steps allows for a rank that made an extra one, as some do to build an optimizer's state.
-    if not all(differ(my_last, b) and differ(a, their_last) for a, b in weights):
+    if not all(differ(my_last, b, share) and differ(a, their_last, share) for a, b in weights):
         return None
+    agreed = [at for at, (a, b) in enumerate(weights) if not differ(a, b, share)]
     if agreed:
         return "drifted", own[agreed[-1]]["number"]
     moves = _minus(my_last, weights[-2][0]), _minus(their_last, weights[-2][1])
@@ -121,7 +125,7 @@ def judge(steps: Steps) -> Tuple[List[Finding], List[str]]:
     count, size = min(map(len, steps)), len(steps)
     steps = [each[:count] for each in steps]
     if len({tuple(sorted(step["variables"])) for each in steps for step in each}) > 1:
-        return [], ["anything of an optimizer whose variables differ between ranks or steps"]
+        return [], [NOTHING]
     findings = list(_weights(steps)) if count > 1 else []
     untold = [] if count > 2 else ["whether the weights stay together, from so few steps"]
     if not all(any(_joined(step, "own") for step in each) for each in steps):
