@@ -66,7 +66,7 @@ def test_a_right_script_trains_bit_for_bit_as_without(train, line):
         ("eager no-broadcast drift", ["no-broadcast", "drift"], "the ranks apply different gradients"),
         ("tape compressed summed adam", ["summed"], "2 times as large"),
         ("keras long-calls", [], "no fault found in the first 18 steps"),
-        ("keras legacy schedule", [], "learning rate 0.01 at first, 7.813e-05 at step 8"),
+        ("keras legacy schedule", [], "learning rate 0.01 at first, 7.812e-05 at step 8"),
         ("keras legacy accumulated", [], "cannot tell whether gradients are summed"),
         ("keras mixed", [], "no fault found"),
         ("keras mixed summed", ["summed"], "2 times as large"),
