@@ -105,12 +105,6 @@ def submit(words: Sequence[str]) -> None:
         os.path.abspath(os.path.expanduser(each)) for each in named.split(os.pathsep)
     )
     api = Api(kubeconfig or None, given.text("context"), given.text("namespace"))
-    if kind != "job":
-        if not (has_operator := api.has_operator()) and kind == "mpijob":
-            raise UsageError("the cluster has no MPI Operator that you may use", "leave out --kind mpijob")
-        kind = "mpijob" if has_operator else "job"
-    if asked.gang and kind == "job":
-        report.warn("without the MPI Operator, --gang does nothing", "use --queue, if the cluster has Kueue")
     backend.submit(api, replace(asked, source=asked.source and asked.source.pinned()), kind, kubeconfig or None)
     report.note(f"it is in the namespace {api.namespace}; `hvdctr logs -f {asked.name}` follows it")
     return print(asked.name)

@@ -22,8 +22,9 @@ _OWN = [
     Flag("sbatch --account", "--account", "NAME", "As for sbatch.", "Slurm's"),
 ]
 _SWITCHES = (
-    "contiguous exclusive get-user-env hold ignore-pbs nice no-kill no-requeue overcommit oversubscribe propagate "
-    "quiet reboot requeue spread-job test-only use-min-nodes"
+    "consolidate-segments contiguous exclusive get-user-env hold ignore-pbs nice no-kill no-requeue oom-kill-step "
+    "overcommit oversubscribe parsable propagate quiet reboot requeue resv-ports spread-job spread-segments stepmgr "
+    "test-only use-min-nodes"
 )
 _CANNOT = ("job-name", "chdir", "error", "array", "wrap", "wait", "clusters")
 _SHOWN = ("name", "image", "env", "mount", "sync-source", "sync-branch", "tensorboard", "logdir", "job-file", "dry-run")

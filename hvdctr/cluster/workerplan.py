@@ -13,9 +13,11 @@ from hvdctr.cluster.network import Wishes
 from hvdctr.core.errors import HvdctrError
 from hvdctr.core.shell import exports
 from hvdctr.images.config import ImageConfig
-from hvdctr.node import openssh, ownname, relay
+from hvdctr.node import facts, openssh, ownname, relay
+from hvdctr.node.files import is_within
 from hvdctr.node.folders import SHARED
 from hvdctr.node.keys import AUTHORIZED, HOST_KEY
+from hvdctr.runtimes.common import DISABLE_REQUIRE
 from hvdctr.runtimes.spec import Command, ContainerSpec, Gpu, Mount, Node
 
 NO_SSHD = "hvdctr-no-sshd"
@@ -89,8 +91,7 @@ class WorkerPlan:
 
 def choose_gpus(options: WorkerOptions, node: Node) -> tuple[Gpu, ...]:
     if node.gpu_problem and options.gpu_count != 0:
-        fix = "have the NVIDIA driver mended (a reboot often does it), or pass --gpus 0 to run without GPUs"
-        raise HvdctrError("nvidia-smi cannot list the GPUs", fix, detail=node.gpu_problem)
+        raise HvdctrError("nvidia-smi cannot list the GPUs", facts.DRIVER_FIX, detail=node.gpu_problem)
     named = {name: gpu for gpu in node.gpus for name in (str(gpu.index), gpu.uuid)}
     if options.gpu_ids is not None:
         for missing in (name for name in options.gpu_ids if name not in named):
@@ -99,8 +100,8 @@ def choose_gpus(options: WorkerOptions, node: Node) -> tuple[Gpu, ...]:
         return tuple(dict.fromkeys(named[name] for name in options.gpu_ids))
     allowed, limit = node.gpus, "nvidia-smi lists"
     if node.cuda_visible_devices is not None:  # on a shared machine, the others are other people's
-        names = [name.strip() for name in node.cuda_visible_devices.split(",")]
-        allowed, limit = tuple(named[name] for name in names if name in named), "CUDA_VISIBLE_DEVICES allows"
+        uuids = facts.visible(node.cuda_visible_devices, {str(gpu.index): gpu.uuid for gpu in node.gpus})
+        allowed, limit = tuple(named.get(uuid) or Gpu(-1, uuid) for uuid in uuids), "CUDA_VISIBLE_DEVICES allows"
     if (options.gpu_count or 0) > len(allowed):
         fact = f"--gpus asks for {options.gpu_count}, and {limit} {len(allowed)}"
         raise HvdctrError(fact, "ask for fewer, or name them with --gpu-ids")
@@ -118,9 +119,7 @@ def choose_layout(options: WorkerOptions, node: Node, missing: list[str], copy: 
         return Layout((), options.workdir or folder)
     if folder is None or _SYSTEM_FOLDER.fullmatch(folder):
         return Layout(options.mounts, options.workdir)
-    covered = any(
-        f"{folder}/".startswith(f"{mount.target}/") and mount.source == mount.target for mount in options.mounts
-    )
+    covered = any(is_within(folder, mount.target) and mount.source == mount.target for mount in options.mounts)
     taken = any(mount.target == folder for mount in options.mounts)
     return Layout(options.mounts + (() if covered or taken else (Mount(folder, folder),)), options.workdir or folder)
 
@@ -158,6 +157,7 @@ def plan(
     port: int,
     contents: Contents,
     unlimited_memlock: bool,
+    by_nvidia_runtime: bool = False,
 ) -> WorkerPlan:
     """`folder` is the worker's folder on the node."""
     in_place = node.runtime == "none"
@@ -170,11 +170,12 @@ def plan(
         root=contents.root,
         command=("/bin/sh", f"{shared}/enter"),
         scratch=folder,
-        image_env=contents.config.environment,
+        image_env=contents.config.environment | {k: v for k, v in options.env.items() if k == DISABLE_REQUIRE},
         home=f"{shared}/home",
         mounts=(*layout.mounts, *ours, *(contents.lent.mounts(node) if contents.lent else [])),
         gpus=choose_gpus(options, node),
         unlimited_memlock=unlimited_memlock,
+        by_nvidia_runtime=by_nvidia_runtime,
     )
     # The user's variables may be secrets, so they go through a private file and not through the runtime's arguments.
     own = {} if in_place else {"HOME": spec.home, "USER": node.user, "LOGNAME": node.user}

@@ -31,7 +31,12 @@ _CAUSES = {
         "Docker cannot hand out GPUs",
         "have the NVIDIA Container Toolkit installed there, or pass --gpus 0",
     ),
-    "nvidia-container-cli": (
+    "requirement error": (
+        "its NVIDIA driver is too old for the image",
+        "have it upgraded, or use an older image; --env NVIDIA_DISABLE_REQUIRE=1 tries regardless",
+    ),
+    "nvidia-container-cli: ": ("NVIDIA's hook has failed", "see its words above, and whether nvidia-smi works there"),
+    "Command not found: nvidia-container-cli": (
         "enroot cannot hand out GPUs",
         "have libnvidia-container-tools installed there, or pass --runtime bwrap or --gpus 0",
     ),
@@ -144,8 +149,9 @@ class Starter:
         assert keys.identity
         node, layout, folder = place.node, place.layout, f"{place.run_folder}/workers/{worker.port}"
         key_files = keys.worker_files() | {AUTHORIZED: keys.identity.public}
-        for unlimited in (True, False):
-            plan = workerplan.plan(self._options, node, layout, folder, worker.port, contents, unlimited)
+        unlimited, by_runtime = True, False
+        while True:
+            plan = workerplan.plan(self._options, node, layout, folder, worker.port, contents, unlimited, by_runtime)
             try:
                 place.connection.call(
                     "workers.start",
@@ -160,9 +166,13 @@ class Starter:
                 )
                 return
             except HvdctrError as error:
+                if not by_runtime and "--runtime=nvidia" in error.detail:
+                    by_runtime = True
+                    continue
                 # A rootless or nested Docker daemon may not raise limits, and says so only when it is asked to.
                 if not (unlimited and "error setting rlimit" in error.detail):
                     raise _explained(error) from None
+                unlimited = False
                 if node.rdma_devices and not self._options.for_one_job:  # whose checks say so
                     fact = f"{worker.host.label}: Docker may not lift the memlock limit, which RDMA needs"
                     report.warn(fact, "have the daemon started with LimitMEMLOCK=infinity")

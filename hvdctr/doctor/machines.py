@@ -12,7 +12,7 @@ from hvdctr.core.report import size_text
 from hvdctr.doctor.chart import Chart
 from hvdctr.launch import checks
 from hvdctr.launch.findings import Finding, refusal, warning
-from hvdctr.node.facts import USER_NAMESPACES_FIX
+from hvdctr.node.facts import DRIVER_FIX, USER_NAMESPACES_FIX
 
 _LEAST_ROOM = {"cache": (5 * 10**9, "images"), "run": (10**8, "workers' files")}
 
@@ -61,7 +61,5 @@ def _judge(chart: Chart, host: Host, found: Mapping[str, Any], gpus: bool) -> No
             chart.record("space", [label], [warning(label, fact, fix)])
     chart.record("gpus", [label], note=str(found["gpus"] or "none"))
     if found["gpu_problem"] and gpus:
-        fix = "have the NVIDIA driver mended (a reboot often does it), or pass --gpus 0 to run without GPUs"
-        chart.record(
-            "gpus", [label], [Finding((label,), "nvidia-smi cannot list the GPUs", fix, True, found["gpu_problem"])]
-        )
+        broken = Finding((label,), "nvidia-smi cannot list the GPUs", DRIVER_FIX, True, found["gpu_problem"])
+        chart.record("gpus", [label], [broken])

@@ -20,7 +20,16 @@ from hvdctr.node.files import write_file
 SCRIPT = "job.sbatch"
 _ANSWER_SECONDS = 120  # within which sbatch has given an id, if it ever will
 _ID = "slurm-id"  # not in the record, which the job may be writing by the time that sbatch answers
-_WAITING = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD")
+_WAITING = (
+    "PENDING",
+    "CONFIGURING",
+    "REQUEUED",
+    "REQUEUE_HOLD",
+    "REQUEUE_FED",
+    "RESV_DEL_HOLD",
+    "SPECIAL_EXIT",
+    "EXPEDITING",
+)
 _ACTIVE = (*_WAITING, "RUNNING", "COMPLETING", "SUSPENDED", "STOPPED", "SIGNALING", "RESIZING", "STAGE_OUT")
 _STOP_SECONDS = 300
 

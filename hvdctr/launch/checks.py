@@ -1,6 +1,8 @@
 """The quick checks. Each judges what was found in the containers, and touches no machine."""
 
 import collections
+import functools
+import re
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -10,6 +12,7 @@ from hvdctr.launch import gpuchecks
 from hvdctr.launch.findings import Finding, refusal, warning
 from hvdctr.launch.request import Job
 from hvdctr.launch.sites import Site
+from hvdctr.node.files import is_within
 
 _LEAST_SHARED_MEMORY = 256_000_000
 _LEAST_MEMLOCK = 1 << 30
@@ -22,7 +25,7 @@ class Scene:
     sites: Sequence[Site]  # the primary is first
     ranks: Mapping[str, int]  # how many each host runs
 
-    @property
+    @functools.cached_property
     def working(self) -> list[Site]:
         return [site for site in self.sites if self.ranks[site.label]]
 
@@ -81,6 +84,11 @@ def _programs(scene: Scene) -> Iterator[Finding]:
             yield refusal(site.label, f"the worker cannot run {program!r}", fix)
     if job.launcher == "horovodrun" and not primary.found.programs["horovodrun"]:
         yield refusal(primary.label, "there is no horovodrun on the container's PATH", "use an image with Horovod")
+    elif job.launcher == "horovodrun" and (version := primary.found.packages.get("horovod")):
+        least = 24 if job.elastic and job.elastic.cooldown else 20
+        if (found := re.match(r"0\.(\d+)", version)) and int(found[1]) < least:
+            fact = f"its horovodrun is of Horovod {version}, and this job needs 0.{least} or later"
+            yield refusal(primary.label, fact, "use a newer image, or leave out the options that need horovodrun")
     if len(scene.sites) > 1 and not primary.found.programs["ssh"]:
         fix = "install openssh-client in it, or use --image or start-worker, which lend it the host's"
         yield refusal(primary.label, "the container has no ssh client, with which to reach the others", fix)
@@ -115,7 +123,7 @@ def _mounts(scene: Scene) -> Iterator[Finding]:
     }
     for host, paths in mounts.items():
         for path, owner in owners.items():
-            if not any(f"{path}/".startswith(f"{each}/") for each in paths):
+            if not is_within(path, *paths):
                 fact = f"its worker lacks the mount {path}, which {owner}'s has"
                 yield refusal(host, fact, f"stop it, and start it again with --mount {path}")
 
@@ -167,7 +175,15 @@ def _rdma(scene: Scene) -> Iterator[Finding]:
 def _nccl(scene: Scene) -> Iterator[Finding]:
     """NCCL reads a list of prefixes. `=` before it asks for whole names, and `^` for all others, loopback included."""
     fix = "unset it: hvdctr tells each host's NCCL the interface of the job's network"
-    for site in scene.working if len(scene.working) > 1 else []:
+    if len({site.member.stack for site in scene.working}) < 2:
+        return
+    owners = collections.Counter(ip for site in scene.working for ip in {x.address.ip for x in site.member.interfaces})
+    for site in scene.working:
+        if site.found.gpus and scene.job.network.port_range:
+            fact = "--port-range does not hold for NCCL, which takes any port"
+            yield warning(
+                site.label, fact, "if the job hangs, have net.ipv4.ip_local_port_range opened between the hosts"
+            )
         if not (value := scene.variable(site, "NCCL_SOCKET_IFNAME")):
             continue
         listed = value.removeprefix("^")
@@ -178,10 +194,7 @@ def _nccl(scene: Scene) -> Iterator[Finding]:
             if value.startswith("^")
             != any(each.name == entry if listed.startswith("=") else each.name.startswith(entry) for entry in entries)
         ]
-        others = {each.address.ip for other in scene.working if other is not site for each in other.member.interfaces}
-        if len({each.member.stack for each in scene.working}) == 1:
-            return
-        if useless := [each.name for each in eligible if each.address.ip in others]:
+        if useless := [each.name for each in eligible if owners[each.address.ip] > 1]:
             fact = f"NCCL_SOCKET_IFNAME={value} lets NCCL choose {' or '.join(useless)}, which reaches no other host"
             yield warning(site.label, fact, fix)
         elif not eligible and site.found.gpus:

@@ -8,6 +8,7 @@ from hvdctr.launch.findings import Finding, refusal, warning
 from hvdctr.launch.sites import Site
 
 _NEARLY_FULL = 0.75
+_LEAST_CPUS = 2  # for each rank: Horovod's own thread keeps one busy
 
 
 def judge(sites: Sequence[Site], ranks: Mapping[str, int]) -> Iterator[Finding]:
@@ -36,16 +37,23 @@ def judge(sites: Sequence[Site], ranks: Mapping[str, int]) -> Iterator[Finding]:
             if card.model and card.model != (usual := models.most_common(1)[0][0]):
                 fact = f"it has a {card.model} among the job's {usual} GPUs, and the slower sets the pace"
                 yield warning(host, fact, "keep to one model, with -H or --gpu-ids")
+        if site.found.lacks_uvm:
+            yield refusal(host, "CUDA cannot start without /dev/nvidia-uvm", "have root run: nvidia-modprobe -u -c=0")
+        if (cpus := site.found.allowed_cpus) and cpus < _LEAST_CPUS * ranks[host]:
+            fact = f"the job may use only {_count(cpus, 'processor')} to feed {_count(ranks[host], 'GPU')}"
+            yield warning(host, fact, "ask Slurm for more, as with --cpus-per-gpu 8 or --exclusive")
         yield from _driver(site)
 
 
 def _driver(site: Site) -> Iterator[Finding]:
     """Only a warning: data-centre GPUs run on some older drivers, through the image's compatibility library."""
-    wanted = site.found.variables.get("CUDA_DRIVER_VERSION", "")
+    wanted, verdict = (site.found.variables.get(name, "") for name in ("CUDA_DRIVER_VERSION", "_CUDA_COMPAT_STATUS"))
     for have in {card.driver for card in site.found.gpus}:
-        if 0 < _branch(have) < _branch(wanted):
-            fix = "if CUDA fails to start, have the driver upgraded, or use an older image"
-            yield warning(site.label, f"its NVIDIA driver is {have}, and the image was built for {wanted}", fix)
+        if 0 < _branch(have) < _branch(wanted) and verdict != "CUDA Driver OK":  # NGC's own trial of that library
+            fact = f"its NVIDIA driver is {have}, and the image was built for {wanted}" + f" ({verdict})" * bool(
+                verdict
+            )
+            yield warning(site.label, fact, "if CUDA fails to start, have the driver upgraded, or use an older image")
 
 
 def _branch(version: str) -> int:

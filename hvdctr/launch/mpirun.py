@@ -1,7 +1,7 @@
 """mpirun's command line. Nothing here touches a machine."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from hvdctr.launch import rsh
 from hvdctr.launch.plan import Ground, Start
@@ -38,7 +38,7 @@ def placing(job: Job) -> list[str]:
 
 def settings(job: Job, ground: Ground) -> dict[str, str]:
     """Ours and the user's, merged by key: mpirun refuses a repeated key, and an include list beside an exclude list."""
-    ours = {"if_base_do_not_resolve": "1"}
+    ours = {}
     for layer in ("oob", "btl"):
         if layer in ground.excluding:  # a file's list can be replaced, but not removed
             ours[f"{layer}_tcp_if_exclude"] = ",".join(ground.other_interfaces)
@@ -51,11 +51,23 @@ def settings(job: Job, ground: Ground) -> dict[str, str]:
         # Given a range, mpirun would listen on all of it, and leave no port for ranks or for other jobs.
         ours["oob_tcp_dynamic_ipv4_ports"] = str(ground.control_port)
         ours |= {"btl_tcp_port_min_v4": str(low), "btl_tcp_port_range_v4": str(high - low + 1)}
+    return merged(job, ours, ground.rdma, len(ground.slots)) | {"plm_rsh_agent": "/bin/sh rsh"}
+
+
+def merged(job: Job, ours: Mapping[str, str], rdma: bool, hosts: int) -> dict[str, str]:
+    """With the parameters that every job has, wherever it runs, and the user's."""
+    # UCX would overlook a wish for TCP, be it --tcp or a list of transports.
+    wants_tcp = job.env.get("NCCL_IB_DISABLE") == "1" or not job.mca.get("btl", "^").startswith("^")
     # With RDMA devices, Open MPI is left to choose UCX. Without, naming the transports spares a slow search.
-    ours |= {"btl": "^openib"} if ground.rdma else {"pml": "ob1", "btl": "self,vader,tcp"}
+    transports = {"btl": "^openib"} if rdma and not wants_tcp else {"pml": "ob1", "btl": "self,vader,tcp"}
     fixed = {
-        "plm_rsh_agent": "/bin/sh rsh",
         "plm_rsh_no_tree_spawn": "1",  # so that only the primary needs the private key
-        "plm_rsh_num_concurrent": str(len(ground.slots) + 1),  # a login lasts as long as its daemon
+        "plm_rsh_num_concurrent": str(hosts + 1),  # a login lasts as long as its daemon
     }
-    return ours | {key: value for key, value in job.mca.items() if reads(key)} | fixed
+    theirs = {key: value for key, value in job.mca.items() if reads(key)}
+    return {"if_base_do_not_resolve": "1", **ours, **transports, **theirs, **fixed}
+
+
+def ranks_variables(job: Job) -> dict[str, str]:
+    """The user's parameters that mpirun does not read."""
+    return {f"OMPI_MCA_{key}": value for key, value in job.mca.items() if not reads(key)}

@@ -22,7 +22,7 @@ def script(job: Job, workdir: str, interface: str, prologue: str = "") -> str:
     # horovodrun names one interface for all hosts. Each is told its own.
     own = {"HOROVOD_GLOO_IFACE": interface} if job.gloo else {}
     own["HVDCTR_LOGDIR"] = posixpath.join(workdir, job.logdir)
-    own |= {f"OMPI_MCA_{key}": value for key, value in job.mca.items() if not mpirun.reads(key)}
+    own |= mpirun.ranks_variables(job)
     return f"""\
 {prologue}\
 printf '%-31s\\n' "${family}_RANK $$" 1<>"$HVDCTR_JOB/rank.${family}_LOCAL_RANK"

@@ -54,6 +54,8 @@ class Found:
     memlock: int | None
     shared_memory: int
     clock: float  # seconds ahead of ours
+    lacks_uvm: bool = False
+    allowed_cpus: int | None = None  # if that is not all of the host's
 
 
 @dataclass(frozen=True)

@@ -10,14 +10,14 @@ import shutil
 import site
 import time
 from pathlib import Path
-from typing import Any, Dict, List, Optional
+from typing import Any, Dict, List, Optional, Tuple
 
 from . import facts, mountpoints, network, openmpi
 from .session import Session
 
 _LOGIN_VARIABLES = ("HOME", "USER", "LOGNAME", "HOSTNAME", "PWD")
 _TELLING = re.compile(
-    "HVDCTR_(IMAGE|MOUNTS|WORKER)|CUDA_DRIVER_VERSION|NVIDIA_BUILD_ID|NCCL_(SOCKET_IFNAME|IB_DISABLE)"
+    "HVDCTR_(IMAGE|MOUNTS|WORKER)|CUDA_DRIVER_VERSION|_CUDA_COMPAT_STATUS|NVIDIA_BUILD_ID|NCCL_(SOCKET_IFNAME|IB_DISABLE)"
 )
 _PACKAGE = re.compile(r"(?:nvidia_)?(tensorflow|horovod|keras)(?:_[cg]pu)?-(\d[^-]*)(?:-py.*)?\.(?:dist|egg)-info")
 _HASHED_BYTES = 1 << 20
@@ -60,7 +60,8 @@ def survey(
     folder = workdir if has_workdir else os.getcwd()
     on_path = script and script.endswith(".sh") and shutil.which(script, os.R_OK, path)  # where a shell looks next
     visible = environment.get("CUDA_VISIBLE_DEVICES") if visible is None else visible
-    gpus = _gpus(visible) if visible not in ("", "-1") else []
+    gpus, gpu_problem = _gpus(visible) if visible not in ("", "-1") else ([], None)
+    allowed_cpus = len(os.sched_getaffinity(0))
     memlock = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
     return {
         "user": facts.user_name(),
@@ -76,7 +77,9 @@ def survey(
         "runnable": bool(shutil.which(os.path.join(folder, program) if "/" in program else program, path=path)),
         "program_is_file": os.path.isfile(os.path.join(folder, program)),
         "gpus": gpus,
-        "gpu_problem": None if gpus or visible in ("", "-1") else facts.gpus()[1],
+        "gpu_problem": gpu_problem,
+        "lacks_uvm": facts.lacks_uvm(),
+        "allowed_cpus": allowed_cpus if allowed_cpus != os.cpu_count() else None,
         "rdma": bool(facts.rdma_devices()),
         "rdma_cards": bool(glob.glob("/sys/class/infiniband/*")),
         "memlock": None if memlock == resource.RLIM_INFINITY else memlock,
@@ -103,24 +106,14 @@ def _digest(path: str) -> Optional[str]:
     return None
 
 
-def _gpus(visible: Optional[str]) -> List[Dict[str, Any]]:
-    """Those that CUDA would see."""
-    fields = ("index", "uuid", "memory.used", "memory.total", "driver_version", "name")
-    works, said = facts.probe("nvidia-smi", "--query-gpu=" + ",".join(fields), "--format=csv,noheader,nounits")
-    rows = [[each.strip() for each in line.split(",", 5)] for line in said.splitlines() if works]
-    cards = [row for row in rows if len(row) == len(fields)]
-    if visible is not None:
-        names = [name.strip() for name in visible.split(",")]
-        slices = [[name, name, "", "", "", ""] for name in names if name.startswith("MIG-")]  # which it does not list
-        cards = slices + [c for c in cards if any(n == c[0] or (n[:4] == "GPU-" and c[1].startswith(n)) for n in names)]
-    return [
-        {
-            "index": index,
-            "uuid": uuid,
-            "used": int(used) if used.isdigit() else 0,
-            "total": int(total) if total.isdigit() else 0,
-            "driver": driver,
-            "model": model,
-        }
-        for index, uuid, used, total, driver, model in cards
-    ]
+def _gpus(visible: Optional[str]) -> Tuple[List[Dict[str, Any]], Optional[str]]:
+    """Those that CUDA would see, in its order; and nvidia-smi's complaint."""
+    rows, problem = facts.query_gpus("index,uuid,memory.used,memory.total,driver_version,name", ",nounits")
+    cards = {row[1]: row for row in rows}
+    uuids = cards if visible is None else facts.visible(visible, {row[0]: row[1] for row in rows})
+    return [_card(*cards.get(uuid, [uuid, uuid, "", "", "", ""])) for uuid in uuids], problem
+
+
+def _card(index: str, uuid: str, used: str, total: str, driver: str, model: str) -> Dict[str, Any]:
+    memory = {name: int(text) if text.isdigit() else 0 for name, text in (("used", used), ("total", total))}
+    return dict(memory, index=index, uuid=uuid, driver=driver, model=model)

@@ -1,6 +1,7 @@
 """What the launcher needs to know about a node before it can plan for it."""
 
 import contextlib
+import errno
 import glob
 import os
 import pwd
@@ -8,7 +9,7 @@ import re
 import shutil
 import subprocess
 from pathlib import Path
-from typing import Any, Callable, Dict, List, Optional, Tuple
+from typing import Any, Callable, Dict, List, Mapping, Optional, Tuple
 
 from . import folders
 from .errors import HvdctrError
@@ -17,6 +18,7 @@ from .session import Session
 _PROBE_SECONDS = 20
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _DRIVER_LIBRARY = re.compile(r"^\s*(lib(?:cuda|cudadebugger|nvidia-[\w-]+)\.so[.\d]*) \(.*64.*\) => (.+)$", re.M)
+DRIVER_FIX = "have the NVIDIA driver mended (a reboot often does it), or pass --gpus 0 to run without GPUs"
 USER_NAMESPACES_FIX = (
     "ask an administrator to allow unprivileged user namespaces "
     "(sysctl user.max_user_namespaces; on Ubuntu, kernel.apparmor_restrict_unprivileged_userns=0)"
@@ -38,6 +40,8 @@ def probe(name: str, *arguments: str) -> Tuple[bool, str]:
         )
     except subprocess.TimeoutExpired:
         return False, f"no answer within {_PROBE_SECONDS} s"
+    except OSError as error:  # NVIDIA's hook leaves its mount points in a tree, as empty programs
+        return False, "not installed" if error.errno == errno.ENOEXEC else str(error)
     if done.returncode == 0:
         return True, os.fsdecode(done.stdout)
     return False, " ".join(os.fsdecode(done.stderr or done.stdout).split())[:400] or "it failed"
@@ -101,15 +105,40 @@ def in_container() -> bool:
 
 
 def gpus() -> Tuple[List[Dict[str, Any]], Optional[str]]:
-    """The GPUs, and nvidia-smi's complaint if there may be some that it fails to list."""
-    works, said = probe("nvidia-smi", "--query-gpu=index,uuid", "--format=csv,noheader")
+    rows, problem = query_gpus("index,uuid")
+    return [{"index": int(index), "uuid": uuid} for index, uuid in rows], problem
+
+
+def query_gpus(fields: str, style: str = "") -> Tuple[List[List[str]], Optional[str]]:
+    """A row for each GPU, index first; and nvidia-smi's complaint if there may be some that it fails to list."""
+    works, said = probe("nvidia-smi", f"--query-gpu={fields}", f"--format=csv,noheader{style}")
     if works:
-        return [{"index": int(n), "uuid": uuid} for n, uuid in re.findall(r"^(\d+), *(\S+)", said, re.M)], None
+        commas = fields.count(",")
+        rows = ([each.strip() for each in line.split(",", commas)] for line in said.splitlines())
+        return [row for row in rows if len(row) > commas and row[0].isdigit()], None
     # Clusters often give their nodes without GPUs the same system image, nvidia-smi and all.
     none_here = re.search("not installed|No devices were found", said) or (
         "couldn't communicate" in said and not _has_nvidia_card()
     )
     return [], None if none_here else said
+
+
+def visible(listed: str, uuids: Mapping[str, str]) -> List[str]:
+    """The UUIDs that CUDA makes of CUDA_VISIBLE_DEVICES, given each GPU's by index. It stops at a name that is none."""
+    found = []
+    for name in (each.strip() for each in listed.split(",")):
+        fitting = [uuid for at, uuid in uuids.items() if name == at or (name[:4] == "GPU-" and uuid.startswith(name))]
+        if name.startswith("MIG-") or name in fitting:  # nvidia-smi's table has no slices
+            fitting = [name]
+        if len(fitting) != 1:
+            break
+        found += fitting
+    return list(dict.fromkeys(found))
+
+
+def lacks_uvm() -> bool:
+    """CUDA needs this device, and nvidia-smi does not. Many hosts make it only on first use, as no container may."""
+    return os.path.exists("/dev/nvidiactl") and not os.path.exists("/dev/nvidia-uvm")
 
 
 def _has_nvidia_card() -> bool:
@@ -142,6 +171,8 @@ def node(runtimes: List[str]) -> Dict[str, Any]:
     """The fields of hvdctr.runtimes.spec.Node."""
     runtime = choose_runtime(runtimes)
     found, gpu_problem = gpus()
+    if found and lacks_uvm():
+        probe("nvidia-modprobe", "-u", "-c=0")
     security = probe("docker", "info", "--format", "{{.SecurityOptions}}")[1] if runtime == "docker" else ""
     return {
         "runtime": runtime,
@@ -157,7 +188,6 @@ def node(runtimes: List[str]) -> Dict[str, Any]:
         "cuda_visible_devices": os.environ.get("CUDA_VISIBLE_DEVICES"),
         "driver_files": _driver_files() if found and runtime == "bwrap" else {},
         "rdma_devices": rdma_devices(),
-        "mellanox": bool(glob.glob("/sys/bus/pci/drivers/mlx?_core/*/infiniband_verbs/*")),
     }
 
 

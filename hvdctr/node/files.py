@@ -88,6 +88,11 @@ def _lock(fd: int, how: int) -> None:
             raise
 
 
+def is_within(path: str, *folders: str) -> bool:
+    """By their names alone, which may be those of another machine."""
+    return any(f"{path}/".startswith(f"{folder}/") for folder in folders)
+
+
 def remove_tree(path: Path) -> None:
     """Remove a folder of ours if it is there, read-only folders inside it too."""
     shutil.rmtree(str(path), ignore_errors=True)

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from typing import List
 
+from .files import is_within
 from .session import Session
 
 
@@ -43,6 +44,6 @@ def is_usable(folder: str, named: bool) -> bool:
     mounts = os.environ.get("HVDCTR_MOUNTS")
     if not os.path.isdir(folder):
         return False
-    if mounts is None or any(f"{folder}/".startswith(f"{target}/") for target in mounts.split("\n") if target):
+    if mounts is None or is_within(folder, *filter(None, mounts.split("\n"))):
         return True
     return named and (os.access(folder, os.W_OK) or (os.access(folder, os.R_OK) and bool(os.listdir(folder))))

@@ -2,6 +2,8 @@
 
 from hvdctr.runtimes.spec import ContainerSpec, Mount
 
+DISABLE_REQUIRE = "NVIDIA_DISABLE_REQUIRE"  # the hook then overlooks what the image demands of the driver
+
 
 def account_files(user: str, uid: int, gid: int, home: str) -> dict[str, str]:
     """/etc files for a container with one user, since ssh and sshd refuse to work for a nameless one.
@@ -32,6 +34,7 @@ def nvidia_hook_env(spec: ContainerSpec) -> dict[str, str]:
     return {
         "NVIDIA_VISIBLE_DEVICES": ",".join(gpu.uuid for gpu in spec.gpus),
         "NVIDIA_DRIVER_CAPABILITIES": spec.image_env.get("NVIDIA_DRIVER_CAPABILITIES") or "compute,utility",
+        **{name: value for name, value in spec.image_env.items() if name == DISABLE_REQUIRE},
     }
 
 

@@ -15,7 +15,8 @@ def command(spec: ContainerSpec, node: Node) -> Command:
     if spec.unlimited_memlock:
         argv += ["--ulimit=memlock=-1", f"--ulimit=stack={_STACK_BYTES}"]
     if spec.gpus:
-        argv.append("--gpus=" + _csv("device=" + ",".join(gpu.uuid for gpu in spec.gpus)))
+        devices = _csv("device=" + ",".join(gpu.uuid for gpu in spec.gpus))
+        argv.append("--runtime=nvidia" if spec.by_nvidia_runtime else f"--gpus={devices}")
     if node.rdma_devices:
         argv += ["--cap-add=IPC_LOCK", *(f"--device={device}" for device in node.rdma_devices)]
     argv += [f"--env={name}={value}" for name, value in {**spec.image_env, **nvidia_hook_env(spec)}.items()]

@@ -1,11 +1,11 @@
-"""enroot, on a tree that we unpacked. The site's hooks bring in the GPUs and the RDMA devices."""
+"""enroot, on a tree that we unpacked. The site's hook brings in the NVIDIA driver."""
 
 import posixpath
 import re
 import shlex
 from collections.abc import Iterable
 
-from hvdctr.runtimes.common import account_files, nvidia_hook_env
+from hvdctr.runtimes.common import account_files, cuda_env, nvidia_hook_env
 from hvdctr.runtimes.spec import Command, ContainerSpec, Mount, Node
 
 _BUILD_MOUNTS = """\
@@ -19,7 +19,8 @@ _BUILD_MOUNTS = """\
 
 def command(spec: ContainerSpec, node: Node) -> Command:
     trees, name = posixpath.split(spec.root)
-    hooks = nvidia_hook_env(spec) | ({"MELLANOX_VISIBLE_DEVICES": "all"} if node.mellanox else {})
+    # Unless the site has set ENROOT_RESTRICT_DEV, the container has all of the host's /dev, whatever the hook is told.
+    hooks = nvidia_hook_env(spec) | (cuda_env(spec) if node.gpus else {})
     env = hooks | {  # a hook prefers the host's value of a variable to the container's
         "ENROOT_DATA_PATH": trees,
         "ENROOT_RUNTIME_PATH": f"{spec.scratch}/enroot",  # the default needs a login session
@@ -27,8 +28,10 @@ def command(spec: ContainerSpec, node: Node) -> Command:
         "ENROOT_LOGIN_SHELL": "n",  # a login shell would reset the image's PATH
         "ENROOT_REMAP_ROOT": "n",  # sshd drops every login under a pretended root
         "ENROOT_ALLOW_SUPERUSER": "y" if node.uid == 0 and not spec.building else "n",
-        "ENROOT_UNSHARE_NET": "n",
+        "ENROOT_ROOTFS_WRITABLE": "n",  # many sites turn it on, and all of a user's jobs share the tree
+        "ENROOT_MOUNT_HOME": "n",
     }
+    env |= {f"ENROOT_UNSHARE_{kind}": "n" for kind in ("NET", "PID", "IPC", "UTS")}
     files = {"rc": 'exec "$@"\n'}
     argv = [node.program, "start", "--rc", f"{spec.scratch}/rc"]
     if spec.building:
@@ -42,7 +45,8 @@ def command(spec: ContainerSpec, node: Node) -> Command:
         argv += ["--conf", f"{spec.scratch}/conf"]
     for variable, value in hooks.items():
         argv += ["--env", f"{variable}={value}"]
-    for mount in spec.ordered_mounts:
+    # Not through the Mellanox hook, which hides other makers' cards, and fails where ib_umad is not loaded.
+    for mount in spec.ordered_mounts + [Mount("/dev/infiniband", "/dev/infiniband")] * bool(node.rdma_devices):
         argv += ["--mount", _fstab_entry(mount)]
     return Command((*argv, name, *spec.command), env, files=files)
 

@@ -32,7 +32,6 @@ class Node:
     cuda_visible_devices: str | None = None
     driver_files: Mapping[str, str] = field(default_factory=dict)
     rdma_devices: tuple[str, ...] = ()
-    mellanox: bool = False
 
     @classmethod
     def from_facts(cls, facts: Mapping[str, Any]) -> "Node":
@@ -77,6 +76,7 @@ class ContainerSpec:
     gpus: tuple[Gpu, ...] = ()
     building: bool = False  # a writable tree, a pretended root, and nothing of the site's set-up
     unlimited_memlock: bool = True
+    by_nvidia_runtime: bool = False  # in place of Docker's --gpus, which a toolkit in CDI mode refuses
 
     @property
     def ordered_mounts(self) -> list[Mount]:

@@ -192,4 +192,9 @@ def test_the_api_server_accepts_our_mpijob(node, submit):
     assert jobs.described(node, "op")["status"] == "pending"
     node.hvdctr("delete op")
     assert node.run("kubectl", "get", "mpijobs", "-oname").stdout == ""
+    older = DEFINITION.read_text().replace("launcherCreationPolicy:", "notYetThere:")
+    node.run("kubectl", "apply", "--server-side", "-f-", input=older)
+    eventually(lambda: "notYetThere" in node.run("kubectl", "explain", "mpijob.spec", status=None).stdout)
+    submit("--name old --workers 2 --gpus 4 true")
+    assert jobs.described(node, "old")["scheduler_id"] == "default/Job/old"
     node.run("kubectl", "delete", "crd/mpijobs.kubeflow.org")

@@ -1,11 +1,12 @@
 import json
 import os
 import signal
+from pathlib import Path
 
 import pytest
 
 from tests.cluster.conftest import need_runtime
-from tests.harness import hardware
+from tests.harness import hardware, needs
 from tests.harness.cluster import HOME, UID, eventually
 from tests.harness.command import refused
 
@@ -146,6 +147,23 @@ def test_a_foreground_worker_ends_with_the_command(cluster, login, cpu_image, en
 
         assert command.wait(30) == (130 if ending == signal.SIGINT else -signal.SIGKILL)
     eventually(lambda: not cluster["a"].running("hvdctr"), 15)
+
+
+def test_enroot_hides_other_gpus_and_overrides_the_sites_settings(cluster, login, start):
+    site = "printf 'ENROOT_%s y\\n' ROOTFS_WRITABLE MOUNT_HOME UNSHARE_PID >"
+    settings = Path(needs.program("enroot")).parents[1].joinpath("etc/enroot/enroot.conf")
+    with (
+        hardware.gpus(cluster["a"], 3),
+        cluster["a"].having("nvidia-container-cli", "#!/bin/sh\n"),
+        cluster["a"].changed(f"{site} /run/site.conf && mount --bind /run/site.conf {settings}", f"umount {settings}"),
+    ):
+        start("-H a --gpu-ids 2", runtime="enroot")
+        start("-H a --gpus 0 -p 12346", runtime="enroot")
+    script = f'echo "${{CUDA_VISIBLE_DEVICES-unset}}"; ! touch /usr/new 2>/dev/null && [ ! -e {HOME}/.ssh ]'
+
+    said = [login.hvdctr(f"launch -H a -p {port} sh -c", script, cwd="work").stdout for port in (12345, 12346)]
+
+    assert said == ["[0] GPU-a2\n", "[0] \n"]
 
 
 def test_gpus_are_chosen_from_what_the_host_has(cluster, login, start):

@@ -6,6 +6,7 @@ import pytest
 
 from hvdctr.cluster.workerplan import WorkerOptions, choose_gpus
 from hvdctr.core.errors import UsageError
+from hvdctr.node import facts
 from hvdctr.runtimes import command_for
 from hvdctr.runtimes.spec import ContainerSpec, Gpu, Mount, Node
 
@@ -35,11 +36,20 @@ def test_under_rootless_docker_the_user_is_the_containers_root():
     assert command.files["passwd"].startswith("me:*:0:0:")
 
 
-def test_enroots_hooks_are_asked_for_gpus_and_rdma():
-    env = command_for(replace(NGC, gpus=GPUS[1:]), node("enroot", gpus=GPUS, mellanox=True)).env
+def test_enroot_gets_gpus_and_rdma():
+    spec = replace(NGC, gpus=GPUS[1:], image_env={"NVIDIA_DISABLE_REQUIRE": "1"})
 
-    assert (env["NVIDIA_VISIBLE_DEVICES"], env["NVIDIA_DRIVER_CAPABILITIES"]) == ("GPU-b", "compute,utility")
-    assert env["MELLANOX_VISIBLE_DEVICES"] == "all"
+    command = command_for(spec, node("enroot", gpus=GPUS, rdma_devices=("/dev/infiniband/uverbs0",)))
+
+    wanted = {"VISIBLE_DEVICES": "GPU-b", "DRIVER_CAPABILITIES": "compute,utility", "DISABLE_REQUIRE": "1"}
+    assert {name: command.env[f"NVIDIA_{name}"] for name in wanted} == wanted
+    assert "/dev/infiniband:/dev/infiniband:none:x-create=auto,rbind" in command.argv
+
+
+def test_docker_can_use_nvidias_runtime_instead():
+    argv = command_for(replace(NGC, gpus=GPUS, by_nvidia_runtime=True), node("docker", gpus=GPUS)).argv
+
+    assert [each for each in argv if each.startswith(("--gpus", "--runtime"))] == ["--runtime=nvidia"]
 
 
 def test_an_ngc_image_asks_for_no_gpu_on_a_node_without_one():
@@ -71,3 +81,20 @@ def test_a_worker_takes_only_the_gpus_that_the_host_allows():
 
     assert choose_gpus(WorkerOptions(), machine) == choose_gpus(WorkerOptions(gpu_count=1), machine) == GPUS[1:]
     assert choose_gpus(WorkerOptions(gpu_ids=("0",)), machine) == GPUS[:1]
+
+
+@pytest.mark.parametrize(
+    ("listed", "uuids"),
+    [("1,0", "GPU-b GPU-a"), ("GPU-b", "GPU-b"), ("GPU-", ""), ("0,-1,1", "GPU-a"), ("MIG-1,MIG-2", "MIG-1 MIG-2")],
+)
+def test_cuda_visible_devices_is_read_as_cuda_reads_it(listed, uuids):
+    chosen = choose_gpus(WorkerOptions(), node("docker", gpus=GPUS, cuda_visible_devices=listed))
+
+    assert [each.uuid for each in chosen] == uuids.split()
+
+
+def test_the_empty_nvidia_smi_that_the_hook_leaves_means_no_gpus(tmp_path, monkeypatch):
+    (tmp_path / "nvidia-smi").touch(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+
+    assert facts.gpus() == ([], None)

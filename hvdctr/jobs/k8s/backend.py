@@ -8,7 +8,7 @@ from dataclasses import asdict, replace
 from datetime import datetime
 
 from hvdctr.core import report
-from hvdctr.core.errors import HvdctrError
+from hvdctr.core.errors import HvdctrError, UsageError
 from hvdctr.jobs import logs as log_lines
 from hvdctr.jobs import records
 from hvdctr.jobs.backends import Instance, Status
@@ -28,9 +28,28 @@ def api_of(record: Record) -> Api:
     return Api(record.details["kubeconfig"], record.details["context"], record.details["namespace"])
 
 
+def _chosen(api: Api, asked: Request, kind: str) -> str:
+    """One worker needs no operator, whose launcher might land on a node that cannot mount the worker's claim."""
+    if kind == "job" or (kind == "auto" and asked.workers == 1):
+        return "job"
+    if api.has_operator():
+        try:
+            api.create(manifests.build(asked, "mpijob", None)[-1], trial=True)
+        except Refused as error:  # any other reason is told at the real trial
+            if manifests.OF_NEW_OPERATORS not in error.detail:
+                return "mpijob"
+        else:
+            return "mpijob"
+    if kind == "mpijob":
+        raise UsageError("the cluster has no MPI Operator 0.5 or later that you may use", "leave out --kind mpijob")
+    return "job"
+
+
 def submit(api: Api, asked: Request, kind: str, kubeconfig: str | None) -> None:
     """All is tried on the server first. If anything fails even so, what was made is removed."""
-    made, job = Secrets.generate(), asked.job
+    made, job, kind = Secrets.generate(), asked.job, _chosen(api, asked, kind)
+    if asked.gang and kind == "job" and asked.workers > 1:
+        report.warn("without the MPI Operator, --gang does nothing", "use --queue, if the cluster has Kueue")
     *parts, main = manifests.build(asked, kind, made)
     placements = layout.place([(f"worker-{at}", asked.slots) for at in range(asked.workers)], job.ranks, job.map_by)
     details = {"kubeconfig": kubeconfig, "context": api.context, "namespace": api.namespace, "kind": main["kind"]}

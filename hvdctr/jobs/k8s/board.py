@@ -11,6 +11,7 @@ from hvdctr.core.errors import HvdctrError
 from hvdctr.jobs.k8s import backend, manifests
 from hvdctr.jobs.k8s.api import Api, reference_to
 from hvdctr.jobs.records import Record
+from hvdctr.node.files import is_within
 from hvdctr.node.pod import BOARD_PORT
 
 
@@ -40,7 +41,7 @@ def _start_another(api: Api, record: Record, logdir: str, undo: contextlib.ExitS
         each["mountPath"] for each in template["spec"]["containers"][0]["volumeMounts"] if each["name"] in lasting
     ]
     path = logdir if logdir.startswith("/") else f"{record.workdir}/{logdir}"
-    if not any(f"{path}/".startswith(f"{each}/") for each in mounts):
+    if not is_within(path, *mounts):
         fix = "submit it with --tensorboard, or with a --logdir on a volume (--data CLAIM:PATH)"
         raise HvdctrError(f"{logdir} is on none of the job's volumes, so no other pod can see it", fix)
     manifest = manifests.board_pod(record.name, template, logdir)

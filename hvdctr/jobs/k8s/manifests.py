@@ -13,12 +13,14 @@ from hvdctr.cluster.keys import KeyPair
 from hvdctr.jobs.k8s.request import Request
 from hvdctr.launch import bundle, mpirun
 from hvdctr.node import pod
+from hvdctr.node.files import is_within
 from hvdctr.workloads.reports.bench import rank_counts
 
 Manifest = dict[str, Any]
 
 JOB_LABEL, ID_LABEL, ROLE_LABEL = "hvdctr/job", "hvdctr/id", "hvdctr/role"
 CONTAINER = "main"
+OF_NEW_OPERATORS = "launcherCreationPolicy"
 _GIVEN = "/run/hvdctr-job"
 _WITHHELD = "(withheld)"
 _BRIDGES = "lo,docker0,cni0,flannel.1,kube-ipvs0,tunl0,nodelocaldns"  # of a node, which do not lead to the others
@@ -74,13 +76,11 @@ def _head(asked: Request, version: str, kind: str, name: str) -> Manifest:
 
 def _mpirun_options(asked: Request) -> list[str]:
     job = asked.job
-    ours = {"btl": "^openib"} if asked.rdma else {"pml": "ob1", "btl": "self,vader,tcp"}
-    ours |= {"if_base_do_not_resolve": "1", "btl_vader_single_copy_mechanism": "none"}  # which seccomp forbids
+    ours = {"btl_vader_single_copy_mechanism": "none"}  # which seccomp forbids
     for layer in ("oob", "btl") if asked.placement.get("hostNetwork") else ():
         if f"{layer}_tcp_if_include" not in job.mca:
             ours[f"{layer}_tcp_if_exclude"] = _BRIDGES
-    merged = ours | {key: value for key, value in job.mca.items() if mpirun.reads(key)}
-    merged |= {"plm_rsh_no_tree_spawn": "1", "plm_rsh_num_concurrent": str(asked.workers + 1)}
+    merged = mpirun.merged(job, ours, asked.rdma, asked.workers)
     words = [word for key, value in merged.items() for word in ("--mca", key, value)]
     return [*mpirun.placing(job), *words, *job.mpirun_options]
 
@@ -93,7 +93,7 @@ def _secret(asked: Request, workers: Sequence[str], made: Secrets | None) -> Man
     settings["counts"] = rank_counts(asked.ranks) if job.bench and job.bench.scaling else [asked.ranks]
     settings |= {"audit": job.audit, "bench": job.bench and asdict(job.bench)}
     settings["clone_error"] = f"{job.workdir}/code/.failed"
-    env = {f"OMPI_MCA_{key}": value for key, value in job.mca.items() if not mpirun.reads(key)}
+    env = mpirun.ranks_variables(job)
     env |= {name: value for name, value in job.env.items() if name not in _GIT_LOGIN}
     env = (env if made else dict.fromkeys(env, _WITHHELD)) | {"HVDCTR_LOGDIR": job.logdir} | job.stall_variables
     private = {name: job.env[name] for name in _GIT_LOGIN if name in job.env}
@@ -140,18 +140,15 @@ def _mpijob(asked: Request) -> Manifest:
         for role, count in (("Launcher", 1), ("Worker", asked.workers))
     }
     spec = {"slotsPerWorker": asked.slots, "runPolicy": policy, "mpiReplicaSpecs": replicas}
-    if not asked.gang:  # so that its patience does not run out while the workers wait for GPUs
-        spec["launcherCreationPolicy"] = "WaitForWorkersReady"
+    # A launcher that waited for its workers would never come under a gang scheduler, nor after one has failed.
+    # Operators before 0.5, whose pods have other names, lack this field and so refuse the job.
+    spec[OF_NEW_OPERATORS] = "AtStartup"
     return _head(asked, "kubeflow.org/v2beta1", "MPIJob", asked.name) | {"spec": spec}
 
 
 def _verbatim(words: Sequence[str]) -> list[str]:
     """Kubernetes expands $(NAME) in a command, and makes $ of $$."""
     return [word.replace("$", "$$") for word in words]
-
-
-def _is_on_a_volume(asked: Request, path: str) -> bool:
-    return any(f"{path}/".startswith(f"{each.target}/") for each in asked.volumes)
 
 
 def _volumes(asked: Request) -> tuple[list[Manifest], list[Manifest]]:
@@ -163,7 +160,8 @@ def _volumes(asked: Request) -> tuple[list[Manifest], list[Manifest]]:
     ]
     if asked.source:
         found.append(("code", {"emptyDir": {}}, {"mountPath": f"{asked.job.workdir}/code".replace("//", "/")}))
-    if asked.job.tensorboard and posixpath.isabs(asked.job.logdir) and not _is_on_a_volume(asked, asked.job.logdir):
+    is_kept = is_within(asked.job.logdir, *(each.target for each in asked.volumes))
+    if asked.job.tensorboard and posixpath.isabs(asked.job.logdir) and not is_kept:
         found.append(("logs", {"emptyDir": {}}, {"mountPath": asked.job.logdir}))
     for at, each in enumerate(asked.volumes):
         sources: Manifest = {
@@ -201,7 +199,8 @@ def _template(asked: Request, role: str) -> Manifest:
         container["env"] = [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}]  # NGC images ask for all
     container |= {"workingDir": asked.job.workdir} if asked.job.workdir else {}
     container |= {"imagePullPolicy": asked.pull_policy} if asked.pull_policy else {}
-    spec: Manifest = {"restartPolicy": "Never", "automountServiceAccountToken": False, **asked.placement}
+    spec: Manifest = {"automountServiceAccountToken": False, **asked.placement}
+    spec |= {"restartPolicy": "Never"} if role != "launcher" else {}  # the operator sets that one, and warns of ours
     spec |= {"containers": [container], "volumes": volumes}
     spec |= {"imagePullSecrets": [{"name": name} for name in asked.pull_secrets]} if asked.pull_secrets else {}
     spec |= {"initContainers": [_clone(asked, container)]} if asked.source and role != "launcher" else {}

@@ -1,0 +1,59 @@
+"""The checks and mpirun's settings, for hardware and images that the test hosts lack."""
+
+from ipaddress import IPv4Interface
+from types import SimpleNamespace
+
+import pytest
+
+from hvdctr.cluster.hosts import Host
+from hvdctr.cluster.network import Interface, Member, Wishes
+from hvdctr.launch import checks, mpirun
+from hvdctr.launch.request import Elastic, Job
+from hvdctr.launch.sites import Card, Found, Site
+
+NGC = {"HVDCTR_WORKER": "12345", "CUDA_DRIVER_VERSION": "560.35"}
+
+
+def site(number, driver="570.86", **changes):
+    found = dict.fromkeys(("in_container", "has_workdir", "runnable", "program_is_file", "rdma", "rdma_cards"), True)
+    found |= dict.fromkeys(("script", "gpu_problem", "memlock")) | {"user": "me", "name": f"n{number}", "clock": 0}
+    found |= {"variables": NGC, "packages": {}, "open_mpi": 4, "excluding": (), "start_folder": "/"}
+    found |= {"programs": {name: f"/bin/{name}" for name in ("mpirun", "horovodrun", "ssh")}, "shared_memory": 1 << 40}
+    found["gpus"] = [Card(str(at), f"GPU-{number}{at}", 0, 80000, driver, "H100") for at in range(8)]
+    label, address = found["name"], IPv4Interface(f"10.0.0.{number}/24")
+    member = Member(label, label, (Interface("eth0", address, 0),))
+    return Site(Host(label), SimpleNamespace(host=label), 8, 12345, (), member, Found(**found | changes))
+
+
+@pytest.mark.parametrize(
+    ("job", "changes", "start"),
+    [
+        ({}, {}, None),
+        ({}, {"lacks_uvm": True}, "CUDA cannot start"),
+        ({}, {"allowed_cpus": 8}, "the job may use only 8 processors to feed 8 GPUs"),
+        ({}, {"driver": "535.1", "variables": NGC | {"_CUDA_COMPAT_STATUS": "CUDA Driver OK"}}, None),
+        ({}, {"driver": "535.1", "variables": NGC | {"_CUDA_COMPAT_STATUS": "No"}}, "its NVIDIA driver is 535.1"),
+        ({"network": Wishes(port_range=(2000, 2099))}, {}, "--port-range does not hold for NCCL"),
+        ({}, {"packages": {"horovod": "0.19.5"}}, None),
+        ({"launcher": "horovodrun"}, {"packages": {"horovod": "0.19.5"}}, "its horovodrun is of Horovod 0.19.5"),
+        ({"launcher": "horovodrun", "elastic": Elastic(cooldown=(1, 2))}, {"packages": {"horovod": "0.22.0"}}, "its h"),
+    ],
+)
+def test_what_is_found_on_gpu_hosts(job, changes, start):
+    scene = checks.Scene(Job(("true",), **job), [site(1, **changes), site(2, **changes)], {"n1": 8, "n2": 8})
+
+    assert {each.fact[: len(start or "")] for each in checks.judge(scene)} == ({start} if start else set())
+
+
+@pytest.mark.parametrize(
+    ("job", "pml"),
+    [
+        ({}, None),
+        ({"mca": {"btl": "^openib,uct"}}, None),
+        ({"env": {"NCCL_IB_DISABLE": "1"}}, "ob1"),
+        ({"mca": {"btl": "self,tcp"}}, "ob1"),
+        ({"mca": {"btl": "self", "pml": "ucx"}}, "ucx"),
+    ],
+)
+def test_with_rdma_ucx_is_left_unless_tcp_is_asked_for(job, pml):
+    assert mpirun.merged(Job(("true",), **job), {}, rdma=True, hosts=2).get("pml") == pml
