@@ -1,5 +1,6 @@
 """Host lists that others wrote down: hostfiles, and Slurm's variables."""
 
+import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -65,7 +66,8 @@ def slurm_allocation(environment: Mapping[str, str]) -> list[Host]:
         return nodes  # then Slurm's task count is only its count of processors
     text = environment.get("SLURM_TASKS_PER_NODE", "")
     runs = [re.fullmatch(r"([1-9][0-9]{0,3})(?:\(x([0-9]{1,4})\))?", each) for each in text.split(",")]
-    counts = [min(int(run[1]), hosts.MOST_SLOTS) for run in runs if run for _ in range(int(run[2] or 1))]
+    tasks = (min(int(run[1]), hosts.MOST_SLOTS) for run in runs if run for _ in range(int(run[2] or 1)))
+    counts = list(itertools.islice(tasks, len(nodes) + 1))
     if not all(runs) or len(counts) != len(nodes):  # as inside a step that has fewer nodes
         return nodes
     return [replace(node, slots_without_gpus=count) for node, count in zip(nodes, counts, strict=True)]

@@ -3,7 +3,6 @@
 import contextlib
 import ipaddress
 import itertools
-import math
 import re
 import socket
 from collections.abc import Iterable
@@ -14,8 +13,10 @@ from hvdctr.node.facts import user_name
 
 MOST_HOSTS = 4096
 MOST_SLOTS = 256
+_MOST_MENTIONS = 1 << 17  # PBS names a host once for each slot
+_LONGEST_NAME = 253
 _SPELLING = "write hosts as a:4,b:4, user@a:4 or gpu[01-16]:8"
-_NAME = re.compile(r"\w[\w.-]{0,252}", re.ASCII)
+_NAME = re.compile(r"\w[\w.-]*", re.ASCII)
 _USER = re.compile(r"\w[\w.@-]{0,127}", re.ASCII)
 _NUMBER = re.compile(r"[0-9]{1,9}")
 
@@ -68,7 +69,7 @@ def parse(text: str) -> list[Host]:
 def merged(hosts: Iterable[Host]) -> list[Host]:
     """As for mpirun, a host that is named again gets more slots."""
     found: dict[tuple[str | None, str], Host] = {}
-    for host in hosts:
+    for mentions, host in enumerate(hosts, 1):
         key = (host.user, host.name.lower())
         if key in found:
             host = replace(found[key], slots=(found[key].slots or 1) + (host.slots or 1))
@@ -80,6 +81,8 @@ def merged(hosts: Iterable[Host]) -> list[Host]:
             )
         if len(found) > MOST_HOSTS:
             raise _too_many()
+        if mentions > _MOST_MENTIONS:
+            raise UsageError(f"the list names hosts more than {_MOST_MENTIONS:,} times", _SPELLING)
     return list(found.values())
 
 
@@ -109,9 +112,14 @@ def parse_item(item: str) -> list[Host]:
 def expand(pattern: str) -> list[str]:
     """Slurm's ranges: gpu[01-04,7], rack[1-2]n[1-8]. Leading zeros fix the width."""
     parts = re.split(r"\[([^\[\]]*)\]", pattern)
-    choices = [_numbers(part, pattern) if index % 2 else [part] for index, part in enumerate(parts)]
-    if math.prod(map(len, choices)) > MOST_HOSTS:
-        raise _too_many()
+    choices, count, length = [], 1, 0
+    for index, part in enumerate(parts):
+        choices.append(_numbers(part, pattern) if index % 2 else [part])
+        count, length = count * len(choices[-1]), length + max(map(len, choices[-1]))
+        if count > MOST_HOSTS:
+            raise _too_many()
+        if length > _LONGEST_NAME:
+            raise UsageError(f"{pattern[:40]!r}… is too long for a host's name", _SPELLING)
     return ["".join(each) for each in itertools.product(*choices)]
 
 

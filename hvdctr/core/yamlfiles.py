@@ -1,6 +1,7 @@
 """YAML files checked against a pydantic model, with mistakes reported by line."""
 
 import difflib
+import itertools
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -77,22 +78,28 @@ def load(path: Path, model: type[Model], what: str, fix: str) -> Model:
 def read(path: Path, what: str, fix: str) -> Document:
     """Every scalar is kept as text, so that `3.10` and `no` stay what was written."""
     lines: dict[Place, int] = {}
+    visited = itertools.count(1)
 
     def refuse(line: int, problem: str) -> HvdctrError:
         return HvdctrError(f"{path}, line {line}: {problem}", fix)
 
+    def text_of(node: yaml.Node) -> str:
+        if re.search(r"[\ud800-\udfff]", node.value):
+            raise refuse(node.start_mark.line + 1, "a \\u escape here is half a character; write the character itself")
+        return str(node.value)
+
     def plain(node: yaml.Node, place: Place) -> Any:
         line = node.start_mark.line + 1
         lines.setdefault(_folded(place), line)
-        if len(lines) > _MOST_VALUES or len(place) > 20:
+        if next(visited) > _MOST_VALUES or len(place) > 20:
             raise refuse(line, f"this {what} is too large or too deeply nested")
         if isinstance(node, yaml.SequenceNode):
             return [plain(item, (*place, index)) for index, item in enumerate(node.value)]
         if not isinstance(node, yaml.MappingNode):
-            return node.value
+            return text_of(node)
         found = {}
         for key, value in node.value:
-            if not isinstance(key, yaml.ScalarNode) or key.value in found:
+            if not isinstance(key, yaml.ScalarNode) or text_of(key) in found:
                 raise refuse(key.start_mark.line + 1, "this key is given twice, or is not a plain word")
             lines[_folded((*place, key.value))] = key.start_mark.line + 1
             found[key.value] = plain(value, (*place, key.value))
@@ -105,6 +112,8 @@ def read(path: Path, what: str, fix: str) -> Document:
         if tab := re.search(r"(?m)^ *\t", text):
             fix = f"indent with spaces alone: line {text.count(chr(10), 0, tab.end()) + 1} has a tab"
         raise refuse(error.problem_mark.line + 1 if error.problem_mark else 1, f"not YAML: {error.problem}") from None
+    except (ValueError, OverflowError):  # PyYAML hands an escape's number to chr() unchecked
+        raise HvdctrError(f"{path} has a \\U escape that is no character", fix) from None
     except (yaml.YAMLError, RecursionError):
         raise HvdctrError(f"{path} is not YAML text", fix) from None
     if root is None:
@@ -119,7 +128,7 @@ def _compose(text: str) -> yaml.Node | None:
         # Tabs and no-break spaces are mended only in a file that fails as it is, so a script keeps its own.
         text = text.replace("\N{NO-BREAK SPACE}", " ")
         indented = re.sub(r"(?m)^[ \t]+", lambda blank: blank[0].replace("\t", "  "), text)
-        spaced = re.sub(r"(?m)(?<=[:-])\t+|\t+(?=#|$)", " ", indented)
+        spaced = re.sub(r"(?m)(?<=[:-])\t+|(?<!\t)\t+(?=#|$)", " ", indented)
         return yaml.compose(spaced, yaml.BaseLoader)
 
 

@@ -59,12 +59,12 @@ def test_refusals(read, content, words):
         read(content)
 
 
-def test_any_file_is_read_or_refused(read):
+def test_any_file_is_read_or_refused():
     chance, outcomes = random.Random(14), set()
     pieces = ["a", "b", " ", "\t", "\n", "\r\n", "#", ":", "=", "slots", "max_slots", "0", "2", "²", ",", "[1-2]", "\0"]
-    for _ in range(2000):
+    for _ in range(10_000):
         try:
-            found = read("".join(chance.choices(pieces, k=chance.randint(1, 8))))
+            found = hostfiles.parse("".join(chance.choices(pieces, k=chance.randint(1, 8))).split("\n"), "hosts")
             outcomes.add(all(host.slots is None or host.slots > 0 for host in found))
         except HvdctrError:
             outcomes.add("refused")
@@ -79,4 +79,5 @@ def test_a_slurm_allocation():
 
     assert read(SLURM_NTASKS="5") == [("lx08", None, 2), ("lx09", None, 2), ("big", None, 1)]
     assert read() == read(SLURM_NTASKS="1", SLURM_TASKS_PER_NODE="1") == [(n, None, 1) for n in ("lx08", "lx09", "big")]
+    assert read(SLURM_NTASKS="1", SLURM_TASKS_PER_NODE="2(x9999)," * 14_000 + "1") == read()
     assert hostfiles.slurm_allocation({}) == []

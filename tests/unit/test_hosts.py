@@ -35,7 +35,12 @@ def test_host_lists(text, expected):
         ("gpu[1-999999999]", "more than 4096 hosts"),
         ("a[1-999]b[1-999]c[1-999]", "more than 4096 hosts"),
         (",", "empty"),
+        ("[1-4096]" * 30_000, "more than 4096 hosts"),
+        ("a" * 250_000 + "[1-4096]", "too long"),
+        ("[1]" * 80_000 + "[1-4096]", "too long"),
+        ("a[1-4096]," * 300, "more than 131,072 times"),
     ],
+    ids=lambda text: text[:24],
 )
 def test_refusals(text, words):
     with pytest.raises(UsageError) as raised:

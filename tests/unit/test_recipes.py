@@ -23,6 +23,10 @@ steps:
       LEVEL: 3.10
   - run: echo done
 """
+# Its keys differ only in letter case, so they all stand for one place in the file.
+ALIAS_BOMB = "l0: &l0 x\n" + "".join(
+    f"l{n + 1}: &l{n + 1} {{ab: *l{n}, Ab: *l{n}, aB: *l{n}, AB: *l{n}}}\n" for n in range(18)
+)
 
 
 @pytest.fixture
@@ -82,8 +86,13 @@ def test_a_recipe_as_people_save_it(load, saved):
         (SAMPLE, "just words", "line 1: the recipe must be a mapping"),
         (SAMPLE, "a: &a [*a]", "too large or too deeply nested"),
         (SAMPLE, "#" * (2 << 20), "larger than 1 MiB"),
+        (SAMPLE, ALIAS_BOMB, "too large or too deeply nested"),
+        (SAMPLE, "a" + "\t" * 100_000 + "b: [", "line 1: not YAML"),
+        ("echo done", r'"\UFFFFFFFF"', "escape that is no character"),
+        ("echo done", r'"\U00110000"', "escape that is no character"),
+        ("echo done", r'"\ud800"', r"line 11: a \u escape here is half a character"),
     ],
-    ids=range(13),
+    ids=range(18),
 )
 def test_a_mistake_names_its_line(load, old, new, words):
     with pytest.raises(HvdctrError) as raised:
