@@ -52,7 +52,10 @@ def recover(image: Image) -> ImageInfo:
     rc = image.text("/etc/rc") or ""
     ours = re.search(f"^{_RECORD}(.*)$", rc, re.M)
     if ours:
-        record = json.loads(ours[1])
+        try:
+            record = json.loads(ours[1])
+        except RecursionError:
+            raise ValueError("its record in /etc/rc is nested too deeply") from None
         if not isinstance(record, dict) or record.get("format") != FORMAT:
             raise HvdctrError(f"{image.path} was made by a newer hvdctr", "upgrade hvdctr")
         info = ImageInfo.model_validate(record)
@@ -85,7 +88,7 @@ def _environment(image: Image) -> dict[str, str]:
 
 def _commands(rc: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The entrypoint and the default command, from the two exec lines of enroot's own /etc/rc."""
-    lines = re.findall(r"^\s+exec (.*)$", rc, re.M)
+    lines = re.findall(r"^[ \t]+exec (.*)$", rc, re.M)
     if len(lines) == 2:
         with contextlib.suppress(ValueError):
             entrypoint, whole = shlex.split(lines[0])[:-1], shlex.split(lines[1])

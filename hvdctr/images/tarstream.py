@@ -81,11 +81,15 @@ class TarStream:
 
     def __iter__(self) -> Iterator[Member]:
         extra: dict[bytes, bytes] = {}
+        room = limits.HEADER_BYTES  # for all the extended headers of one member
         while (header := bytes(self._take(_RECORD, may_end=True))) != _END:
             name, mode, size_field, mtime, checksum, kind, target, magic, prefix = _HEADER.unpack(header)
             _verify(header, checksum)
             stored = _number(size_field)
             if kind in (_PAX, _SOLARIS_PAX, _GLOBAL_PAX, _LONG_NAME, _LONG_TARGET, _VOLUME_LABEL):
+                if not 0 <= stored <= room:
+                    raise limits.exceeded("an extended tar header", limits.HEADER_BYTES, "bytes")
+                room -= _RECORD + stored
                 self._extend(extra, kind, stored)
                 continue
             name = name.partition(b"\0")[0]
@@ -111,7 +115,7 @@ class TarStream:
             ):
                 numbers, used = self._pax_sparse_map(extra)
                 self._begin_sparse(member, stored - used, _decimal(size), numbers)
-            extra = {}
+            extra, room = {}, limits.HEADER_BYTES
             yield member
             self._take(-stored % _RECORD, may_end=True)
         if extra:
@@ -120,8 +124,6 @@ class TarStream:
             pass
 
     def _extend(self, extra: dict[bytes, bytes], kind: int, size: int) -> None:
-        if not 0 <= size + sum(map(len, extra.values())) <= limits.HEADER_BYTES or size < 0:
-            raise limits.exceeded("an extended tar header", limits.HEADER_BYTES, "bytes")
         data = bytes(self._take(size + -size % _RECORD))[:size]
         if kind in (_LONG_NAME, _LONG_TARGET):
             extra[b"path" if kind == _LONG_NAME else b"linkpath"] = data.partition(b"\0")[0]
@@ -179,12 +181,12 @@ def _verify(header: bytes, checksum: bytes) -> None:
 
 
 def _number(text: bytes) -> int:
-    try:
-        return int(text.strip(b" \0") or b"0", 8)
-    except ValueError:
-        if text[0] & 0x80:  # GNU's base 256, in which the next bit is the sign
-            return int.from_bytes(text, "big") - (1 << 8 * len(text) - (0 if text[0] & 0x40 else 1))
-        raise Damaged("a tar header has a malformed number") from None
+    digits = text.strip(b" \0")
+    if not digits.strip(b"01234567"):  # int() alone would also take -1, 1_0 and 0o7
+        return int(digits or b"0", 8)
+    if text[0] & 0x80:  # GNU's base 256, in which the next bit is the sign
+        return int.from_bytes(text, "big") - (1 << 8 * len(text) - (0 if text[0] & 0x40 else 1))
+    raise Damaged("a tar header has a malformed number")
 
 
 def _decimal(text: bytes) -> int:

@@ -9,6 +9,7 @@ from .errors import HvdctrError
 
 # Takes a block and the most that it may hold. Raises ValueError if it is damaged.
 Decompress = Callable[[bytes, int], bytes]
+_MOST_XZ_MEMORY = 128 << 20  # a block's header can ask for 4 GiB; mksquashfs's ask for 1 MiB at most
 
 
 def _gzip() -> Decompress:
@@ -27,11 +28,12 @@ def _xz() -> Decompress:
     import lzma
 
     def run(data: bytes, limit: int) -> bytes:
+        stream = lzma.LZMADecompressor(memlimit=_MOST_XZ_MEMORY)
         try:
-            block = lzma.LZMADecompressor().decompress(data, limit + 1)
+            block = stream.decompress(data, limit + 1)
         except lzma.LZMAError as error:
             raise ValueError(error) from None
-        return _checked(block, len(block), limit)
+        return _checked(block, len(block) if stream.eof else -1, limit)
 
     return run
 

@@ -42,6 +42,8 @@ def decompress(data: bytes, limit: int) -> bytes:
                 count, literals = count + 2, word & 3
                 distance = (word >> 2) + (1 if code >= 32 else 16384 + ((code & 8) << 11))
                 if code < 32 and distance == 16384:
+                    if at < len(data):  # an end marker that is not at the end
+                        break
                     return bytes(out)
             else:
                 count, base = (3, 2049) if literals > 3 else (2, 1)

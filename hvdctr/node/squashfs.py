@@ -12,7 +12,10 @@ from .decompress import decompressor
 from .errors import HvdctrError
 
 _MOST_SYMLINKS = 40
-_LONGEST_PATH = 4096
+_DOT_ENTRIES = 3  # a directory's size counts "." and "..", which are not stored
+_LONGEST_NAME = 255
+_LONGEST_PATH = 4095
+_MOST_XATTR_BYTES = 1 << 24  # of one inode
 _FORMS = "make one with `hvdctr build`, `hvdctr import` or `enroot import`"
 
 
@@ -74,9 +77,11 @@ class Image:
         with contextlib.ExitStack() as failed:
             failed.push(self)
             self.superblock = self._read_superblock()
-            self.compression = fmt.COMPRESSORS.get(self.superblock.compressor, "an unknown method")
+            self.compression = fmt.COMPRESSORS[self.superblock.compressor]
             self._decompress = decompressor(self.compression)
             self.root = self.inode(self.superblock.root_inode)
+            if not stat.S_ISDIR(self.root.mode):
+                raise ValueError("its root is not a directory")
             failed.pop_all()
 
     def __enter__(self) -> "Image":
@@ -99,6 +104,8 @@ class Image:
             raise ValueError(f"it is cut short, at {found.st_size:,} of {block.bytes_used:,} bytes")
         if block.block_size != 1 << block.block_log or not 12 <= block.block_log <= 20:
             raise ValueError("its block size is impossible")
+        if block.compressor not in fmt.COMPRESSORS:
+            raise ValueError("it names no known compression")
         return block
 
     def _bytes(self, position: int, size: int) -> bytes:
@@ -140,13 +147,16 @@ class Image:
             count += bool(tail and node.fragment == fmt.NONE)
             node.blocks = struct.unpack(f"<{count}I", cursor.read(4 * count))
         elif kind == stat.S_IFLNK:
-            node.target = cursor.read(min(cursor.unpack(fmt.SYMLINK)[1], _LONGEST_PATH))
+            length = cursor.unpack(fmt.SYMLINK)[1]
+            if not 0 < length <= _LONGEST_PATH:
+                raise ValueError("a symbolic link has an impossible length")
+            node.target = cursor.read(length)
             node.xattrs = cursor.unpack(fmt.U32)[0] if extended else fmt.NONE
         return node
 
     def listing(self, directory: Inode) -> Dict[bytes, int]:
         """A directory's names, each with its inode's reference."""
-        left = directory.size - 3
+        left = directory.size - _DOT_ENTRIES
         if left <= 0:
             return {}
         cursor = _Cursor(self, self.superblock.directory_table + directory.start, directory.offset)
@@ -157,7 +167,7 @@ class Image:
             for _ in range(more + 1):
                 offset, _, _, length = cursor.unpack(fmt.DIRECTORY_ENTRY)
                 name = cursor.read(length + 1)
-                if name in found or name in (b".", b"..") or b"/" in name or b"\0" in name:
+                if name in found or name in (b".", b"..") or b"/" in name or b"\0" in name or length >= _LONGEST_NAME:
                     raise ValueError(f"a directory has the impossible entry {name[:60]!r}")
                 found[name] = block << 16 | offset
                 left -= fmt.DIRECTORY_ENTRY.size + len(name)
@@ -166,16 +176,18 @@ class Image:
     def walk(self) -> Iterator[Tuple[bytes, Inode]]:
         """Every entry below the root with its relative path, each directory before what it holds."""
         pending = [(b"", self.root)]
-        seen = {self.superblock.root_inode}
+        seen = {(self.root.start, self.root.offset)}  # by listing: many inodes that shared one would multiply it
         while pending:
             prefix, directory = pending.pop()
             for name, reference in self.listing(directory).items():
                 node = self.inode(reference)
+                if len(prefix) + len(name) > _LONGEST_PATH:
+                    raise ValueError(f"a path is longer than {_LONGEST_PATH:,} bytes")
                 yield prefix + name, node
-                if stat.S_ISDIR(node.mode):
-                    if reference in seen:
+                if stat.S_ISDIR(node.mode) and node.size > _DOT_ENTRIES:
+                    if (node.start, node.offset) in seen:
                         raise ValueError("a directory is in two places")
-                    seen.add(reference)
+                    seen.add((node.start, node.offset))
                     pending.append((prefix + name + b"/", node))
 
     def find(self, path: str) -> Optional[Inode]:
@@ -232,14 +244,23 @@ class Image:
         first, count, _ = self._row(table + fmt.XATTR_TABLE.size, fmt.XATTR_SET, node.xattrs)
         cursor = _Cursor(self, pairs + (first >> 16), first & 0xFFFF)
         found = {}
+        room = _MOST_XATTR_BYTES
+
+        def value_at(place: _Cursor) -> bytes:
+            nonlocal room
+            (size,) = place.unpack(fmt.U32)
+            room -= _LONGEST_NAME + size
+            if room < 0:
+                raise ValueError("an entry has impossibly large attributes")
+            return place.read(size)
+
         for _ in range(count):
             prefix, length = cursor.unpack(fmt.XATTR_NAME)
             name = fmt.XATTR_PREFIXES[prefix & 0xFF] + cursor.read(length)
-            value = cursor.read(*cursor.unpack(fmt.U32))
+            value = value_at(cursor)
             if prefix & fmt.XATTR_ELSEWHERE:
                 (place,) = fmt.U64.unpack(value)
-                elsewhere = _Cursor(self, pairs + (place >> 16), place & 0xFFFF)
-                value = elsewhere.read(*elsewhere.unpack(fmt.U32))
+                value = value_at(_Cursor(self, pairs + (place >> 16), place & 0xFFFF))
             found[name] = value
         return found
 

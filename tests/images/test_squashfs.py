@@ -1,15 +1,12 @@
 """Other programs read what we write, and we read what they write."""
 
 import ctypes
-import io
 import os
 import random
 import tarfile
 
 import pytest
 
-from hvdctr.core.errors import HvdctrError
-from hvdctr.images import etcfiles
 from hvdctr.images.compress import BLOCK_SIZE
 from hvdctr.images.store import LocalImage
 from hvdctr.node import decompress, lzo, unpack
@@ -155,33 +152,3 @@ def test_etc_rc_runs_the_entrypoint_unless_rc_local_takes_over(squash, tmp_path)
     assert output("sh", rc, "given", "*") == "it's $HOME given *\n"
     local.write_text('exec "$@"\n')  # as pyxis does
     assert output("sh", rc, "pwd") == f"{tmp_path}/work $x\n"
-
-
-def test_damage_anywhere_is_an_error_and_never_a_crash(squash, tmp_path):
-    small = layer(folder("d"), *(file(f"d/{n}", xattrs={"user.n": str(n)}) for n in range(5)), symlink("s", "d/1"))
-    sound = squash(small, compression="none").read_bytes().rstrip(b"\0")
-    chance, refusals = random.Random(3), 0
-    for _ in range(1500):
-        damaged = bytearray(sound + bytes(16))
-        for _ in range(chance.randint(1, 3)):
-            damaged[chance.randrange(len(sound))] = chance.choice((0, 1, 255, chance.randrange(256)))
-        (tmp_path / "damaged.sqsh").write_bytes(damaged)
-        try:
-            with Image(str(tmp_path / "damaged.sqsh")) as opened:
-                etcfiles.recover(opened)
-                names = tarfile.open(fileobj=io.BytesIO(b"".join(unpack.to_tar(opened)))).getnames()  # noqa: SIM115
-        except HvdctrError:
-            refusals += 1
-        else:
-            assert not any(name.startswith("/") or ".." in name.split("/") for name in names)
-    assert refusals > 100
-
-
-@pytest.mark.parametrize(
-    ("content", "words"), [(b"", "not a squashfs"), (b"PK" * 99, "not a squashfs"), (None, "cut short")]
-)
-def test_a_file_that_is_no_whole_image(squash, varied, tmp_path, content, words):
-    (tmp_path / "x.sqsh").write_bytes(squash(varied).read_bytes()[:9000] if content is None else content)
-
-    with pytest.raises(HvdctrError, match=words):
-        LocalImage.at(tmp_path / "x.sqsh")

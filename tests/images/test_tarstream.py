@@ -11,7 +11,7 @@ import zstandard
 from hvdctr.core.errors import HvdctrError
 from hvdctr.images.inflate import Damaged, inflated
 from hvdctr.images.tarstream import TarStream
-from tests.harness.layers import file, folder, hardlink, layer, symlink
+from tests.harness.layers import entry, file, folder, hardlink, layer, symlink
 
 
 def in_pieces(data, chance):
@@ -20,6 +20,11 @@ def in_pieces(data, chance):
         size = chance.choice((0, 1, 7, 511, 512, 513, 5000))
         yield data[at : at + size]
         at += size
+
+
+def mend_checksum(data, start=0):
+    data[start + 148 : start + 156] = b" " * 8
+    data[start + 148 : start + 156] = b"%06o\0 " % sum(data[start : start + 512])
 
 
 def read(chunks):
@@ -58,8 +63,7 @@ def test_damage_is_reported_and_never_crashes():
         data[at] = chance.choice(b"\0 -019\n=xLSg\x80\xff")
         start = at - at % 512
         if sound[start + 257 : start + 262] == b"ustar" and chance.random() < 0.8:  # let it past the checksum
-            data[start + 148 : start + 156] = b" " * 8
-            data[start + 148 : start + 156] = b"%06o\0 " % sum(data[start : start + 512])
+            mend_checksum(data, start)
         try:
             tar = TarStream(iter([bytes(data)]))
             for member in tar:
@@ -69,6 +73,23 @@ def test_damage_is_reported_and_never_crashes():
         except (Damaged, HvdctrError):
             refusals += 1
     assert refusals > 500
+
+
+@pytest.mark.parametrize("mode", [b"-000001", b"000_644", b"0o00644", b"0000648"])
+def test_a_number_is_octal_digits_alone(mode):
+    data = bytearray(layer(file("f")))
+    data[100:107] = mode
+    mend_checksum(data)
+
+    with pytest.raises(Damaged, match="malformed number"):
+        read([bytes(data)])
+
+
+def test_a_chain_of_extended_headers_counts_as_one():
+    chain = (entry(tarfile.XHDTYPE, "x", b"13 k%07d=\n" % number) for number in range(2100))
+
+    with pytest.raises(HvdctrError, match="extended tar header is past the limit"):
+        read([layer(*chain, file("f"), form=tarfile.USTAR_FORMAT)])
 
 
 @pytest.mark.parametrize("length", [100, 600, 1500])
