@@ -60,9 +60,13 @@ def _from_enroot(image: RegistryImage) -> Login | None:
     if not path.is_file():
         return None
     hosts = (*_names(image.registry), re.sub(r":\d+$", "", image.registry))  # enroot leaves the port out
-    text = re.sub(r"(?m)^\s*#.*$", "", read_text(path, "credentials file"))
-    entry = r'(?<!\S)machine\s+(\S+)\s+login\s+(\S+)\s+password\s+(\$.*|"[^"\n]*"|\S+)'
-    for host, user, secret in re.findall(entry, text, re.IGNORECASE):
+    text = re.sub(r"(?m)^[^\S\n]*#.*$", "", read_text(path, "credentials file"))
+    entry = r'(?<!\S)machine\s+(\S+)\s+login\s+(\S+)\s+password\s+(?!machine\s)(\$.*|"[^"\n]*"|\S+)'
+    entries = re.findall(entry, text, re.IGNORECASE)
+    named = {host.lower() for host in re.findall(r"(?<!\S)machine\s+(\S+)", text, re.IGNORECASE)}
+    for host in named.intersection(hosts) - {host.lower() for host, _, _ in entries}:
+        report.warn(f"the entry for {host} in {path} cannot be read", f"write: machine {host} login USER password KEY")
+    for host, user, secret in entries:
         if host.lower() in hosts and image.user in (None, user):
             secret = _expanded(secret) if secret.startswith("$") else re.sub(r'^"(.*)"$', r"\1", secret)
             if secret:
@@ -89,7 +93,7 @@ def _from_docker(image: RegistryImage) -> Login | None:
         raise HvdctrError(
             f"{path}, line {error.lineno}: this is not JSON", "mend it, or `docker login` again"
         ) from None
-    except (ValueError, TypeError, AttributeError):
+    except (ValueError, TypeError, AttributeError, RecursionError):
         raise HvdctrError(f"the login for {image.registry} in {path} is malformed", "`docker login` again") from None
     return login if login and image.user in (None, login.user) else None
 
@@ -131,5 +135,7 @@ def _from_helper(name: str, registry: str) -> Login | None:
 def _output(argv: list[str], given: str) -> "subprocess.CompletedProcess[str]":
     try:
         return subprocess.run(argv, input=given, capture_output=True, text=True, timeout=_HELPER_SECONDS)
+    except UnicodeDecodeError:
+        raise HvdctrError(f"{argv[0]} gave a password that is not text", "try it by hand") from None
     except subprocess.TimeoutExpired:
         raise HvdctrError(f"{argv[0]} gave no password within {_HELPER_SECONDS} s", "try it by hand") from None

@@ -4,9 +4,9 @@ import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import AfterValidator, BaseModel, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, Field, ValidationError, field_validator
 
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError, UsageError
@@ -20,6 +20,12 @@ MEDIA_TYPES = (
     "application/vnd.oci.image.manifest.v1+json",
     "application/vnd.docker.distribution.manifest.list.v2+json",
     "application/vnd.docker.distribution.manifest.v2+json",
+)
+_SCHEMA_1 = "application/vnd.docker.distribution.manifest.v1+"
+_CONFIG_TYPES = (
+    "application/vnd.oci.image.config.v1+json",
+    "application/vnd.docker.container.image.v1+json",
+    *("application/octet-stream", "application/json", "text/html", ""),  # mislabelled by old tools; Docker takes them
 )
 _DEEPEST_INDEX = 4
 REMAKE = "make or fetch the image again with a current tool"
@@ -73,8 +79,22 @@ class Document(BaseModel):
     config: Descriptor | None = None
     layers: list[Descriptor] | None = None
 
+    @field_validator("manifests", mode="before")
+    @classmethod
+    def _images_only(cls, listed: Any) -> Any:
+        """An index may also list other things, such as signatures, which must not cause an error (image-index.md)."""
+        return [each for each in listed if not _is_no_image(each)] if isinstance(listed, list) else listed
+
+
+def _is_no_image(entry: Any) -> bool:
+    if not isinstance(entry, dict):
+        return False  # and is refused as malformed
+    known = str(entry.get("mediaType") or MEDIA_TYPES[0]).startswith((*MEDIA_TYPES, _SCHEMA_1))
+    return not known or (entry.get("artifactType") or "") not in _CONFIG_TYPES
+
 
 class _RootFs(BaseModel):
+    type: Literal["layers"] = "layers"  # config.md requires an error for any other
     diff_ids: list[Digest] | None = None
 
 
@@ -147,9 +167,9 @@ def resolve(name: str, raw: bytes, manifest: Reader, blob: Reader, wanted: Platf
     if document.schema_version == 1:
         raise HvdctrError(f"{name} has a manifest of the retired schema 1", "pull and push it again with Docker")
     layers = document.layers or []
-    if len(layers) > limits.LAYERS:
-        raise limits.exceeded(f"{name}, with {len(layers):,} layers,", limits.LAYERS, "layers")
     strange = [each.media_type for each in layers if "tar" not in each.media_type or "encrypted" in each.media_type]
+    if document.config and document.config.media_type not in _CONFIG_TYPES:  # a Helm chart, say
+        strange.insert(0, document.config.media_type)
     if document.config is None or any(strange):
         held = f": it holds {strange[0]}" if strange else ""
         raise HvdctrError(f"{name} is not a plain container image{held}", "check the name and the tag")

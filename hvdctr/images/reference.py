@@ -14,6 +14,7 @@ _FORMS = (
     "or the path of an archive or an OCI folder"
 )
 _LONGEST = 4096
+_IN_NO_PATH = re.compile(r"[\0\ud800-\udc7f\udd00-\udfff]")  # the surrogates between these stand for raw bytes
 _HOST = re.compile(r"(?:[a-z0-9](?:[a-z0-9.-]*[a-z0-9])?|\[[0-9a-f:]+\])(?::(?P<port>[0-9]{1,5}))?")
 _COMPONENT = re.compile(r"[a-z0-9]+(?:(?:\.|__?|-+)[a-z0-9]+)*")
 _TAG = re.compile(r"\w[\w.-]{0,127}", re.ASCII)
@@ -83,8 +84,10 @@ Reference = RegistryImage | DaemonImage | FileImage
 def parse(text: str, folder: Path = Path()) -> Reference:
     """Paths are relative to `folder`."""
     text = text.strip()
-    if not text or len(text) > _LONGEST or "\0" in text:
+    if not text or len(text) > _LONGEST:
         raise UsageError("the image's name is empty, or far too long", _FORMS)
+    if _IN_NO_PATH.search(text):
+        raise UsageError("the image's name holds a NUL, or half a character", _FORMS)
     scheme, _, rest = text.partition(":")
     scheme = scheme.lower()
     if scheme == "docker" and rest.startswith("//"):
@@ -141,7 +144,9 @@ def parse_registry(text: str) -> RegistryImage:
     repository, colon, tag = name.partition(":")
     if len(repository) > 255 or not all(map(_COMPONENT.fullmatch, repository.split("/"))):
         raise refuse("a name is made of lower-case letters and digits, joined by . _ - or /")
-    if colon and not _TAG.fullmatch(tag):
+    if not digest and DIGEST.fullmatch(tag):  # enroot takes NAME:sha256:…, and writes it so in /etc/rc
+        tag, digest = "", tag
+    elif colon and not _TAG.fullmatch(tag):
         raise refuse("a tag is made of letters, digits, . _ and -")
     if registry in ("docker.io", "index.docker.io", DOCKER_HUB):
         registry, repository = DOCKER_HUB, repository if "/" in repository else f"library/{repository}"

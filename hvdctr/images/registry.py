@@ -114,8 +114,13 @@ class _Repository:
 
     def _get(self, path: str, headers: Mapping[str, str]) -> httpx.Response:
         """A request that logs in when it is asked to: at first, and again whenever the token has expired."""
-        url = self._url.join(path)
-        response = transfer.send(self._client, url, headers, self._authorization)
+        url, authorization = self._url.join(path), self._authorization
+        response = transfer.send(self._client, url, headers, authorization)
+        if authorization and response.status_code == 401 and transfer.same_origin(response.url, url):
+            # nvcr.io answers an expired token with another login server than its own, so start again without one:
+            # https://github.com/NVIDIA/nvidia-container-toolkit/issues/1945
+            response.close()
+            response = transfer.send(self._client, url, headers)
         if response.status_code == 401 and transfer.same_origin(response.url, url):
             response.close()
             with self._logging_in:  # so that a credential helper is run once, and not by every layer's thread
@@ -164,29 +169,43 @@ class _Repository:
             pass
         raise HvdctrError(f"{realm.host} gave no token", "check that the address is a registry's")
 
-    def _denied(self) -> HvdctrError:
+    def _denied(self, reason: str = "") -> HvdctrError:
         image = self._image
         how = "set NGC_API_KEY" if image.registry == NGC else f"run `docker login {image.registry}`"
         if self._login:
             return HvdctrError(
                 f"{image.registry} refused {image.repository} to the login from {self._login.origin}",
                 "check the image's name, and that the login is current and may read it",
+                detail=reason,
             )
         return HvdctrError(
             f"{image.registry} has no public image {image.repository}, and no login for it was found",
             f"check the image's name; if it is private, {how}",
+            detail=reason,
         )
 
     def _refusal(self, response: httpx.Response, what: str) -> HvdctrError:
         said = b""
         with contextlib.suppress(Passing), contextlib.closing(response):
             said = next(transfer.body(response, decoded=True), b"")
+        reason = _reason(said)
         if response.status_code in (401, 403):
-            return self._denied()
+            return self._denied(reason)
         if response.status_code == 404:
             return HvdctrError(f"{self._image.registry} does not have {what}", "check the name and the tag")
         return HvdctrError(
             f"{self._image.registry} answered {response.status_code} {response.reason_phrase} for {what}",
-            "check that the address is a registry's",
-            detail=re.sub(r"[^ -~]+", " ", said[:300].decode(errors="replace")),
+            "mend what the registry names, and try again" if reason else "check that the address is a registry's",
+            detail=reason or _printable(said.decode(errors="replace")),
         )
+
+
+def _reason(body: bytes) -> str:
+    """A registry's own words, if a refusal's body is in the specification's form."""
+    with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        return _printable("; ".join(each.get("message") or each["code"] for each in json.loads(body)["errors"]))
+    return ""
+
+
+def _printable(text: str) -> str:
+    return re.sub(r"[^ -~]+", " ", text[:300])

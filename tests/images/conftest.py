@@ -1,10 +1,19 @@
 import itertools
+import os
+import random
+import time
 
 import pytest
 
-from hvdctr.images import reference
+from hvdctr.images import reference, transfer
 from hvdctr.images.importing import import_image
-from tests.harness.layers import TestImage
+from tests.harness import trees
+from tests.harness.layers import TestImage, file, layer, whiteout
+from tests.harness.registries import FakeRegistry
+
+NOISE = random.Random(12).randbytes(300_000)
+LAYERS = [layer(file("noise", NOISE), file("gone")), layer(whiteout("gone")), layer(file("top", b"t"))]
+FILES = {"noise": NOISE, "top": b"t"}
 
 
 @pytest.fixture
@@ -19,3 +28,37 @@ def squash(tmp_path):
         return import_image(source, folder / "out.sqsh", compression).path
 
     return squash
+
+
+@pytest.fixture
+def docker_folder(tmp_path, monkeypatch):
+    """No proxy, and no Docker login, of the user's."""
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path / "docker"))
+    (tmp_path / "docker").mkdir()
+    return tmp_path / "docker"
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    """The pauses between tries, which are noted and not waited for."""
+    noted = []
+    monkeypatch.setattr(transfer, "time", type("Clock", (), {"sleep": noted.append, "time": time.time}))
+    return noted
+
+
+@pytest.fixture
+def pull(tmp_path, pauses):
+    def pull(name, plain_http=True):
+        return trees.contents(import_image(reference.parse(name), tmp_path / "out.sqsh", plain_http=plain_http).path)
+
+    return pull
+
+
+@pytest.fixture
+def fake():
+    with FakeRegistry(TestImage(LAYERS)) as server:
+        server.name = f"{server.address}/team/image:1"
+        server.big = server.image.manifest["layers"][0]["digest"]
+        yield server

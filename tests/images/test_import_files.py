@@ -20,6 +20,7 @@ from tests.harness.cluster import REPOSITORY
 from tests.harness.command import HVDCTR, hvdctr, output, refused
 from tests.harness.layers import (
     INDEX,
+    MANIFEST,
     TestImage,
     digest,
     file,
@@ -224,3 +225,17 @@ def test_a_squashfs_file_keeps_its_own_start_up_files(tmp_path):
 
     assert trees.text(tmp_path / "new.sqsh", "/etc/rc") == "exec /opt/mine\n"
     assert trees.text(tmp_path / "new.sqsh", "/etc/fstab") == "/data /data\n"
+
+
+def test_what_else_an_index_lists_is_passed_over(files_of, tmp_path):
+    image = TestImage(LAYERS)
+    others = [
+        {"mediaType": "application/xml", "digest": "blake3:" + "0" * 64, "size": 1},
+        {"mediaType": MANIFEST, "artifactType": "application/spdx+json", "digest": digest(b"gone"), "size": 4},
+    ]
+    listed = [*others, image.descriptor()]
+    index = image.add(json.dumps({"schemaVersion": 2, "manifests": listed}).encode(), INDEX)
+    write_folder(tmp_path / "flat", oci_files(listed, image.blobs))
+    write_folder(tmp_path / "nested", oci_files([index], image.blobs))
+
+    assert files_of("flat") == files_of("nested") == FILES

@@ -26,6 +26,7 @@ NGC_FILE = "nvidia+tensorflow+23.03-tf1-py3.sqsh"
         ("[::1]:5000/a/b:1", "[::1]:5000/a/b:1", "a+b+1.sqsh"),
         (f"r.example:5000/x@{SUM}", f"r.example:5000/x@{SUM}", f"x+{SUM}.sqsh"),
         (f"docker://me@r.example#x:1@{SUM}", f"r.example/x:1@{SUM}", f"x+{SUM}.sqsh"),
+        (f"docker://r.example#x:{SUM}", f"r.example/x@{SUM}", f"x+{SUM}.sqsh"),
         ("dockerd://r.example:5000/a/b:1", "dockerd://r.example:5000/a/b:1", "r.example+5000+a+b+1.sqsh"),
     ],
 )
@@ -60,8 +61,10 @@ def test_paths(tmp_path):
         ("gone.tar", "there is no image at"),
         ("", "empty"),
         ("a" * 5000, "far too long"),
+        ("~\ud800", "half a character"),
+        ("a\0b", "holds a NUL"),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_refusals(text, words):
     with pytest.raises(HvdctrError, match=words):
