@@ -59,11 +59,11 @@ class LayerCache:
             self._path(key).unlink(missing_ok=True)
 
     def fill(self, layers: Sequence[Layer]) -> None:
-        self._tally = limits.Tally()
+        tally = limits.Tally()
         with ThreadPoolExecutor(self._threads) as pool:
-            run_all(lambda layer: self._pack(layer, pool), layers, _LAYERS_AT_ONCE, self._cancelled)
+            run_all(lambda layer: self._pack(layer, pool, tally), layers, _LAYERS_AT_ONCE, self._cancelled)
 
-    def _pack(self, layer: Layer, pool: Executor) -> None:
+    def _pack(self, layer: Layer, pool: Executor, tally: limits.Tally) -> None:
         most = limits.unpacked_bytes(layer.size)
         with (
             blamed_on(layer.name),
@@ -73,7 +73,7 @@ class LayerCache:
             stored = _verified(self._watched(layer.read(), advance), layer.digest, "its bytes have")
             with contextlib.closing(read_ahead(_bounded(inflated(stored), 2 * most), _CHUNKS_AHEAD)) as plain:
                 tar = _verified(plain, layer.diff_id, "unpacked, it has")
-                segment.pack(tar, stream, self._compressor, pool, self._threads + 2, most, self._tally)
+                segment.pack(tar, stream, self._compressor, pool, self._threads + 2, most, tally)
             kept = os.fdopen(os.dup(stream.fileno()), "rb")
             self.segments[layer.key] = Segment(self._opened.enter_context(kept))
 

@@ -27,7 +27,7 @@ class Software:
 
 def survey(image: Image, config: ImageConfig) -> Software:
     env = config.environment
-    path = [folder for folder in env["PATH"].split(":") if folder.startswith("/")]
+    path = _program_folders(config)
     prefixes = list(dict.fromkeys([*(posixpath.dirname(each.rstrip("/")) for each in path), "/usr/local", "/usr"]))
     libraries = env.get("PYTHONPATH", "").split(":")
     libraries += [found for each in prefixes for found in _matches(image, each, "lib*", "python*", "*-packages")]
@@ -47,9 +47,13 @@ def survey(image: Image, config: ImageConfig) -> Software:
 
 
 def missing_ssh_programs(image: Image, config: ImageConfig) -> list[str]:
-    path = [folder for folder in config.environment["PATH"].split(":") if folder.startswith("/")]
+    path = _program_folders(config)
     places = {"sshd": [*path, "/usr/local/sbin", "/usr/sbin", "/sbin"], "ssh": path}
     return [name for name, folders in places.items() if not _has_program(image, folders, name)]
+
+
+def _program_folders(config: ImageConfig) -> list[str]:
+    return [folder for folder in config.environment["PATH"].split(":") if folder.startswith("/")]
 
 
 def _names(image: Image, folder: str) -> list[str]:

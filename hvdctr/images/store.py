@@ -7,7 +7,7 @@ import json
 import re
 import time
 import urllib.parse
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict
@@ -71,7 +71,7 @@ class Record(BaseModel):
             )
         image = LocalImage.at(self.path, self.name)
         # The file may have been replaced since, and then the Docker image is no longer its twin.
-        return LocalImage.at(self.path, self.name, self.docker_id) if image.info.digest == self.digest else image
+        return replace(image, docker_id=self.docker_id) if image.info.digest == self.digest else image
 
 
 def folder() -> Path:
@@ -86,6 +86,10 @@ def check_name(name: str) -> str:
 
 def _stem(name: str) -> str:
     return urllib.parse.quote(name, safe="+")[-240:]
+
+
+def _record_path(name: str) -> Path:
+    return folder() / f"{_stem(name)}.json"
 
 
 def file_for(name: str) -> Path:
@@ -104,7 +108,7 @@ def add(name: str, path: Path, info: ImageInfo, compression: str, docker_id: str
         compression=compression,
         docker_id=docker_id,
     )
-    write_file(folder() / f"{_stem(name)}.json", json.dumps(record.model_dump(), indent=1).encode(), 0o666)
+    write_file(_record_path(name), json.dumps(record.model_dump(), indent=1).encode(), 0o666)
     return record
 
 
@@ -119,7 +123,7 @@ def _read(path: Path) -> Record:
 
 
 def find(name: str) -> Record | None:
-    path = folder() / f"{_stem(name)}.json"
+    path = _record_path(name)
     return _read(path) if path.is_file() else None
 
 
@@ -146,4 +150,4 @@ def remove(record: Record) -> None:
     """Forget an image. A file outside the store is the user's, and stays."""
     if record.in_store:
         record.path.unlink(missing_ok=True)
-    (folder() / f"{_stem(record.name)}.json").unlink(missing_ok=True)
+    _record_path(record.name).unlink(missing_ok=True)
