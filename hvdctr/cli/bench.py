@@ -1,8 +1,10 @@
 """hvdctr bench"""
 
+from functools import partial
+
 import typer
 
-from hvdctr.cli import bench_flags, flags, launch
+from hvdctr.cli import bench_flags, flags, launch, unparsed
 from hvdctr.cli.launch_flags import FLAGS
 
 _SHOWN = ("np", "hosts", "hostfile", "port", "image", "mount", "sync-source", "job-file", "dry-run", "help")
@@ -22,4 +24,4 @@ def _bench(context: typer.Context) -> None:
 
 
 for _name, _about in bench_flags.ABOUT.items():
-    app.command(_name, short_help=_about, add_help_option=False, context_settings=launch.UNPARSED)(_bench)
+    unparsed.add(app, _name, _bench, partial(bench_flags.beside, _name, FLAGS), short_help=_about)

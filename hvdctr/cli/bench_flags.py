@@ -58,9 +58,13 @@ def own(name: str) -> list[Flag]:
     return section("The benchmark", *_OWN[name], *_RESULT)
 
 
+def beside(name: str, table: Sequence[Flag]) -> list[Flag]:
+    return [*own(name), *(flag for flag in table if flag.key not in _NOT_FOR_A_BENCHMARK)]
+
+
 def parse(name: str, words: Sequence[str], table: Sequence[Flag]) -> Parsed:
     """The benchmark's name is kept as `bench`, and the parameters of tf_cnn_benchmarks as `parameters`."""
-    table = [*own(name), *(flag for flag in table if flag.key not in _NOT_FOR_A_BENCHMARK)]
+    table = beside(name, table)
     words, theirs = _without_theirs(words, table) if name == "cnn" else (words, [])
     given = flags.parse(table, words)
     if given.command and name != "cnn":
@@ -71,7 +75,7 @@ def parse(name: str, words: Sequence[str], table: Sequence[Flag]) -> Parsed:
 
 def _without_theirs(words: Sequence[str], table: Sequence[Flag]) -> tuple[list[str], list[str]]:
     """A long option that we do not know is theirs, and so is a plain word after it."""
-    counts = {each: len(flag.values.split()) for flag in table for each in f"{flag.spellings} {flag.negations}".split()}
+    counts = {each: len(flag.values.split()) for flag in table for each in flag.words}
     ours, theirs, rest = [], [], list(words)
     while rest and rest[0].startswith("-") and rest[0] != "--":
         spelling, equals, _ = rest[0].partition("=")

@@ -1,6 +1,5 @@
 """hvdctr doctor"""
 
-import textwrap
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, get_args
 
@@ -9,6 +8,7 @@ import typer
 from hvdctr.cli import flags, options
 from hvdctr.cli.flags import Flag, one_of
 from hvdctr.cli.launch_flags import FLAGS
+from hvdctr.core import report
 
 if TYPE_CHECKING:
     from hvdctr.doctor.chart import Chart
@@ -18,13 +18,13 @@ _OWN = [
     Flag("json", "--json", "", "Print the result as JSON.", "Options"),
 ]
 _SHOWN = ("hosts", "hostfile", "port", "image", "runtime", "job-file", "skip-check", "help")
-_FLAGS = [*_OWN, *(flag for flag in FLAGS if flag.key not in ("json", "dry-run", "version"))]
+TABLE = [*_OWN, *(flag for flag in FLAGS if flag.key not in ("json", "dry-run", "version"))]
 _CELLS = {"ok": "ok", "warning": "warn", "refused": "FAIL"}
 
 
 def doctor(context: typer.Context) -> None:
     """Check this machine, or the hosts of a job. It takes all of launch's options; the command is not run."""
-    given = flags.parse(_FLAGS, context.args)
+    given = flags.parse(TABLE, context.args)
     if "help" in given:
         shown = [*_OWN, *flags.section("Options", *(flag for flag in FLAGS if flag.key in _SHOWN))]
         return print(f"Usage: hvdctr doctor [OPTIONS] [COMMAND...]\n\n  {doctor.__doc__}\n{flags.help_text(shown)}")
@@ -84,5 +84,4 @@ def _print_text(chart: "Chart") -> None:
         )
         options.print_table(("FROM", "TO", "TCP", "ROUND TRIP"), rows)
     for each in grouped(chart.findings):
-        lines = [f"{'error' if each.refusal else 'warning'}: {each}", textwrap.indent(each.detail, "  | ")]
-        print("\n" + "\n".join(filter(None, [*lines, each.fix and f"  fix: {each.fix}"])))
+        print("\n" + report.worded("error" if each.refusal else "warning", str(each), each.detail, each.fix))

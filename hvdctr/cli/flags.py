@@ -24,6 +24,10 @@ class Flag:
     negations: str = ""  # the spellings that turn a switch off
     adds_up: bool = False  # a later use adds to earlier ones, even to a file's
 
+    @property
+    def words(self) -> list[str]:
+        return f"{self.spellings} {self.negations}".split()
+
 
 @dataclass(frozen=True)
 class Scheduler:
@@ -109,7 +113,7 @@ def parse(
 
     `other` may know a flag that the table does not.
     """
-    flags = {spelling: flag for flag in table for spelling in f"{flag.spellings} {flag.negations}".split()}
+    flags = {spelling: flag for flag in table for spelling in flag.words}
     given: dict[str, list[Use]] = {}
     rest = list(words)
     while rest and rest[0].startswith("-"):
@@ -139,7 +143,7 @@ def help_text(table: Sequence[Flag]) -> str:
     for section, flags in itertools.groupby(table, lambda flag: flag.section):
         lines.append(f"\n{section}:")
         for flag in flags:
-            usage = f"  {', '.join(f'{flag.spellings} {flag.negations}'.split())} {flag.values}".rstrip()
+            usage = f"  {', '.join(flag.words)} {flag.values}".rstrip()
             if len(usage) > len(indent) - 2:
                 lines.append(usage)
                 usage = ""

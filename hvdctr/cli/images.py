@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from hvdctr.cli import options
+from hvdctr.cli import completion, options
 from hvdctr.core import report
 
 if TYPE_CHECKING:
@@ -83,7 +83,10 @@ def list_images(as_json: options.Json = False) -> None:
 
 @app.command()
 def inspect(
-    image: Annotated[str, typer.Argument(metavar="IMAGE", help="A stored image, or any .sqsh file.")],
+    image: Annotated[
+        str,
+        typer.Argument(metavar="IMAGE", help="A stored image, or any .sqsh file.", autocompletion=completion.images),
+    ],
     as_json: options.Json = False,
 ) -> None:
     """Show an image's source, settings and software."""
@@ -112,7 +115,14 @@ def inspect(
 
 @app.command()
 def stage(
-    image: Annotated[str, typer.Argument(metavar="IMAGE", help="A .sqsh file, a stored image, a recipe or a source.")],
+    image: Annotated[
+        str,
+        typer.Argument(
+            metavar="IMAGE",
+            help="A .sqsh file, a stored image, a recipe or a source.",
+            autocompletion=completion.images,
+        ),
+    ],
     hosts: options.Hosts = None,
     runtime: Annotated[
         Literal["auto", "docker", "enroot", "bwrap"], typer.Option(help="What is to start the containers.")
@@ -153,7 +163,10 @@ def stage(
 
 @app.command()
 def remove(
-    names: Annotated[list[str], typer.Argument(metavar="NAME...", help="Names from `hvdctr images list`.")],
+    names: Annotated[
+        list[str],
+        typer.Argument(metavar="NAME...", help="Names from `hvdctr images list`.", autocompletion=completion.images),
+    ],
     dry_run: options.DryRun = False,
 ) -> None:
     """Remove images from the store. A file that you had written elsewhere is only forgotten."""
@@ -166,7 +179,7 @@ def remove(
         print(f"{'would remove' if dry_run else 'removed'} {record.name}{kept}")
 
 
-@app.command()
+@app.command(short_help="Empty the caches. Images are kept.")
 def prune(
     hosts: options.Hosts = None,
     ssh_config: options.SshConfig = None,

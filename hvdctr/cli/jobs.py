@@ -7,11 +7,12 @@ from typing import Annotated
 
 import typer
 
-from hvdctr.cli import options
+from hvdctr.cli import completion, options
 from hvdctr.core import report
 from hvdctr.core.errors import HostErrors, HvdctrError
+from hvdctr.workloads.reports.wording import numbered
 
-Name = Annotated[str, typer.Argument(metavar="NAME", help="The job's name.")]
+Name = Annotated[str, typer.Argument(metavar="NAME", help="The job's name.", autocompletion=completion.jobs)]
 LocalPort = Annotated[
     int, typer.Option("--port", min=0, max=65535, metavar="PORT", help="On this machine. Default: any.")
 ]
@@ -25,10 +26,9 @@ def _age(since: float) -> str:
 
 def list_jobs(as_json: options.Json = False) -> None:
     """List the jobs that have a name."""
-    from hvdctr.core.parallel import run_all
-    from hvdctr.jobs import backends, records
+    from hvdctr.jobs import backends
 
-    found = run_all(backends.describe_or_unknown, records.load_all(), 8)
+    found = backends.describe_all()
     if as_json:
         return options.print_json({"jobs": [each.as_json() for each in found]})
     rows = (
@@ -41,7 +41,6 @@ def list_jobs(as_json: options.Json = False) -> None:
 def get(name: Name, as_json: options.Json = False) -> None:
     """Show a job's status, and where it runs."""
     from hvdctr.jobs import backends, records
-    from hvdctr.launch.ranks import numbered
 
     record = records.load(name)
     status = backends.of(record).describe(record)
@@ -76,7 +75,9 @@ def logs(
 
 
 def delete(
-    names: Annotated[list[str], typer.Argument(metavar="NAME...", help="The jobs' names.")],
+    names: Annotated[
+        list[str], typer.Argument(metavar="NAME...", help="The jobs' names.", autocompletion=completion.jobs)
+    ],
     force: Annotated[
         bool, typer.Option("--force", help="Remove the record even if the job cannot be reached.")
     ] = False,

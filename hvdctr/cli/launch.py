@@ -15,8 +15,6 @@ from hvdctr.core.errors import UsageError
 if TYPE_CHECKING:
     from hvdctr.launch.request import Launch
 
-UNPARSED = {"allow_extra_args": True, "ignore_unknown_options": True, "allow_interspersed_args": False}
-
 
 def launch(context: typer.Context) -> None:
     """Run a command as an MPI job: on workers that are up, or with --image on workers of its own."""
@@ -62,8 +60,7 @@ def _print_plan(asked: "Launch", as_json: bool) -> None:
     share = -(-left // len(unknown)) if unknown else 0
     slots = [(host.label, host.slots or max(share, host.slots_without_gpus)) for host in asked.hosts]
     placements = layout.place(slots, job.ranks, job.map_by) if slots else []
-    if not job.elastic and layout.is_foreseeable(job.map_by) and "idle" not in job.skipped_checks:
-        layout.warn_of_idle(placements)
+    layout.warn_of_idle(placements, job)
     fields: dict[str, object] = {"port": asked.port or None, "in_place": asked.in_place}
     fields |= {"workdir": job.workdir or job.folder, "launcher": job.launcher, "gloo": job.gloo}
     fields |= {"elastic": bool(job.elastic), "discovery_script": job.elastic and job.elastic.script}

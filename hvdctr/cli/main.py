@@ -5,13 +5,12 @@ import ctypes
 import io
 import signal
 import sys
-import textwrap
 from typing import Annotated, Any
 
 import typer
 
 from hvdctr import __version__
-from hvdctr.cli import bench, build, demo, doctor, images, jobs, keys, launch, submit, workers
+from hvdctr.cli import bench, build, demo, doctor, images, jobs, keys, launch, launch_flags, submit, unparsed, workers
 from hvdctr.core import report
 from hvdctr.core.errors import HostErrors, HvdctrError, from_os_error
 
@@ -30,12 +29,8 @@ app.add_typer(images.app, name="images")
 app.add_typer(keys.app, name="keys")
 app.command(short_help="Start an sshd worker container on each host.")(workers.start_worker)
 app.command()(workers.stop_worker)
-app.command(short_help="Run a command as an MPI job.", add_help_option=False, context_settings=launch.UNPARSED)(
-    launch.launch
-)
-app.command(
-    short_help="Check this machine, or a job's hosts.", add_help_option=False, context_settings=launch.UNPARSED
-)(doctor.doctor)
+unparsed.add(app, "launch", launch.launch, lambda: launch_flags.FLAGS, short_help="Run a command as an MPI job.")
+unparsed.add(app, "doctor", doctor.doctor, lambda: doctor.TABLE, short_help="Check this machine, or a job's hosts.")
 app.add_typer(bench.app, name="bench")
 app.add_typer(submit.app, name="submit")
 app.command("list")(jobs.list_jobs)
@@ -60,8 +55,7 @@ def _root(
 
 def _print_error(error: HvdctrError) -> None:
     for each in error.errors if isinstance(error, HostErrors) else [error]:
-        detail = textwrap.indent(each.detail, "  | ", lambda _: True)
-        report.note("\n".join(filter(None, (f"error: {each}", detail, each.fix and f"  fix: {each.fix}"))))
+        report.note(report.worded("error", str(each), each.detail, each.fix))
 
 
 def _terminate(number: int, _frame: Any) -> None:

@@ -12,6 +12,7 @@ from hvdctr.cli.flags import whole_number
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError, UsageError
 from hvdctr.core.shell import VARIABLE_NAME
+from hvdctr.workloads.reports.wording import table
 
 if TYPE_CHECKING:
     from hvdctr.images.store import Record
@@ -84,10 +85,7 @@ def print_fields(fields: Mapping[str, Any], as_json: bool) -> None:
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    lines = [header, *([_printable(cell) for cell in row] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
-        print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
+    print("\n".join(table(header, ([_printable(cell) for cell in row] for row in rows))))
 
 
 def _printable(text: str) -> str:

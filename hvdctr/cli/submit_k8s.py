@@ -83,11 +83,11 @@ _NOT_HERE = (
     "slots-per-host elastic-timeout reset-limit blacklist-cooldown-range output-filename prefix-output-with-timestamp"
 )
 _SHOWN = ("name", "image", "np", "env", "sync-source", "sync-branch", "tensorboard", "logdir", "job-file", "dry-run")
+TABLE = [*_OWN, *_IGNORED, *submit_line.launch_flags(without=[*(flag.key for flag in _OWN), *_NOT_HERE.split()])]
 
 
 def submit(words: Sequence[str]) -> None:
-    table = [*_OWN, *_IGNORED, *submit_line.launch_flags(without=[*(flag.key for flag in _OWN), *_NOT_HERE.split()])]
-    given = flags.parse(table, words)
+    given = flags.parse(TABLE, words)
     if "help" in given:
         return submit_line.print_help("k8s", _OWN, _SHOWN, "launch's options for mpirun and for Horovod apply too.")
     given = _with_files(given)
@@ -123,10 +123,6 @@ def _as_yaml(documents: Sequence[manifests.Manifest], namespace: str | None) -> 
     return str(yaml.dump_all(documents, Dumper=Dumper, sort_keys=False, width=120))
 
 
-def read(given: Parsed) -> Request:
-    return _request(_with_files(given))
-
-
 def _with_files(given: Parsed) -> Parsed:
     files = [use for use in given.given.get("config-file", []) if ":/" in use.values[0]]  # Arena's, not horovodrun's
     others = [use for use in given.given.get("config-file", []) if use not in files]
@@ -146,7 +142,7 @@ def _request(given: Parsed) -> Request:
     job = replace(job, workdir=workdir, folder=None, logdir=given.text("logdir") or "/training_logs")
     workers, gpus = given.number("workers", MOST_HOSTS) or 1, given.number("gpus", MOST_SLOTS, least=0)
     slots = gpus or min(-(-(job.ranks or 1) // workers), MOST_SLOTS)
-    layout.warn_of_idle(layout.place([(f"worker-{at}", slots) for at in range(workers)], job.ranks, job.map_by))
+    layout.warn_of_idle(layout.place([(f"worker-{at}", slots) for at in range(workers)], job.ranks, job.map_by), job)
     resources = {key: amount for key in ("cpu", "memory") if (amount := given.text(key))}
     resources |= ({"nvidia.com/gpu": str(gpus)} if gpus else {}) | ({"rdma/hca": "1"} if given.switch("rdma") else {})
     return Request(

@@ -21,6 +21,8 @@ _OWN = [
     Flag("sbatch --partition", "--partition", "NAME", "As for sbatch.", "Slurm's"),
     Flag("sbatch --account", "--account", "NAME", "As for sbatch.", "Slurm's"),
 ]
+_LAUNCHS = submit_line.launch_flags(without=["gpus", "gpu-ids"])
+TABLE = [*_OWN, *_LAUNCHS]
 _SWITCHES = (
     "consolidate-segments contiguous exclusive get-user-env hold ignore-pbs nice no-kill no-requeue oom-kill-step "
     "overcommit oversubscribe parsable propagate quiet reboot requeue resv-ports spread-job spread-segments stepmgr "
@@ -58,8 +60,7 @@ def _sbatch_options(given: Parsed, gpus: int) -> list[str]:
 
 
 def submit(words: Sequence[str]) -> None:
-    table = submit_line.launch_flags(without=["gpus", "gpu-ids"])
-    typed = flags.parse([*_OWN, *table], words, other=_sbatch_flag)
+    typed = flags.parse(TABLE, words, other=_sbatch_flag)
     if "help" in typed:
         return submit_line.print_help("slurm", _OWN, _SHOWN, "launch's other options apply too, but for its hosts.")
     typed = submit_line.unwrapped(typed)
@@ -79,7 +80,7 @@ def submit(words: Sequence[str]) -> None:
             files[f"{key}.yaml"] = Path(given.text(key) or "").expanduser().read_bytes()
             fixed[key] = str(record.folder / f"{key}.yaml")
     typed = replace(typed, given=typed.given | {key: [Use(key, (value,))] for key, value in fixed.items()})
-    launch = flags.written_out(typed, [flag for flag in table if flag.key not in ("name", "dry-run", "always")])
+    launch = flags.written_out(typed, [flag for flag in _LAUNCHS if flag.key not in ("name", "dry-run", "always")])
     home = os.environ.get(HOME_VARIABLE)
     verb, shown = ["launch"], record
     if bench := asked.job.bench:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from hvdctr.cli import options
+from hvdctr.cli import completion, options
 from hvdctr.core import report
 from hvdctr.core.errors import UsageError
 
@@ -47,7 +47,9 @@ def start_worker(
     image: Annotated[
         str | None,
         typer.Option(
-            metavar="IMAGE", help="A .sqsh file, a stored image, a recipe or a source. Default: the only one."
+            metavar="IMAGE",
+            help="A .sqsh file, a stored image, a recipe or a source. Default: the only one.",
+            autocompletion=completion.images,
         ),
     ] = None,
     hosts: options.Hosts = None,

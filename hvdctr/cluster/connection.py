@@ -35,7 +35,6 @@ class Unreachable(HvdctrError):
 @functools.cache
 def program() -> bytes:
     sources = {path.stem: path.read_text("utf-8") for path in Path(hvdctr.node.__file__).parent.glob("*.py")}
-    del sources["pod"]  # which only Kubernetes runs
     return f"{sources.pop('boot')}\nboot({sources!a})\n".encode()
 
 

@@ -21,8 +21,14 @@ def note(text: str) -> None:
         sys.stderr.flush()
 
 
+def worded(level: str, fact: str, detail: str, fix: str | None) -> str:
+    """`detail` is another program's own words."""
+    quoted = [f"  | {line}" for line in detail.splitlines()]
+    return "\n".join([f"{level}: {fact}", *quoted, *[f"  fix: {fix}"] * bool(fix)])
+
+
 def warn(text: str, fix: str | None = None) -> None:
-    note(f"warning: {text}" + (f"\n  fix: {fix}" if fix else ""))
+    note(worded("warning", text, "", fix))
 
 
 def size_text(size: float) -> str:

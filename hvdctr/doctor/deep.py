@@ -5,7 +5,6 @@ import secrets
 import statistics
 from collections.abc import Sequence
 from dataclasses import replace
-from importlib import resources
 
 from hvdctr.cluster.connection import Connection
 from hvdctr.cluster.fleet import on_each
@@ -14,15 +13,17 @@ from hvdctr.cluster.network import Network, Wishes
 from hvdctr.cluster.ssh import Ssh
 from hvdctr.core.errors import HvdctrError
 from hvdctr.doctor.chart import Chart, Link
-from hvdctr.launch import checks
+from hvdctr.launch import bundle, checks
 from hvdctr.launch.findings import warning
 from hvdctr.launch.request import Job
 from hvdctr.launch.run import run
 from hvdctr.launch.sites import Site
+from hvdctr.workloads.reports import bench
 
 _SEND_SECONDS = 0.5
 _SLOW = 0.2  # of the median link
 _STALL_SECONDS = 120
+_ONE_SUM = {"min_size": 4 << 20, "max_size": 4 << 20, "iterations": 1, "links": False, "seconds": 180}
 
 
 def measure_links(chart: Chart, connections: Sequence[Connection], chosen: Network, wishes: Wishes) -> None:
@@ -58,21 +59,18 @@ def rate_text(bits: float) -> str:
 
 def allreduce(chart: Chart, job: Job, found: Sequence[Site], ranks: int, key: KeyPair | None, ssh: Ssh) -> None:
     """This uses the sites up."""
-    program = resources.files("hvdctr.workloads").joinpath("known_sum.py").read_text("utf-8")
-    job = replace(
-        job, command=("python3", "-c", program), skipped_checks=frozenset(checks.NAMES), stall_timeout=_STALL_SECONDS
-    )
+    command = bundle.command("allreduce", _ONE_SUM)
+    job = replace(job, command=command, skipped_checks=frozenset(checks.NAMES), stall_timeout=_STALL_SECONDS)
     streams, hosts = {"stdout": io.BytesIO(), "stderr": io.BytesIO()}, [site.label for site in found]
     with chart.trying("allreduce", hosts):
         try:
-            run(job, found, key, ssh, streams)
+            notes = run(job, found, key, ssh, streams)
         except HvdctrError as error:
             said = streams["stderr"].getvalue().decode(errors="replace").splitlines()
             error.detail = error.detail or "\n".join(said[-15:])
             if "above" in (error.fix or ""):
                 error.fix = "see its words above; -x NCCL_DEBUG=INFO or another -mca pml may tell more"
             raise
-        if (right := streams["stdout"].getvalue().count(b"right of %d\n" % ranks)) != ranks:
-            fix = "see that Horovod was built against the image's Open MPI: each rank may be running alone"
-            raise HvdctrError(f"only {right} of {ranks} ranks took part in one allreduce", fix)
+        for each in bench.report("allreduce", notes, [ranks], {})[1]:
+            raise HvdctrError(each["fact"], each["fix"], ", ".join(each["hosts"]) or None)
         chart.record("allreduce", hosts, note=f"right on {ranks} ranks")

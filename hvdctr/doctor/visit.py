@@ -89,7 +89,7 @@ class Visit:
         except UsageError as error:
             self.chart.fail("slots", error, [label for label, _ in slots])
             return []
-        if layout.is_foreseeable(job.map_by) and (idle := layout.idle(placements)):
+        if idle := layout.idle(placements, job.map_by):
             self.chart.record("idle", idle, [Finding(idle, f"-np {job.ranks} leaves it idle", layout.IDLE_FIX)])
         return placements
 

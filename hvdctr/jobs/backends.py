@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any, Protocol, cast
 
 from hvdctr.core.errors import HvdctrError
-from hvdctr.jobs.records import Record
+from hvdctr.core.parallel import run_all
+from hvdctr.jobs.records import Record, load_all
 
 _MODULES = {"ssh": "supervised", "slurm": "slurm", "k8s": "k8s.backend"}
 
@@ -50,7 +51,11 @@ def of(record: Record) -> Backend:
     return cast(Backend, importlib.import_module(f"hvdctr.jobs.{_MODULES[record.backend]}"))
 
 
-def describe_or_unknown(record: Record) -> Status:
+def describe_all() -> list[Status]:
+    return run_all(_describe_or_unknown, load_all(), 8)
+
+
+def _describe_or_unknown(record: Record) -> Status:
     """For lists, which one scheduler that is down must not spoil."""
     try:
         return of(record).describe(record)

@@ -11,7 +11,6 @@ from importlib import resources
 from typing import Any
 
 from hvdctr.core.errors import HvdctrError
-from hvdctr.core.parallel import run_all
 from hvdctr.jobs import backends, records
 
 LOG_LINES = 1000
@@ -73,7 +72,7 @@ class _Handler(BaseHTTPRequestHandler):
 def _answer(path: list[str], query: dict[str, str]) -> Any:
     match path:
         case ["api", "jobs"]:
-            return {"jobs": [each.as_json() for each in run_all(backends.describe_or_unknown, records.load_all(), 8)]}
+            return {"jobs": [each.as_json() for each in backends.describe_all()]}
         case ["api", "jobs", name, "log"]:
             record, rank = records.load(name), query.get("rank", "")
             wanted = int(rank) if rank.isascii() and rank.isdigit() and len(rank) < 10 else None

@@ -5,6 +5,7 @@ import json
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
+from types import ModuleType
 
 from hvdctr import workloads
 
@@ -24,9 +25,14 @@ def is_run_by(words: tuple[str, ...]) -> bool:
 
 
 def content(audit: bool) -> bytes:
-    folder, made = Path(workloads.__file__).parent, io.BytesIO()
-    files = {f"{PACKAGE}/{path.relative_to(folder)}": path.read_bytes() for path in sorted(folder.rglob("*.py"))}
+    return zipped(workloads, PACKAGE, {"sitecustomize.py": _AUDIT} if audit else {})
+
+
+def zipped(package: ModuleType, name: str, beside: Mapping[str, str]) -> bytes:
+    """One of our packages under a name of its own, with these files beside it."""
+    folder, made = Path(package.__path__[0]), io.BytesIO()
+    files = {f"{name}/{path.relative_to(folder)}": path.read_text("utf-8") for path in sorted(folder.rglob("*.py"))}
     with zipfile.ZipFile(made, "w") as archive:
-        for name, data in (files | ({"sitecustomize.py": _AUDIT.encode()} if audit else {})).items():
-            archive.writestr(zipfile.ZipInfo(name), data, zipfile.ZIP_DEFLATED)
+        for path, text in {**files, **beside}.items():
+            archive.writestr(zipfile.ZipInfo(path), text, zipfile.ZIP_DEFLATED)
     return made.getvalue()

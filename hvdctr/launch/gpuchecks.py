@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from hvdctr.launch.findings import Finding, refusal, warning
 from hvdctr.launch.sites import Site
+from hvdctr.workloads.reports.wording import counted
 
 _NEARLY_FULL = 0.75
 _LEAST_CPUS = 2  # for each rank: Horovod's own thread keeps one busy
@@ -24,7 +25,7 @@ def judge(sites: Sequence[Site], ranks: Mapping[str, int]) -> Iterator[Finding]:
     for site in sites:
         host, cards = site.label, used[site.label]
         if len(cards) < ranks[host]:
-            fact = f"it is to run {_count(ranks[host], 'rank')}, and its container sees {_count(len(cards), 'GPU')}"
+            fact = f"it is to run {counted(ranks[host], 'rank')}, and its container sees {counted(len(cards), 'GPU')}"
             yield refusal(
                 host, fact, "give it no more slots than GPUs; for a job on CPUs, pass -x CUDA_VISIBLE_DEVICES="
             )
@@ -40,7 +41,7 @@ def judge(sites: Sequence[Site], ranks: Mapping[str, int]) -> Iterator[Finding]:
         if site.found.lacks_uvm:
             yield refusal(host, "CUDA cannot start without /dev/nvidia-uvm", "have root run: nvidia-modprobe -u -c=0")
         if (cpus := site.found.allowed_cpus) and cpus < _LEAST_CPUS * ranks[host]:
-            fact = f"the job may use only {_count(cpus, 'processor')} to feed {_count(ranks[host], 'GPU')}"
+            fact = f"the job may use only {counted(cpus, 'processor')} to feed {counted(ranks[host], 'GPU')}"
             yield warning(host, fact, "ask Slurm for more, as with --cpus-per-gpu 8 or --exclusive")
         yield from _driver(site)
 
@@ -59,7 +60,3 @@ def _driver(site: Site) -> Iterator[Finding]:
 def _branch(version: str) -> int:
     found = re.match(r"[0-9]{1,9}", version)
     return int(found[0]) if found else 0
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number or 'no'} {noun}{'s' * (number > 1)}"

@@ -8,12 +8,13 @@ from hvdctr.core.errors import HvdctrError
 from hvdctr.launch import causes
 from hvdctr.launch.folding import Folder
 from hvdctr.launch.output import Printer
-from hvdctr.launch.ranks import End, Ranks, numbered
+from hvdctr.launch.ranks import End, Ranks
 from hvdctr.launch.request import Job
 from hvdctr.launch.stalls import Stalls
 from hvdctr.node import wire
 from hvdctr.workloads import notes
 from hvdctr.workloads.reports.audit import Audit
+from hvdctr.workloads.reports.wording import numbered
 
 
 class Inquest:

@@ -3,9 +3,13 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from hvdctr.core import report
 from hvdctr.core.errors import UsageError
+
+if TYPE_CHECKING:
+    from hvdctr.launch.request import Job
 
 IDLE_FIX = "raise -np, or give the first hosts fewer slots"
 
@@ -45,10 +49,11 @@ def is_foreseeable(map_by: str) -> bool:
     return not re.match(r"ppr:(?![0-9]+:node)|seq|rankfile|dist|.*span", map_by, re.IGNORECASE)
 
 
-def idle(placements: Sequence[Placement]) -> tuple[str, ...]:
-    return tuple(each.host for each in placements if each.slots and not each.ranks)
+def idle(placements: Sequence[Placement], map_by: str) -> tuple[str, ...]:
+    return tuple(each.host for each in placements if each.slots and not each.ranks and is_foreseeable(map_by))
 
 
-def warn_of_idle(placements: Sequence[Placement]) -> None:
-    if hosts := idle(placements):
+def warn_of_idle(placements: Sequence[Placement], job: "Job") -> None:
+    """An elastic job uses all slots, whatever it starts with."""
+    if not job.elastic and "idle" not in job.skipped_checks and (hosts := idle(placements, job.map_by)):
         report.warn(f"-np {sum(len(each.ranks) for each in placements)} leaves {', '.join(hosts)} idle", IDLE_FIX)

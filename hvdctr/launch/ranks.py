@@ -5,9 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from hvdctr.launch import tracebacks
-from hvdctr.workloads.reports.wording import numbered
-
-__all__ = ["End", "Rank", "Ranks", "numbered"]
 
 _LAST_WORDS = 1 << 15
 _TRACEBACK_SECONDS = 1.5

@@ -136,8 +136,7 @@ def lay_out(job: Job, found: Sequence[Site]) -> list[Placement]:
         layout.place(slots, job.elastic.least, flag="--min-np")
     if job.elastic or not layout.is_foreseeable(job.map_by):
         return placements
-    if "idle" not in job.skipped_checks:
-        layout.warn_of_idle(placements)
+    layout.warn_of_idle(placements, job)
     return [each for each in placements if each.ranks or not each.slots]
 
 

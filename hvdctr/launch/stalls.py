@@ -12,8 +12,9 @@ from collections.abc import Collection
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
 from hvdctr.launch import tracebacks
-from hvdctr.launch.ranks import Ranks, numbered
+from hvdctr.launch.ranks import Ranks
 from hvdctr.launch.request import Job
+from hvdctr.workloads.reports.wording import numbered
 
 _REPORT = re.compile(rb"(?:Missing|Stalled) ranks:((?:\n\d{1,9}!?: \[.*\])+)")
 _MISSING = re.compile(rb"(\d+)(!?): \[(.*)\]")

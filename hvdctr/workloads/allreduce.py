@@ -1,6 +1,7 @@
 """`bench allreduce`: times Horovod's allreduce by message size, checks every result, and times the links."""
 
 import itertools
+import signal
 import statistics
 import time
 from typing import Any, Dict, Iterator, List, Optional, Tuple
@@ -86,8 +87,13 @@ def _links(rank: Rank, buffers: _Buffers, size: int) -> List[Dict[str, Any]]:
 
 
 def run(
-    min_size: int = 4, max_size: Optional[int] = None, iterations: Optional[int] = None, links: bool = True
+    min_size: int = 4,
+    max_size: Optional[int] = None,
+    iterations: Optional[int] = None,
+    links: bool = True,
+    seconds: int = 0,
 ) -> None:
+    signal.alarm(seconds)  # a hang inside NCCL or MPI is one that Horovod does not report
     rank = Rank()
     max_size = max_size or max(min_size, (256 if rank.on_gpu else 16) << 20)
     sizes = list(itertools.takewhile(max_size.__gt__, (min_size * _GROWTH**power for power in itertools.count())))

@@ -8,9 +8,10 @@ import pytest
 from hvdctr.core.errors import HvdctrError
 from hvdctr.launch import causes, tracebacks
 from hvdctr.launch.folding import Folder
-from hvdctr.launch.ranks import End, Rank, Ranks, numbered
+from hvdctr.launch.ranks import End, Rank, Ranks
 from hvdctr.launch.request import Job
 from hvdctr.launch.stalls import Stalls
+from hvdctr.workloads.reports.wording import numbered
 from tests.harness.cluster import REPOSITORY
 
 RAISED = b"""\

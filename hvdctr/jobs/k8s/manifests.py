@@ -6,7 +6,6 @@ import posixpath
 import secrets
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from importlib import resources
 from typing import Any
 
 from hvdctr.cluster.keys import KeyPair
@@ -21,7 +20,7 @@ Manifest = dict[str, Any]
 JOB_LABEL, ID_LABEL, ROLE_LABEL = "hvdctr/job", "hvdctr/id", "hvdctr/role"
 CONTAINER = "main"
 OF_NEW_OPERATORS = "launcherCreationPolicy"
-_GIVEN = "/run/hvdctr-job"
+_MAIN = "import sys\n\nfrom hvdctr_pod.roles import main\n\nmain(*sys.argv[1:])\n"
 _WITHHELD = "(withheld)"
 _BRIDGES = "lo,docker0,cni0,flannel.1,kube-ipvs0,tunl0,nodelocaldns"  # of a node, which do not lead to the others
 _START = '[ -z "$BASH_ENV" ] || [ ! -x /bin/bash ] || exec /bin/bash -c \'exec "$@"\' bash "$@"; exec "$@"'
@@ -107,13 +106,13 @@ def _secret(asked: Request, workers: Sequence[str], made: Secrets | None) -> Man
         "board": made.board if made else "",
     }
     texts = {"settings.json": json.dumps(settings), "env.json": json.dumps(env)}
-    texts["pod.py"] = resources.files("hvdctr.node").joinpath("pod.py").read_text("utf-8")
     head = _head(asked, "v1", "Secret", secret_name(asked.name))
-    workloads = {bundle.FILE: bundle.content(job.audit)} if job.needs_workloads else {}
+    programs = {pod.PROGRAM.name: bundle.zipped(pod, "hvdctr_pod", {"__main__.py": _MAIN})}
+    programs |= {pod.WORKLOADS.name: bundle.content(job.audit)} if job.needs_workloads else {}
     if not made:
-        return head | {"stringData": texts | dict.fromkeys([*private, *workloads], _WITHHELD)}
+        return head | {"stringData": texts | dict.fromkeys([*private, *programs], _WITHHELD)}
     encoded = {name: text.encode(errors="surrogateescape") for name, text in (texts | private).items()}
-    return head | {"data": {name: base64.b64encode(data).decode() for name, data in (encoded | workloads).items()}}
+    return head | {"data": {name: base64.b64encode(data).decode() for name, data in (encoded | programs).items()}}
 
 
 def _service(asked: Request) -> Manifest:
@@ -155,7 +154,7 @@ def _volumes(asked: Request) -> tuple[list[Manifest], list[Manifest]]:
     """A pod's volumes, and its container's mounts."""
     secret = {"secret": {"secretName": secret_name(asked.name)}}
     found: list[tuple[str, Manifest, Manifest]] = [
-        ("hvdctr", secret, {"mountPath": _GIVEN, "readOnly": True}),
+        ("hvdctr", secret, {"mountPath": str(pod.GIVEN), "readOnly": True}),
         ("shm", {"emptyDir": {"medium": "Memory"}}, {"mountPath": "/dev/shm"}),
     ]
     if asked.source:
@@ -184,7 +183,7 @@ def _template(asked: Request, role: str) -> Manifest:
         "name": CONTAINER,
         "image": asked.image,
         # Through bash, where there is one: NGC images choose their CUDA compatibility library in BASH_ENV.
-        "command": _verbatim(["/bin/sh", "-c", _START, "sh", "python3", f"{_GIVEN}/pod.py", role]),
+        "command": _verbatim(["/bin/sh", "-c", _START, "sh", "python3", str(pod.PROGRAM), role]),
         "args": _verbatim(asked.job.command),
         "volumeMounts": mounts,
         # sshd needs the first two, which CRI-O does not give.
@@ -232,7 +231,7 @@ def board_pod(name: str, template: Manifest, logdir: str) -> Manifest:
     """A TensorBoard that sees the volumes of a job's pods."""
     spec, main = template["spec"], template["spec"]["containers"][0]
     container = {key: value for key, value in main.items() if key not in ("resources", "ports", "securityContext")}
-    container |= {"command": ["python3", f"{_GIVEN}/pod.py", "board"], "args": _verbatim([logdir])}
+    container |= {"command": [*main["command"][-3:-1], "board"], "args": _verbatim([logdir])}
     container["env"] = [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}]
     kept = (
         "volumes",

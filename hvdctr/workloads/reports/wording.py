@@ -36,7 +36,7 @@ def ranks_of(notes: Iterable[Note]) -> str:
 
 
 def counted(count: int, thing: str) -> str:
-    return f"{count} {thing}{'s' * (count != 1)}"
+    return f"{count or 'no'} {thing}{'s' * (count > 1)}"
 
 
 def setting(about: Dict[str, Any]) -> str:
