@@ -49,7 +49,8 @@ def home(tmp_path, monkeypatch):
     """Every test has an empty HVDCTR_HOME, and none of the user's logins."""
     monkeypatch.setenv("HVDCTR_HOME", str(tmp_path / "hvdctr"))
     monkeypatch.setenv("ENROOT_CONFIG_PATH", str(tmp_path / "enroot"))
-    monkeypatch.delenv("NGC_API_KEY", raising=False)
+    for name in ("NGC_API_KEY", "HVDCTR_SSH_DIR"):
+        monkeypatch.delenv(name, raising=False)
     return tmp_path / "hvdctr"
 
 
@@ -96,10 +97,10 @@ def hosts(tmp_path_factory, cpu_image, bare_image):
 
 @pytest.fixture(scope="session")
 def ngc(tmp_path_factory, cpu_image):
-    """A registry that serves the NGC stand-in as nvidia/tensorflow, under the tags of both NGC recipes."""
+    """A registry that serves the NGC stand-in as nvidia/tensorflow, under the tags that the docs use."""
     needs.program("docker-registry")
     folder = tmp_path_factory.mktemp("ngc")
     with DockerRegistry(folder) as registry:
-        standin.push_ngc_stand_in(registry, cpu_image, "23.03-tf1-py3", "25.02-tf2-py3")
+        standin.push_ngc_stand_in(registry, cpu_image, "21.06-tf1-py3", "23.03-tf1-py3", "25.02-tf2-py3")
         yield registry
     shutil.rmtree(folder)

@@ -76,7 +76,8 @@ def read(given: Parsed) -> Launch:
             given.number("lease", 30 * 86400, least=5) or _LEASE_SECONDS,
             Allocation.current(os.environ),
         ),
-        ssh_dir=_path(given, "ssh-dir"),
+        ssh_dir=_path(given, "ssh-dir")
+        or (Path(usual) if (usual := os.environ.get(options.SSH_DIR_VARIABLE)) else None),
         identity_file=_path(given, "ssh-identity-file"),
     )
 

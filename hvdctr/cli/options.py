@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from hvdctr.images.store import Record
 
 DEFAULT_PORT = 12345
+SSH_DIR_VARIABLE = "HVDCTR_SSH_DIR"
 
 Hosts = Annotated[
     str | None,
@@ -27,7 +28,10 @@ Port = Annotated[int, typer.Option("-p", "--port", min=1, max=65535, metavar="PO
 RuntimeName = Literal["auto", "docker", "enroot", "bwrap", "none"]
 Runtime = Annotated[RuntimeName, typer.Option(help="What starts the containers. none: we are inside one already.")]
 Compression = Annotated[Literal["zstd", "gzip", "lz4", "none"], typer.Option(help="How the squashfs is compressed.")]
-SshDir = Annotated[Path | None, typer.Option(metavar="FOLDER", help="Use the keys in this folder, often a shared one.")]
+SshDir = Annotated[
+    Path | None,
+    typer.Option(metavar="FOLDER", envvar=SSH_DIR_VARIABLE, help="Use the keys in this folder, often a shared one."),
+]
 SshConfig = Annotated[Path | None, typer.Option(metavar="FILE", help="Use this in place of ~/.ssh/config.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Print the plan, and change nothing.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]

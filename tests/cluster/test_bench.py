@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 import pytest
 
 from tests.cluster.conftest import DATA
-from tests.harness import needs, releases
+from tests.harness import needs, promises, releases
 from tests.harness.command import refused
 
 BRIEF = "--warmup 1 --steps 2 --rounds 2"
@@ -38,6 +38,7 @@ def test_scaling_as_a_table_json_and_a_plot(login, bench):
     assert three == pytest.approx(sum(each["together"]["mean"] for each in result["by_rank"]))
     assert re.search(rf"\n3 +2 +{three:.1f} \+- ", done.stdout)
     assert len(ElementTree.parse(login.path("work/s.svg")).findall("{*}circle")) == 3
+    promises.keys_kept("bench synthetic", result | {"findings": []})
 
 
 @pytest.mark.parametrize("options", ["--model resnet50 --batch-size 1", "--fp16 --batch-size 2", "--xla --gloo"])
@@ -70,6 +71,7 @@ def test_allreduce_names_a_slow_link(cluster, login, start, bench):
     assert [each["source"] for each in result["links"][:2]] == ["b", "b"]
     assert result["slowest_link"]["bytes_per_second"] < 1.5e6
     assert [each["name"] for each in result["findings"]] == ["slow-link"]
+    promises.keys_kept("bench allreduce", result)
 
 
 def test_convergence_on_a_sound_cluster(bench):
@@ -78,6 +80,7 @@ def test_convergence_on_a_sound_cluster(bench):
     assert (result["ok"], result["findings"], result["ranks"]) == (True, [], 3)
     assert 0 < result["weights_error"] < result["tolerance"] / 10
     assert result["loss"] < result["first_loss"] / 2
+    promises.keys_kept("bench convergence", result)
 
 
 def test_a_wrong_allreduce_fails_convergence(bench, wrong_allreduce):
@@ -102,7 +105,9 @@ def test_the_real_tf_cnn_benchmarks(login, shared, cpu_image, source):
     needs.runtime("bwrap")
     checkout = shared(needs.checkout("tensorflow/benchmarks"))
     login.run("git", "config", "--global", "safe.directory", "*")
-    line = f"bench cnn --image {cpu_image} --runtime bwrap --mount /home/shared -H a,b {source} {checkout}"
+    line = (
+        f"bench cnn --image {cpu_image} --runtime bwrap --mount /home/shared -H a,b {source} {checkout} --save cnn.json"
+    )
 
     done = login.hvdctr(f"{line} --model=trivial --batch_size 8 --num_batches=10 --num_warmup_batches=1", cwd="work")
 
@@ -110,6 +115,7 @@ def test_the_real_tf_cnn_benchmarks(login, shared, cpu_image, source):
     assert float(done.stdout.split()[-1]) > 0
     assert "--variable_update=horovod --device=cpu --data_format=NHWC" in done.stdout
     assert re.search(r"\[0\] Batch size: +16 global", done.stderr)
+    promises.keys_kept("bench cnn", json.loads(login.path("work/cnn.json").read_text()))
 
 
 @pytest.mark.parametrize("release", releases.RELEASES)

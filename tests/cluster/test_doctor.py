@@ -1,7 +1,7 @@
 import json
 
 from tests.cluster.conftest import need_runtime
-from tests.harness import hardware, needs
+from tests.harness import hardware, needs, promises
 from tests.harness.cluster import HOME, SUBNET
 
 
@@ -50,6 +50,7 @@ def test_a_healthy_cluster_in_depth(cluster, login, cpu_image):
     assert report["hosts"][0]["checks"]["network"]["note"] == f"{SUBNET}.0/24"
     assert [(each["source"], each["target"]) for each in report["links"]] == [("a", "b"), ("b", "c"), ("c", "a")]
     assert cluster.leftovers() == []
+    promises.keys_kept("doctor --deep", {"links": report["links"]})
 
 
 def test_every_fault_is_found_in_one_run_and_equal_ones_are_grouped(cluster, login, start):

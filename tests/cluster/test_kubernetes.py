@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from tests.harness import cluster as harness
-from tests.harness import jobs, kubernetes, needs
+from tests.harness import jobs, kubernetes, manual, needs
 from tests.harness.cluster import HOME, REPOSITORY, eventually
 from tests.harness.command import refused
 from tests.harness.kubernetes import CPU_IMAGE, TOOLS_IMAGE
@@ -130,6 +130,23 @@ def test_the_examples_job_file(node, submit):
         assert "[0] Epoch 5/5" in node.hvdctr("logs -f example").stdout
 
     assert (ended(node, "example")["status"], node.path("kept/checkpoint").exists()) == ("succeeded", True)
+
+
+def test_the_walkthrough(node, submit):
+    jobs.repository(node, "walked/models.git")
+    source = f"git://{node.address}/models.git"
+    instead = {"--gpus 4": "--gpus 0", "registry.example/team/ngc-tf2:1": CPU_IMAGE, "train.py": "scalars.py 45"}
+    instead["https://git.example/team/models.git"] = f"{source} --sync-branch tuned --sync-image {TOOLS_IMAGE}"
+    _, start, board, end = manual.walk("Kubernetes", instead)
+    with node.started("git", "daemon", "--export-all", f"--base-path={HOME}/walked"):
+        eventually(lambda: not node.run("git", "ls-remote", source, status=None).returncode)
+
+        node.run("sh", "-ec", start)
+        with node.started(*board.split()) as serving:
+            assert jobs.served_weight(node, serving.stdout.readline().strip()) == 0.5
+        said = node.run("sh", "-ec", end).stdout
+
+    assert (said.count("weight=0.5"), said.endswith("deleted mine\n")) == (2, True)
 
 
 def test_a_failed_command_is_run_again(node, submit):

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from tests.cluster.conftest import need_runtime
-from tests.harness import hardware, jobs, slurm
+from tests.harness import hardware, jobs, manual, needs, slurm
 from tests.harness.cluster import REPOSITORY, eventually
 from tests.harness.command import refused
 
@@ -130,3 +130,19 @@ def test_the_examples_job_file(login, submit):
     assert "[0] Epoch 5/5" in login.hvdctr("logs -f example", **WHERE).stdout
 
     assert jobs.described(login, "example", **WHERE)["status"] == "succeeded"
+
+
+def test_the_walkthrough(login, submit, shared):
+    checkout = shared(needs.checkout("tensorflow/benchmarks"))
+    instead = {
+        "https://github.com/tensorflow/benchmarks.git": checkout,
+        "gpu:4 --cpus-per-gpu=8": "gpu:1 --cpus-per-gpu=2",
+    }
+    instead |= {"--image ngc-tf2": "--image ../cpu.sqsh --runtime bwrap", "--scaling": "--scaling --steps 2"}
+    instead["resnet50 --batch_size=64"] = "trivial --batch_size=4 --num_batches=10"
+    _, script = manual.walk("Benchmarks in an sbatch job", instead)
+
+    said = login.run("sh", "-ec", script, **WHERE).stdout
+
+    assert ("EFFICIENCY" in said, said.count("total images/sec: ")) == (True, 1)
+    assert len(json.loads(login.path(f"{WHERE['cwd']}/synthetic.json").read_text())["by_rank"]) == 2

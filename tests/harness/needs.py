@@ -12,6 +12,7 @@ from hvdctr.node.facts import choose_runtime, find_program
 # Built images and conda-forge's programs are kept between runs, since the CPU image takes minutes.
 CACHE = Path(os.environ.get("HVDCTR_TEST_CACHE") or Path.home() / ".cache/hvdctr-tests")
 _CONDA = {"python3.6": "python=3.6", "openssh10": "openssh=10", "openmpi5": "openmpi=5"}
+_CONDA |= {f"python{version}": f"python={version}" for version in ("3.10", "3.15")}
 _CONDA["kubernetes"] = "kubernetes-server=1.34 kubernetes-node=1.34 kubernetes-client=1.34 etcd coredns"
 
 

@@ -19,6 +19,10 @@ def reach(record: Record, logdir: str | None, port: int) -> None:
     api = backend.api_of(record)
     with contextlib.ExitStack() as undo:
         server = undo.enter_context(socket.create_server(("127.0.0.1", port)))
+        if record.details["has_board"] and not logdir and _is_pending(record):
+            report.note(f"waiting for {record.name} to start; `hvdctr get {record.name}` tells why it has not")
+            while _is_pending(record):
+                time.sleep(1)
         first = backend.first_worker_among(backend.pods(api, record))
         if first and not logdir and backend.describe(record).record.tensorboard:
             pod = first["metadata"]["name"]
@@ -28,6 +32,10 @@ def reach(record: Record, logdir: str | None, port: int) -> None:
         report.note(f"this leads to {pod}, through the API server; Ctrl-C ends it")
         while True:
             threading.Thread(target=_carry, args=(api, pod, server.accept()[0]), daemon=True).start()
+
+
+def _is_pending(record: Record) -> bool:
+    return backend.describe(record).record.state == "pending"
 
 
 def _start_another(api: Api, record: Record, logdir: str, undo: contextlib.ExitStack) -> str:

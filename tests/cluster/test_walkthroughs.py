@@ -1,0 +1,84 @@
+"""docs/walkthroughs.md and docs/python.md, on ssh hosts. Those for Slurm and Kubernetes are with their other tests."""
+
+import json
+import sys
+
+import pytest
+
+from tests.cluster.conftest import need_runtime
+from tests.harness import manual, promises
+from tests.harness.cluster import REPOSITORY
+from tests.harness.command import hvdctr
+
+TRAIN = (REPOSITORY / "examples/train.py").read_text().replace("type=int, default=5)", "type=int, default=1)")
+
+
+@pytest.fixture
+def follow(login, tmp_path):
+    """Runs a script in a folder that all hosts see."""
+    folder = f"/home/shared/{tmp_path.name}"
+    login.write(f"{folder}/train.py", TRAIN)
+    yield lambda *script: login.run("sh", "-ec", "".join(script), cwd=folder)
+    login.run("rm", "-r", folder)
+
+
+def test_two_docker_hosts(cluster, follow, cpu_image):
+    need_runtime(cluster, "docker")
+
+    done = follow(*manual.walk("Two Docker hosts", {"/shared/": "/home/shared/", "ngc-tf2": cpu_image}))
+
+    assert ("[0] 64/64 - " in done.stdout, "warning: " in done.stderr) == (True, False)
+    assert "a: mpirun " in done.stderr
+    assert (cluster.leftovers(), cluster["login"].path(".config/hvdctr").exists()) == ([], False)
+
+
+def test_two_enroot_hosts(cluster, follow, ngc, tmp_path):
+    need_runtime(cluster, "enroot")
+    hvdctr(f"import docker://{ngc.address}#nvidia/tensorflow:21.06-tf1-py3", cwd=cluster.shared / tmp_path.name)
+
+    done = follow(*manual.walk("Two enroot hosts", {"/scratch": "/home/shared"}), "rm -r checkpoints\n")
+
+    assert [line for line in done.stderr.splitlines() if "warning: " in line] == ["warning: -np 4 leaves b idle"]
+    assert ("[0] 32/32 - " in done.stdout, "[0] resuming after epoch 1" in done.stdout) == (True, True)
+
+
+def test_a_job_that_converges_on_one_host_only(cluster, follow, cpu_image):
+    spoil = "sed -i s/hvd_keras.DistributedOptimizer// train.py\n"
+    image = f"{cpu_image} --runtime {need_runtime(cluster, 'bwrap')}"
+
+    done = follow(spoil, *manual.walk("A job that converges", {"ngc-tf2": image}))
+
+    assert "This cluster trains correctly" in done.stdout
+    assert [line[:39] for line in done.stderr.splitlines() if "warning: " in line] == [
+        "warning: audit: the weights drift apart"
+    ]
+
+
+def test_the_python_example(cluster, login, cpu_image):
+    (script,) = manual.blocks((REPOSITORY / "docs/python.md").read_text(), "python")
+    script = script.replace('api.build("ngc-tf2")', repr(str(cpu_image)))
+    script = script.replace("sync=True", f"sync=True, runtime={need_runtime(cluster, 'bwrap')!r}")
+    train = "import os; print(os.environ['NCCL_DEBUG']); assert os.uname()[1] == 'a', 'not here'"
+    login.write("work/mine/train.py", train)
+    notebook = "import io, sys; sys.stdout = io.StringIO()\n"
+
+    done = login.run(
+        sys.executable, "-c", f"{notebook}{script}sys.__stdout__.write(sys.stdout.getvalue())", cwd="work/mine"
+    )
+
+    assert "[1] INFO\n" in done.stdout
+    assert done.stdout.splitlines()[-1].startswith("b rank 1 raised AssertionError: not here mend that error")
+
+
+def test_the_json_of_commands_that_reach_hosts(cluster, login, cpu_image):
+    image = f"--image {cpu_image} --runtime {need_runtime(cluster, 'bwrap')}"
+    for command, more in {
+        "keys distribute": "",
+        "images stage": image.removeprefix("--image "),
+        "start-worker": image,
+        "doctor": "python absent.py",
+        "stop-worker": "",
+    }.items():
+        done = login.hvdctr(f"{command} -H a,b --json {more}", cwd="work", status=int(command == "doctor"))
+
+        promises.keys_kept(command, json.loads(done.stdout))

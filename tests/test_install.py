@@ -1,0 +1,50 @@
+"""Installing hvdctr as users do, away from the checkout, and running the demo from there."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.harness import needs
+from tests.harness.cluster import REPOSITORY
+from tests.harness.command import output
+
+pytestmark = pytest.mark.slow
+OLDEST, NEWEST = "3.10", "3.15"
+UV = Path(sys.executable).with_name("uv")
+
+
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory):
+    """Of the working tree, committed or not."""
+    needs.program("git")
+    needs.need((REPOSITORY / ".git").exists(), "this is no git checkout")
+    folder = tmp_path_factory.mktemp("sources")
+    git = ["git", f"--git-dir={folder}/repository", f"--work-tree={REPOSITORY}"]
+    git += ["-c", "user.name=test", "-c", "user.email=test@example.test"]
+    output("git", "init", "-q", "--bare", folder / "repository")
+    output(*git, "add", "-A")
+    output(*git, "commit", "-qm", "all")
+    output(UV, "build", "--quiet", "--out-dir", folder, REPOSITORY)  # the wheel is made from the source archive
+    return {"wheel": next(folder.glob("*.whl")), "git": f"git+file://{folder}/repository"}
+
+
+@pytest.mark.parametrize("version", [OLDEST, NEWEST])
+@pytest.mark.parametrize("installer", ["pip", "uv"])
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_demo_runs_from_an_installation(tmp_path, sources, cpu_image, source, installer, version):
+    output(needs.conda(f"python{version}") / "bin/python3", "-m", "venv", tmp_path / "venv")
+    python, hvdctr = (tmp_path / "venv/bin" / name for name in ("python", "hvdctr"))
+    if installer == "pip":
+        output(python, "-m", "pip", "install", "--quiet", sources[source], cwd=tmp_path)
+    else:  # on the oldest Python, also with the oldest libraries that we claim to work with
+        resolution = "lowest-direct" if version == OLDEST else "highest"
+        lowest = ["-r", REPOSITORY / "pyproject.toml"] * (version == OLDEST)
+        output(UV, "pip", "install", "-q", "-p", python, f"--resolution={resolution}", *lowest, sources[source])
+
+    said = output(hvdctr, "demo", cwd=tmp_path, env=os.environ | {"HVDCTR_HOME": str(needs.CACHE / "home")})
+
+    assert "both ended with the same weights" in said
+    assert "horovod==" in output(hvdctr, "build", "--print-dockerfile", cwd=tmp_path)
+    assert "kind: Job" in output(hvdctr, "submit", "k8s", "--dry-run", "--image=a/b", "true", cwd=tmp_path)
