@@ -81,6 +81,8 @@ def submit(words: Sequence[str]) -> None:
             fixed[key] = str(record.folder / f"{key}.yaml")
     typed = replace(typed, given=typed.given | {key: [Use(key, (value,))] for key, value in fixed.items()})
     launch = flags.written_out(typed, [flag for flag in _LAUNCHS if flag.key not in ("name", "dry-run", "always")])
+    if "job-file" in typed and "gpus" in typed:  # or the file's count would hold in the allocation
+        launch.append([f"--gpus={own.options.gpu_count}"])
     home = os.environ.get(HOME_VARIABLE)
     verb, shown = ["launch"], record
     if bench := asked.job.bench:

@@ -57,12 +57,15 @@ def test_a_batch_script_runs_the_same_benchmark():
 
 
 def test_the_examples_give_their_schedulers_options():
-    script = hvdctr("submit slurm --job-file slurm.yaml --time 5 --dry-run", cwd=REPOSITORY / "examples").stdout
+    script = hvdctr(
+        "submit slurm --job-file slurm.yaml --time 5 --gpus 1 --dry-run", cwd=REPOSITORY / "examples"
+    ).stdout
     *_, job = yaml.safe_load_all(hvdctr("submit k8s --job-file k8s.yaml --dry-run", cwd=REPOSITORY / "examples").stdout)
 
-    assert {"#SBATCH --nodes=2", "#SBATCH --gres=gpu:2", "#SBATCH --time=5", "#SBATCH --requeue"} < {
+    assert {"#SBATCH --nodes=2", "#SBATCH --gres=gpu:1", "#SBATCH --time=5", "#SBATCH --requeue"} < {
         *script.split("\n")
     }
+    assert "--gpus=1" in script.partition("exec ")[2]
     assert job["spec"]["parallelism"] == 2
     assert {"claimName": "checkpoints"} in [
         each.get("persistentVolumeClaim") for each in job["spec"]["template"]["spec"]["volumes"]
