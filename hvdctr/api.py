@@ -1,6 +1,9 @@
 """hvdctr from Python. This module is the public API, and every other is private. See docs/python.md."""
 
+import codecs
+import difflib
 import io
+import numbers
 import os
 import sys
 from collections.abc import Mapping, Sequence
@@ -71,7 +74,7 @@ def build(
         name=name,
         output=Path(output) if output else None,
         base=os.fspath(base) if base else None,
-        settings=parameters or {},
+        settings={name: _text(value) for name, value in (parameters or {}).items()},
         builder=_chosen(builder, _BUILDERS),
         compression=_chosen(compression, _COMPRESSIONS),
         force=force,
@@ -82,21 +85,22 @@ def build(
 def launch(
     command: Sequence[str | os.PathLike[str]],
     *,
-    stdout: BinaryIO | None = None,
-    stderr: BinaryIO | None = None,
+    stdout: BinaryIO | TextIO | None = None,
+    stderr: BinaryIO | TextIO | None = None,
     **settings: Any,
 ) -> None:
-    """As `hvdctr launch`. The settings are a job file's keys, with `_` for `-`. A job that fails raises its cause."""
-    if isinstance(command, str):
+    """As `hvdctr launch`. Settings are named as in a job file, with `_` for `-`. A job that fails raises its cause."""
+    if isinstance(command, str | bytes | os.PathLike):
         raise UsageError("the command is one string", 'give its words, as in ["python", "train.py"]')
     given = {}
     for key, value in settings.items():
         if key not in _FLAGS:
-            raise UsageError(f"launch has no setting {key!r}", "the keys of a job file are its settings")
+            near = difflib.get_close_matches(key, _FLAGS, 1, cutoff=0)
+            raise UsageError(f"launch has no setting {key!r}", f"the nearest is {near[0]!r}")
         if uses := [flags.Use(key, values) for values in _values(_FLAGS[key], value)]:
             given[_FLAGS[key].key] = uses
     asked = launch_settings.read(launch_settings.with_files(flags.Parsed(given, tuple(map(_text, command)))))
-    streams = {"stdout": stdout or _as_binary(sys.stdout), "stderr": stderr or _as_binary(sys.stderr)}
+    streams = {"stdout": _as_binary(stdout or sys.stdout), "stderr": _as_binary(stderr or sys.stderr)}
     lifecycle.launch(asked, streams=streams)
 
 
@@ -111,34 +115,40 @@ def _chosen(value: str, choices: Sequence[str]) -> str:
 
 
 def _text(value: Any) -> str:
-    return str(os.fspath(value) if isinstance(value, os.PathLike) else value)
+    if isinstance(value, bytes | os.PathLike):
+        return os.fsdecode(value)
+    if not isinstance(value, str | numbers.Real):
+        raise UsageError(f"{value!r} cannot be a value", "give text, a number or a path")
+    return str(value)
 
 
 def _values(flag: flags.Flag, value: Any) -> list[tuple[str, ...]]:
     """Those of each use of the flag."""
+    count, items = len(flag.values.split()), value if isinstance(value, list | tuple | range) else [value]
     if value is None:
         return []
-    if not flag.values:
+    if not count and isinstance(value, bool):
         return [(flags.ON if value else flags.OFF,)]
-    count, items = len(flag.values.split()), value if isinstance(value, list | tuple) else [value]
-    if isinstance(value, Mapping):
-        return [(key, _text(each)) if count == 2 else (f"{key}={_text(each)}",) for key, each in value.items()]
-    if count == 2 and (flag.adds_up or len(items) != 2):
-        raise UsageError(f"{flag.key} is {value!r}", "give a mapping" if flag.adds_up else "give two values")
+    if isinstance(value, Mapping) and flag.key in ("env", "mca"):
+        pairs = [(_text(key), _text(each)) for key, each in value.items()]
+        return [pair if flag.key == "mca" else ("=".join(pair),) for pair in pairs]
+    if not count or flag.key == "mca" or (count == 2 and len(items) != 2):
+        wanted = "True or False" if not count else "a mapping" if flag.key == "mca" else "two values"
+        raise UsageError(f"{flag.key} is {value!r}", f"give {wanted}")
     texts = tuple(map(_text, items))
     return [texts] if count == 2 else [(each,) for each in texts] if flag.adds_up else [(",".join(texts),)]
 
 
 class _Decoding(io.RawIOBase):
-    def __init__(self, stream: TextIO) -> None:
-        self._stream = stream
+    def __init__(self, stream: io.TextIOBase) -> None:
+        self._stream, self._decoder = stream, codecs.getincrementaldecoder("utf-8")("replace")
 
     def write(self, data: Any) -> int:
-        self._stream.write(bytes(data).decode(errors="replace"))
+        self._stream.write(self._decoder.decode(bytes(data)))
+        self._stream.flush()
         return len(data)
 
 
-def _as_binary(stream: TextIO) -> BinaryIO:
+def _as_binary(stream: Any) -> BinaryIO:
     """A notebook's streams take only text."""
-    stream.flush()
-    return cast(BinaryIO, getattr(stream, "buffer", None) or _Decoding(stream))
+    return cast(BinaryIO, _Decoding(stream) if isinstance(stream, io.TextIOBase) else getattr(stream, "buffer", stream))

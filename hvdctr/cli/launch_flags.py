@@ -91,7 +91,7 @@ HOROVODRUN = [
     *(knob.flag for knob in KNOBS),
     *section(
         "horovodrun's other options",
-        Flag("tcp", "--tcp", "", "Sets NCCL_IB_DISABLE."),
+        Flag("tcp", "--tcp", "", "Use no RDMA: sets NCCL_IB_DISABLE, and keeps Open MPI to TCP."),
         Flag("config-file", "--config-file", "FILE", "Read the tuning settings from horovodrun's YAML file."),
         Flag("check-build", "-cb --check-build", "", "Run `horovodrun --check-build` on the first host."),
     ),

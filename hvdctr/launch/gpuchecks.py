@@ -42,7 +42,7 @@ def judge(sites: Sequence[Site], ranks: Mapping[str, int]) -> Iterator[Finding]:
             yield refusal(host, "CUDA cannot start without /dev/nvidia-uvm", "have root run: nvidia-modprobe -u -c=0")
         if (cpus := site.found.allowed_cpus) and cpus < _LEAST_CPUS * ranks[host]:
             fact = f"the job may use only {counted(cpus, 'processor')} to feed {counted(ranks[host], 'GPU')}"
-            yield warning(host, fact, "ask Slurm for more, as with --cpus-per-gpu 8 or --exclusive")
+            yield warning(host, fact, "give it more: under Slurm, with --cpus-per-gpu 8 or --exclusive")
         yield from _driver(site)
 
 

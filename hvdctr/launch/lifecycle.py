@@ -113,6 +113,8 @@ class OnOwnWorkers:
         self._started += started
         if lacking := [each.worker.host.label for each in started if not each.folder and not self._asked.job.workdir]:
             report.warn(f"{', '.join(lacking)}: there is no folder {self._folder}", "pass --sync to copy it there")
+        if not self._own.collect and self._own.sync and any(each.folder != str(self._folder) for each in started):
+            report.note("what the job writes to a copy of the folder goes with it; --collect PATH brings that back")
         return sites.at_started(started, self._asked.job)
 
     @contextlib.contextmanager

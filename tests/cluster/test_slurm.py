@@ -139,7 +139,7 @@ def test_the_walkthrough(login, submit, shared):
         "gpu:4 --cpus-per-gpu=8": "gpu:1 --cpus-per-gpu=2",
     }
     instead |= {"--image ngc-tf2": "--image ../cpu.sqsh --runtime bwrap", "--scaling": "--scaling --steps 2"}
-    instead["resnet50 --batch_size=64"] = "trivial --batch_size=4 --num_batches=10"
+    instead["--batch_size=64"] = "--batch_size=1 --num_batches=2 --num_warmup_batches=1"
     _, script = manual.walk("Benchmarks in an sbatch job", instead)
 
     said = login.run("sh", "-ec", script, **WHERE).stdout

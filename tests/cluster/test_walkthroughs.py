@@ -36,10 +36,10 @@ def test_two_enroot_hosts(cluster, follow, ngc, tmp_path):
     need_runtime(cluster, "enroot")
     hvdctr(f"import docker://{ngc.address}#nvidia/tensorflow:21.06-tf1-py3", cwd=cluster.shared / tmp_path.name)
 
-    done = follow(*manual.walk("Two enroot hosts", {"/scratch": "/home/shared"}), "rm -r checkpoints\n")
+    done = follow(*manual.walk("Two enroot hosts", {"/scratch": "/home/shared"}))
 
     assert [line for line in done.stderr.splitlines() if "warning: " in line] == ["warning: -np 4 leaves b idle"]
-    assert ("[0] 32/32 - " in done.stdout, "[0] resuming after epoch 1" in done.stdout) == (True, True)
+    assert done.stdout.count("[0] 32/32 - ") == 2
 
 
 def test_a_job_that_converges_on_one_host_only(cluster, follow, cpu_image):
@@ -58,7 +58,7 @@ def test_the_python_example(cluster, login, cpu_image):
     (script,) = manual.blocks((REPOSITORY / "docs/python.md").read_text(), "python")
     script = script.replace('api.build("ngc-tf2")', repr(str(cpu_image)))
     script = script.replace("sync=True", f"sync=True, runtime={need_runtime(cluster, 'bwrap')!r}")
-    train = "import os; print(os.environ['NCCL_DEBUG']); assert os.uname()[1] == 'a', 'not here'"
+    train = "import os; print(os.environ['SEED']); assert os.uname()[1] == 'a', 'not here'"
     login.write("work/mine/train.py", train)
     notebook = "import io, sys; sys.stdout = io.StringIO()\n"
 
@@ -66,7 +66,7 @@ def test_the_python_example(cluster, login, cpu_image):
         sys.executable, "-c", f"{notebook}{script}sys.__stdout__.write(sys.stdout.getvalue())", cwd="work/mine"
     )
 
-    assert "[1] INFO\n" in done.stdout
+    assert "[1] 7\n" in done.stdout
     assert done.stdout.splitlines()[-1].startswith("b rank 1 raised AssertionError: not here mend that error")
 
 

@@ -166,6 +166,27 @@ def test_enroot_hides_other_gpus_and_overrides_the_sites_settings(cluster, login
     assert said == ["[0] GPU-a2\n", "[0] \n"]
 
 
+def test_docker_is_asked_again_where_nvidias_toolkit_refuses_gpus(cluster, login, start):
+    toolkit = f"""#!/bin/sh
+for word; do
+    shift
+    case $word in
+    --gpus=*) echo "invoking the hook directly is not supported: use --runtime=nvidia" >&2; exit 125 ;;
+    --runtime=nvidia) word=--env=RUNTIME=nvidia ;;
+    esac
+    set -- "$@" "$word"
+done
+exec {needs.program("docker")} "$@"
+"""
+    with hardware.gpus(cluster["a"], 1), cluster["a"].having("docker", toolkit):
+        start("-H a", runtime="docker")
+
+        done = login.hvdctr("launch -H a printenv RUNTIME NVIDIA_VISIBLE_DEVICES", cwd="work")
+        login.hvdctr("stop-worker -H a")
+
+    assert done.stdout == "[0] nvidia\n[0] GPU-a0\n"
+
+
 def test_gpus_are_chosen_from_what_the_host_has(cluster, login, start):
     with hardware.gpus(cluster["a"], 3):
         refused(start("-H a --gpus 4", status=1), "a: --gpus asks for 4, and nvidia-smi lists 3")

@@ -25,6 +25,9 @@ def test_an_import_goes_into_the_store_or_a_file(tmp_path, home):
         (["true"], {"hosts": ["a:2", "b:2"], "np": 5}, "a:2,b:2 has only 4 slots"),
         (["true"], {"mca": ["pml", "ob1"]}, "mca is"),
         (["true"], {"mca": {"orte_tmpdir_base": "$HOME"}}, "holds a quote"),
+        (["true"], {"audit": "false"}, "audit is 'false'"),
+        (["true"], {"env": {"A": None}}, "None cannot be a value"),
+        (["true"], {"hosts": {"a": 2}}, "cannot be a value"),
         (["true"], {"sync": True}, "workers that launch starts itself"),
     ],
 )

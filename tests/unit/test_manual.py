@@ -35,7 +35,8 @@ def test_a_documented_command_is_taken(tmp_path, page, words):
         assert not hasattr(COMMANDS[name], "commands") or rest[0].startswith("-")
         return
     if name == "build":
-        needs.need(any(map(needs.has_runtime, ("docker", "enroot", "bwrap"))), "no container runtime works here")
+        builders = ["docker"] if "docker" in rest else ["docker", "enroot", "bwrap"]
+        needs.need(any(map(needs.has_runtime, builders)), f"none of {builders} works here")
     if name == "delete":
         (tmp_path / "hvdctr/state/jobs/mine").mkdir(parents=True)
     for each in ("my.yaml", "Dockerfile", "mine.sqsh"):
