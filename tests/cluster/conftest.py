@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.harness import needs, trees
-from tests.harness.cluster import OURS, REPOSITORY, eventually
+from tests.harness.cluster import OURS, REPOSITORY, UID, eventually
 from tests.harness.command import output
 from tests.harness.needs import CACHE
 
@@ -65,7 +65,8 @@ def shared(hosts):
 
     def shared(path):
         if not (hosts.shared / path.name).exists():
-            output("cp", "-r", "--no-preserve=ownership", path, hosts.shared)
+            output("cp", "-r", path, hosts.shared)
+            output("chown", "-R", UID, hosts.shared / path.name)
         return f"/home/shared/{path.name}"
 
     return shared

@@ -104,7 +104,6 @@ def test_cnn_without_its_script(bench):
 def test_the_real_tf_cnn_benchmarks(login, shared, cpu_image, source):
     needs.runtime("bwrap")
     checkout = shared(needs.checkout("tensorflow/benchmarks"))
-    login.run("git", "config", "--global", "safe.directory", "*")
     line = (
         f"bench cnn --image {cpu_image} --runtime bwrap --mount /home/shared -H a,b {source} {checkout} --save cnn.json"
     )

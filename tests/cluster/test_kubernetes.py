@@ -196,7 +196,7 @@ def test_the_api_server_accepts_our_mpijob(node, submit):
     if not DEFINITION.exists():
         pytest.skip(f"the MPIJob definition is not at {DEFINITION}")
     node.run("kubectl", "apply", "--server-side", "-f-", input=DEFINITION.read_text())
-    node.run("kubectl", "wait", "--for=condition=Established", "crd/mpijobs.kubeflow.org")
+    eventually(lambda: not node.run("kubectl", "get", "mpijobs", status=None).returncode)
     line = (
         "--name op --workers 2 --gpus 4 --cpu 500m --data claim:/data --image-pull-secret ngc --gang --toleration all"
     )
