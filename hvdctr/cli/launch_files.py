@@ -41,8 +41,9 @@ def job_file(path: Path, scheduler: Scheduler | None = None) -> Parsed:
 
 def _for_scheduler(document: Document, place: Place, mapping: Any, scheduler: Scheduler) -> dict[str, list[Use]]:
     known = {spelling[2:].lower(): flag for flag in scheduler.flags for spelling in flag.spellings.split()}
-    for key in map(_plain, mapping if isinstance(mapping, dict) else ()):
-        if key not in known and (flag := scheduler.other(f"--{key}=")):
+    for written, value in mapping.items() if isinstance(mapping, dict) else ():
+        key, is_state = _plain(written), str(value).isalpha() and str(value).lower() in _STATES
+        if key not in known and (flag := scheduler.other(f"--{key}" if is_state else f"--{key}=")):
             known[key] = flag
     entries = _entries(document, place, mapping, known)
     return {known[key].key: _uses(document, inner, known[key], value) for key, (inner, value) in entries.items()}

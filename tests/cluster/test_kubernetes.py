@@ -192,11 +192,39 @@ def test_a_job_that_waits_and_ones_that_are_rejected(node, submit):
     assert jobs.described(node, "waits")["status"] == "lost"
 
 
-def test_the_api_server_accepts_our_mpijob(node, submit):
+@pytest.fixture
+def definition(node):
+    """The MPIJob type, without its operator."""
     if not DEFINITION.exists():
         pytest.skip(f"the MPIJob definition is not at {DEFINITION}")
     node.run("kubectl", "apply", "--server-side", "-f-", input=DEFINITION.read_text())
     eventually(lambda: not node.run("kubectl", "get", "mpijobs", status=None).returncode)
+    yield
+    node.run("kubectl", "delete", "crd/mpijobs.kubeflow.org")
+
+
+def test_an_mpijobs_pods_work_together(node, definition, submit):
+    """They are made here, and named as the operator names them."""
+    submit("--name apart --workers 2 hostname")
+    job = json.loads(node.run("kubectl", "get", "mpijob/apart", "-ojson").stdout)
+    headless = {"clusterIP": "None", "selector": {"hvdctr/job": "apart"}}
+    made = [{"kind": "Service", "metadata": {"name": "apart", "labels": job["metadata"]["labels"]}, "spec": headless}]
+    for role, name in (("Launcher", "apart-launcher"), ("Worker", "apart-worker-0"), ("Worker", "apart-worker-1")):
+        template = job["spec"]["mpiReplicaSpecs"][role]["template"]
+        index = {"training.kubeflow.org/replica-index": name[-1]} if role == "Worker" else {}
+        spec = template["spec"] | {"hostname": name, "subdomain": "apart", "restartPolicy": "Never"}
+        metadata = {"name": name, "labels": template["metadata"]["labels"] | index}
+        made.append({"kind": "Pod", "metadata": metadata, "spec": spec})
+    for each in made:
+        node.run("kubectl", "create", "-f-", input=json.dumps(each | {"apiVersion": "v1"}))
+
+    lines = node.hvdctr("logs -f apart").stdout.splitlines()
+
+    assert sorted(line for line in lines if line.startswith("[")) == ["[0] apart-worker-0", "[1] apart-worker-1"]
+    assert ended(node, "apart")["status"] == "succeeded"
+
+
+def test_the_api_server_accepts_our_mpijob(node, definition, submit):
     line = (
         "--name op --workers 2 --gpus 4 --cpu 500m --data claim:/data --image-pull-secret ngc --gang --toleration all"
     )
@@ -214,4 +242,3 @@ def test_the_api_server_accepts_our_mpijob(node, submit):
     eventually(lambda: "notYetThere" in node.run("kubectl", "explain", "mpijob.spec", status=None).stdout)
     submit("--name old --workers 2 --gpus 4 true")
     assert jobs.described(node, "old")["scheduler_id"] == "default/Job/old"
-    node.run("kubectl", "delete", "crd/mpijobs.kubeflow.org")

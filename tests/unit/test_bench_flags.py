@@ -70,3 +70,11 @@ def test_the_examples_give_their_schedulers_options():
     assert {"claimName": "checkpoints"} in [
         each.get("persistentVolumeClaim") for each in job["spec"]["template"]["spec"]["volumes"]
     ]
+
+
+def test_sbatchs_switches_in_a_job_file(tmp_path):
+    (tmp_path / "job.yaml").write_text("image: a\nslurm: {requeue: TRUE, hold: No, exclusive: user, nice: 1}\n")
+
+    script = hvdctr(f"submit slurm --dry-run --job-file {tmp_path}/job.yaml true").stdout
+
+    assert script.partition("per-node=1\n")[2].split()[1:6:2] == ["--requeue", "--exclusive=user", "--nice=1"]
