@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+from tests.harness import needs
 from tests.harness.cluster import eventually
 
 SCALARS = (Path(__file__).parents[1] / "data/scalars.py").read_text()
@@ -34,6 +35,7 @@ def served_weight(host, url):
 
 def repository(host, path):
     """A git repository whose branch `tuned` has scalars.py. Gives that branch's commit."""
+    needs.program("git")
     host.write(f"{path}/scalars.py", "raise SystemExit('the wrong branch')")
     commit = "git add . && git -c user.name=test -c user.email=test@example.test commit -qm"
     host.run("sh", "-c", f"git init -qb main && {commit} first && git checkout -qb tuned", cwd=path)

@@ -50,11 +50,12 @@ def test_it_needs_the_token_and_changes_nothing():
 def test_the_page_shows_a_job_and_follows_its_log_as_text():
     from playwright.sync_api import expect, sync_playwright
 
+    chromium = needs.program("chromium")  # first, since Playwright's driver needs libraries that come with it
     job = records.create(Record("first", "ssh", ["echo", MARKUP], state="failed", error=MARKUP, hosts=HOSTS))
     records.create(Record("second", "ssh", ["true"], state="succeeded"))
     job.log.write_text(f"[0] zero\n[1] {MARKUP}\n")
     with served("logviewer", "first") as url, sync_playwright() as driver:
-        page = driver.chromium.launch(executable_path=needs.program("chromium"), args=["--no-proxy-server"]).new_page()
+        page = driver.chromium.launch(executable_path=chromium, args=["--no-proxy-server"]).new_page()
         errors = []
         page.on("pageerror", lambda error: errors.append(error))
 
