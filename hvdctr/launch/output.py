@@ -65,10 +65,10 @@ class Printer:
             self._open = None
 
     def _write(self, writer: Writer, data: bytes) -> None:
-        if not data:
-            return
         rank = writer[0]
         tag, data = (b"", self._reword(data)) if rank is None else (b"[%d] " % rank, data)
+        if not data:
+            return
         tag += time.strftime("%Y-%m-%d %H:%M:%S ").encode() if self._timestamps else b""
         if self._open and self._open[0] != writer:
             self._end_line()

@@ -141,7 +141,8 @@ def test_under_gloo_the_rank_that_never_came_is_named(launch):
     ],
 )
 def test_a_stall_is_named_and_then_ended(cluster, launch, trouble, words):
-    done = launch(f"-H a:2,b --stall-timeout 8 python trouble.py {trouble}", status=1)
+    # On a busy machine, one host may load TensorFlow ten seconds after another.
+    done = launch(f"-H a:2,b --stall-timeout 24 python trouble.py {trouble}", status=1)
 
     assert f"warning: the job is waiting: {words}" in done.stderr
     assert verdict(done.stderr).startswith(f"error: the job was ended, since it had stalled: {words}"), done.stderr

@@ -45,3 +45,13 @@ def test_a_progress_bar_is_redrawn_with_its_tag():
 
 def test_mpiruns_own_words_and_odd_bytes_pass():
     assert printed((None, b"from mpirun\n"), (2, b"\xff\0\n")) == b"from mpirun\n[2] \xff\0\n"
+
+
+def test_a_line_that_is_reworded_away_leaves_nothing():
+    stream = io.BytesIO()
+    printer = Printer({"stderr": stream}, reword=lambda _: b"")
+
+    printer.feed((None, "stderr"), b"noise\n")
+    printer.finish()
+
+    assert stream.getvalue() == b""
