@@ -68,13 +68,16 @@ def first_cause(ranks: Collection[Rank], outside: HvdctrError | None, now: float
     return None
 
 
-def by_mpiruns_words(words: bytes, ranks: Ranks) -> HvdctrError | None:
+def by_mpiruns_words(words: bytes, ranks: Ranks, status: int = 0) -> HvdctrError | None:
     """For a process that was killed along with the shell that would have reported its end."""
     text, fix = words.decode(errors="replace"), _SIGNALS[signal.SIGKILL]
     if found := re.search(r"process rank (\d+) with PID \d+ on node \S+ exited on\s+signal (\d+)", text):
         return HvdctrError(f"rank {found[1]} was killed by signal {found[2]}", fix, ranks.host(int(found[1])))
     if found := re.search(r"lost communication with a remote daemon.*Remote daemon:.* on node (\S+)", text, re.S):
         return HvdctrError("Open MPI's daemon has died, or its connection has", fix, found[1])
+    unheard = [rank for rank in ranks.all.values() if not rank.end]
+    if "but 1 process returned" in text and len(unheard) == 1 and status > 128:  # it does not always say which
+        return HvdctrError(f"rank {unheard[0].number} was killed by signal {status - 128}", fix, unheard[0].host)
     return None
 
 

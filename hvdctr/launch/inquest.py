@@ -87,7 +87,7 @@ class Inquest:
         outside, ranks = self._stalls.fatal or lost, self._ranks.all.values()
         cause = causes.first_cause(ranks, outside, time.monotonic()) if status or outside else None
         if status and not cause:
-            cause = causes.by_mpiruns_words(self._reword(self._launchers_words), self._ranks)
+            cause = causes.by_mpiruns_words(self._reword(self._launchers_words), self._ranks, status)
         self._finish(explained=cause is not None and self.has_begun, succeeded=not status and not outside)
         for folded, why in (
             (self._folder.folded(followers=True), "only followed another rank's end"),
