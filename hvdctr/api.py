@@ -9,10 +9,11 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, TextIO, cast
+from typing import Any, BinaryIO, TextIO, cast, get_args
 
 from hvdctr.cli import flags, launch_settings
 from hvdctr.cli.launch_flags import SETTINGS
+from hvdctr.cli.options import BuilderName, CompressionName
 from hvdctr.core.errors import HvdctrError, UsageError
 from hvdctr.images import build as building
 from hvdctr.images import importing, reference
@@ -22,8 +23,8 @@ from hvdctr.launch import lifecycle
 
 __all__ = ["HvdctrError", "Image", "build", "import_image", "launch"]
 
-_COMPRESSIONS = ("zstd", "gzip", "lz4", "none")
-_BUILDERS = ("auto", "docker", "rootless", "enroot", "bwrap")
+_COMPRESSIONS = get_args(CompressionName)
+_BUILDERS = get_args(BuilderName)
 # A named job forks a supervisor, which is not for a library to do to its caller.
 _FLAGS = {flag.key.replace("-", "_"): flag for flag in SETTINGS if flag.key not in ("name", "detach")}
 

@@ -1,7 +1,7 @@
 """hvdctr build"""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
@@ -27,7 +27,7 @@ def build(
         typer.Option("--set", "--build-arg", metavar="NAME=VALUE", help="Set a parameter, as in tag=21.06-tf1-py3."),
     ] = None,
     builder: Annotated[
-        Literal["auto", "docker", "rootless", "enroot", "bwrap"],
+        options.BuilderName,
         typer.Option(help="What runs the steps. rootless: enroot, or else bwrap."),
     ] = "auto",
     compression: options.Compression = "zstd",

@@ -27,7 +27,9 @@ Hosts = Annotated[
 Port = Annotated[int, typer.Option("-p", "--port", min=1, max=65535, metavar="PORT", help="The workers' ssh port.")]
 RuntimeName = Literal["auto", "docker", "enroot", "bwrap", "none"]
 Runtime = Annotated[RuntimeName, typer.Option(help="What starts the containers. none: we are inside one already.")]
-Compression = Annotated[Literal["zstd", "gzip", "lz4", "none"], typer.Option(help="How the squashfs is compressed.")]
+BuilderName = Literal["auto", "docker", "rootless", "enroot", "bwrap"]
+CompressionName = Literal["zstd", "gzip", "lz4", "none"]
+Compression = Annotated[CompressionName, typer.Option(help="How the squashfs is compressed.")]
 SshDir = Annotated[
     Path | None,
     typer.Option(metavar="FOLDER", envvar=SSH_DIR_VARIABLE, help="Use the keys in this folder, often a shared one."),
