@@ -16,6 +16,7 @@ from pathlib import Path
 
 from hvdctr.cluster.keys import KeyPair
 from tests.harness import needs
+from tests.harness.command import has_crashed
 
 REPOSITORY = Path(__file__).parents[2]
 USER, UID = "researcher", 4242
@@ -104,7 +105,7 @@ class Host:
 
     def hvdctr(self, line, *more, **options):
         done = self.run("hvdctr", *shlex.split(line), *more, **options)
-        assert 'hvdctr/cli/main.py", line' not in done.stderr, done.stderr
+        assert not has_crashed(done.stderr), done.stderr
         return done
 
     @contextlib.contextmanager

@@ -4,8 +4,15 @@ import os
 import shlex
 import subprocess
 import sys
+from importlib.metadata import distribution
 
 HVDCTR = [sys.executable, "-m", "hvdctr"]
+_MAIN = distribution("hvdctr").entry_points["hvdctr"].load()
+
+
+def has_crashed(stderr):
+    """Whether this holds a traceback of hvdctr's own. Those of a job's ranks do not pass through its `main`."""
+    return f'{_MAIN.__module__.replace(".", "/")}.py", line' in stderr
 
 
 def hvdctr(line, *more, status=0, env=None, **options):
@@ -13,7 +20,7 @@ def hvdctr(line, *more, status=0, env=None, **options):
     argv = [*HVDCTR, *shlex.split(line), *map(str, more)]
     done = subprocess.run(argv, capture_output=True, text=True, env=os.environ | (env or {}), **options)
     assert status in (None, done.returncode), f"hvdctr {line} gave {done.returncode}:\n{done.stdout}{done.stderr}"
-    assert 'hvdctr/cli/main.py", line' not in done.stderr, done.stderr
+    assert not has_crashed(done.stderr), done.stderr
     return done
 
 

@@ -1,10 +1,13 @@
 import json
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
+from hvdctr import node, workloads
 from tests.harness import needs
-from tests.harness.cluster import REPOSITORY
-from tests.harness.command import hvdctr, output, refused
+from tests.harness.command import has_crashed, hvdctr, output, refused
 
 
 @pytest.mark.parametrize(
@@ -33,13 +36,19 @@ def test_a_dry_run_touches_nothing(home, line):
     assert not home.exists()
 
 
-def test_all_that_is_sent_to_nodes_loads_on_python_3_6():
+def test_the_harness_recognises_a_crash():
+    script = "import hvdctr.images.store as store; store.records = None; import hvdctr.__main__"
+
+    done = subprocess.run([sys.executable, "-c", script, "images", "list"], capture_output=True, text=True)
+
+    assert has_crashed(done.stderr), done.stderr
+
+
+@pytest.mark.parametrize("package", [node, workloads], ids=lambda package: package.__name__)
+def test_all_that_is_sent_to_other_machines_loads_on_python_3_6(package):
     needs.conda("python3.6")
-    names = [
-        ".".join(path.relative_to(REPOSITORY / "hvdctr").with_suffix("").parts)
-        for each in ("node", "workloads")
-        for path in REPOSITORY.glob(f"hvdctr/{each}/**/*.py")
-    ]
+    folder = Path(package.__path__[0])
+    names = [".".join(path.relative_to(folder.parent).with_suffix("").parts) for path in folder.rglob("*.py")]
     script = "import importlib, sys; print(len([importlib.import_module(name) for name in sys.argv[1:]]))"
 
-    assert int(output(needs.python36(), "-BSc", script, *names, cwd=REPOSITORY / "hvdctr")) == len(names) > 20
+    assert int(output(needs.python36(), "-BSc", script, *names, cwd=folder.parent)) == len(names) > 15
