@@ -19,7 +19,7 @@ from isal import igzip
 
 import hvdctr
 from benchmarks.measure import measure, median_seconds, print_table
-from hvdctr.node.squashfs import Image
+from hvdctr.remote.squashfs.reader import Image
 from tests.harness.layers import file, layer
 from tests.harness.registries import DockerRegistry
 from tests.harness.standin import DOCKER, push_image, push_layer

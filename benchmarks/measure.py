@@ -10,7 +10,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from hvdctr.node.keeper import descendants
+from hvdctr.remote.common.reaper import descendants
 
 SAMPLE_SECONDS = 0.25
 

@@ -11,15 +11,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO, cast, get_args
 
-from hvdctr.cli import flags, launch_settings
-from hvdctr.cli.launch_flags import SETTINGS
 from hvdctr.cli.options import BuilderName, CompressionName
 from hvdctr.core.errors import HvdctrError, UsageError
-from hvdctr.images import build as building
-from hvdctr.images import importing, reference
-from hvdctr.images.manifests import Platform
+from hvdctr.images import importing
+from hvdctr.images.build import building as building
+from hvdctr.images.sources import reference
+from hvdctr.images.sources.manifests import Platform
 from hvdctr.images.store import Record
 from hvdctr.launch import lifecycle
+from hvdctr.settings import flags, launch_settings
+from hvdctr.settings.launch_flags import SETTINGS
 
 __all__ = ["HvdctrError", "Image", "build", "import_image", "launch"]
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from hvdctr.images import bootstrap
-from hvdctr.node.files import locked
+from hvdctr.images.build import bootstrap
+from hvdctr.remote.common.files import locked
 from tests.harness import cluster, needs, standin
 from tests.harness.command import hvdctr
 from tests.harness.needs import CACHE

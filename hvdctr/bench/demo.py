@@ -11,16 +11,16 @@ from hvdctr import runtimes
 from hvdctr.cluster.fleet import Fleet
 from hvdctr.cluster.hosts import LOCAL
 from hvdctr.cluster.keys import Keys
-from hvdctr.cluster.ssh import Ssh
-from hvdctr.cluster.workerplan import WorkerOptions
-from hvdctr.cluster.workers import Starter
+from hvdctr.cluster.transport.ssh import Ssh
+from hvdctr.cluster.workers.starter import Starter
+from hvdctr.cluster.workers.workerplan import WorkerOptions
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
 from hvdctr.images.resolve import resolve
-from hvdctr.launch.request import Job
-from hvdctr.launch.run import run
-from hvdctr.launch.sites import at_started
-from hvdctr.node.facts import choose_runtime
+from hvdctr.launch.execute import run
+from hvdctr.launch.spec import Job
+from hvdctr.launch.workers import at_started
+from hvdctr.remote.common.facts import choose_runtime
 
 RANKS = 2
 

@@ -7,10 +7,10 @@ from dataclasses import replace
 
 from hvdctr.core import report
 from hvdctr.core.errors import HostErrors, UsageError
-from hvdctr.launch import layout, lifecycle
+from hvdctr.launch import lifecycle, placement
 from hvdctr.launch.findings import as_error
-from hvdctr.launch.layout import Placement
-from hvdctr.launch.request import Launch, Running
+from hvdctr.launch.placement import Placement
+from hvdctr.launch.spec import Launch, Running
 from hvdctr.workloads.reports import bench as reporting
 from hvdctr.workloads.reports.wording import worded
 
@@ -49,7 +49,7 @@ def launch(asked: Launch, started: Callable[[Running], None] = lambda _: None) -
 def _smaller(asked: Launch, first: Sequence[Placement], ranks: int) -> Launch:
     """On the first hosts of the first job, which has passed the checks."""
     slots = [(each.host, each.slots) for each in first if each.slots]
-    needed = [each for each in layout.place(slots, ranks, asked.job.map_by) if each.ranks]
-    hosts = asked.hosts[: len(needed)] if layout.is_foreseeable(asked.job.map_by) else asked.hosts
+    needed = [each for each in placement.place(slots, ranks, asked.job.map_by) if each.ranks]
+    hosts = asked.hosts[: len(needed)] if placement.is_foreseeable(asked.job.map_by) else asked.hosts
     job = replace(asked.job, ranks=ranks, output_folder=None, tensorboard=False)
     return replace(asked, hosts=hosts, job=job)

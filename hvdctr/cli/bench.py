@@ -4,8 +4,9 @@ from functools import partial
 
 import typer
 
-from hvdctr.cli import bench_flags, flags, launch, unparsed
-from hvdctr.cli.launch_flags import FLAGS
+from hvdctr.cli import launch, unparsed
+from hvdctr.settings import bench_flags, flags
+from hvdctr.settings.launch_flags import FLAGS
 
 _SHOWN = ("np", "hosts", "hostfile", "port", "image", "mount", "sync-source", "job-file", "dry-run", "help")
 _MORE = "launch's other options apply too. To queue it: hvdctr submit slurm|k8s [OPTIONS] bench {} [OPTIONS]"

@@ -41,9 +41,10 @@ def build(
     as_json: options.Json = False,
 ) -> None:
     """Build an image from a recipe or a Dockerfile, and print the path of its squashfs file."""
-    from hvdctr.images import build as building
-    from hvdctr.images import dockerfile, steps, store
-    from hvdctr.images.recipe import load
+    from hvdctr.images import store
+    from hvdctr.images.build import building as building
+    from hvdctr.images.build import dockerfile, steps
+    from hvdctr.images.build.recipe import load
 
     given = options.variables(settings or [])
     wishes = building.BuildOptions(tag, output, base, given, builder, compression, no_cache, force, verbose)

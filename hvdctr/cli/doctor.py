@@ -5,13 +5,14 @@ from typing import TYPE_CHECKING, get_args
 
 import typer
 
-from hvdctr.cli import flags, options
-from hvdctr.cli.flags import Flag, one_of
-from hvdctr.cli.launch_flags import FLAGS
+from hvdctr.cli import options
 from hvdctr.core import report
+from hvdctr.settings import flags
+from hvdctr.settings.flags import Flag, one_of
+from hvdctr.settings.launch_flags import FLAGS
 
 if TYPE_CHECKING:
-    from hvdctr.doctor.chart import Chart
+    from hvdctr.doctor.report import Chart
 
 _OWN = [
     Flag("deep", "--deep", "", "Also measure the links, and run an allreduce with a known answer.", "Options"),
@@ -29,9 +30,9 @@ def doctor(context: typer.Context) -> None:
         shown = [*_OWN, *flags.section("Options", *(flag for flag in FLAGS if flag.key in _SHOWN))]
         return print(f"Usage: hvdctr doctor [OPTIONS] [COMMAND...]\n\n  {doctor.__doc__}\n{flags.help_text(shown)}")
 
-    from hvdctr.cli import launch_settings
-    from hvdctr.doctor.visit import Visit
+    from hvdctr.doctor.run import Visit
     from hvdctr.launch import lifecycle
+    from hvdctr.settings import launch_settings
 
     given = launch_settings.with_files(given)
     asked = lifecycle.with_hosts(launch_settings.read(replace(given, command=given.command or ("true",))))

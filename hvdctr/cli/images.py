@@ -38,8 +38,9 @@ def import_image(
     as_json: options.Json = False,
 ) -> None:
     """Convert an image to a squashfs file for enroot and pyxis, and print its path."""
-    from hvdctr.images import importing, reference
-    from hvdctr.images.manifests import Platform
+    from hvdctr.images import importing
+    from hvdctr.images.sources import reference
+    from hvdctr.images.sources.manifests import Platform
 
     found = reference.parse(source)
     wanted = Platform.parse(platform) if platform else None
@@ -91,7 +92,7 @@ def inspect(
 ) -> None:
     """Show an image's source, settings and software."""
     from hvdctr.images import resolve, software
-    from hvdctr.node.squashfs import Image
+    from hvdctr.remote.squashfs.reader import Image
 
     found = resolve.existing(image)
     with Image(str(found.path)) as opened:
@@ -138,12 +139,12 @@ def stage(
     as_json: options.Json = False,
 ) -> None:
     """Make an image ready on hosts ahead of a job. They pass it on to each other."""
-    from hvdctr.cli.flags import Parsed, Use
     from hvdctr.cluster import staging
     from hvdctr.cluster.hosts import LOCAL, parse
     from hvdctr.cluster.network import Wishes
-    from hvdctr.cluster.ssh import Ssh
+    from hvdctr.cluster.transport.ssh import Ssh
     from hvdctr.images.resolve import resolve
+    from hvdctr.settings.flags import Parsed, Use
 
     targets = [LOCAL] if hosts is None else parse(hosts)
     given = Parsed({} if port_range is None else {"ports": [Use("--port-range", (port_range,))]})
@@ -189,7 +190,7 @@ def prune(
     """Empty the caches: packed layers, build steps, and staged images that no worker uses. Images are kept."""
     from hvdctr.cluster import staging
     from hvdctr.cluster.hosts import LOCAL, parse
-    from hvdctr.cluster.ssh import Ssh
+    from hvdctr.cluster.transport.ssh import Ssh
     from hvdctr.images import store
 
     targets = [LOCAL] if hosts is None else parse(hosts)

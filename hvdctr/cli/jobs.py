@@ -26,9 +26,9 @@ def _age(since: float) -> str:
 
 def list_jobs(as_json: options.Json = False) -> None:
     """List the jobs that have a name."""
-    from hvdctr.jobs import backends
+    from hvdctr.jobs.schedulers import base
 
-    found = backends.describe_all()
+    found = base.describe_all()
     if as_json:
         return options.print_json({"jobs": [each.as_json() for each in found]})
     rows = (
@@ -40,10 +40,11 @@ def list_jobs(as_json: options.Json = False) -> None:
 
 def get(name: Name, as_json: options.Json = False) -> None:
     """Show a job's status, and where it runs."""
-    from hvdctr.jobs import backends, records
+    from hvdctr.jobs import records
+    from hvdctr.jobs.schedulers import base
 
     record = records.load(name)
-    status = backends.of(record).describe(record)
+    status = base.of(record).describe(record)
     if as_json:
         return options.print_json(status.as_json())
     job = status.record
@@ -66,10 +67,11 @@ def logs(
     tail: Annotated[int | None, typer.Option(min=0, metavar="N", help="Start with the last N lines.")] = None,
 ) -> None:
     """Print a job's output."""
-    from hvdctr.jobs import backends, records
+    from hvdctr.jobs import records
+    from hvdctr.jobs.schedulers import base
 
     record = records.load(name)
-    for chunk in backends.of(record).logs(record, rank, tail, follow):
+    for chunk in base.of(record).logs(record, rank, tail, follow):
         sys.stdout.buffer.write(chunk)
         sys.stdout.buffer.flush()
 
@@ -84,7 +86,8 @@ def delete(
     dry_run: options.DryRun = False,
 ) -> None:
     """End jobs, and remove their records and logs."""
-    from hvdctr.jobs import backends, records
+    from hvdctr.jobs import records
+    from hvdctr.jobs.schedulers import base
 
     failures = []
     for record in [records.load(name) for name in dict.fromkeys(names)]:
@@ -92,7 +95,7 @@ def delete(
             print(f"would delete {record.name}")
             continue
         try:
-            backends.of(record).stop(record)
+            base.of(record).stop(record)
         except HvdctrError as error:
             if not force:
                 fix = f"{error.fix}; --force removes the record regardless"
@@ -115,9 +118,9 @@ def tensorboard(
 
     record = records.load(name)
     if record.backend == "k8s":
-        from hvdctr.jobs.k8s.board import reach
+        from hvdctr.jobs.schedulers.k8s.tensorboard import reach
     else:
-        from hvdctr.jobs.board import reach
+        from hvdctr.jobs.tensorboard import reach
 
     reach(record, logdir, port)
 
@@ -135,7 +138,7 @@ def logviewer(name: Name, port: LocalPort = 0) -> None:
 
 
 def _serve(port: int, fragment: str) -> None:
-    from hvdctr.jobs.dashboard import Dashboard
+    from hvdctr.jobs.dashboard.server import Dashboard
 
     with Dashboard(port) as server:
         print(server.url + fragment, flush=True)

@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING
 import typer
 
 from hvdctr import __version__
-from hvdctr.cli import flags, options
-from hvdctr.cli.launch_flags import FLAGS
+from hvdctr.cli import options
 from hvdctr.core.errors import UsageError
+from hvdctr.settings import flags
+from hvdctr.settings.launch_flags import FLAGS
 
 if TYPE_CHECKING:
-    from hvdctr.launch.request import Launch
+    from hvdctr.launch.spec import Launch
 
 
 def launch(context: typer.Context) -> None:
@@ -29,8 +30,9 @@ def carry_out(given: flags.Parsed) -> None:
     if "version" in given:
         return print(f"hvdctr {__version__}")
 
-    from hvdctr.cli import launch_settings
-    from hvdctr.launch import lifecycle, supervisor
+    from hvdctr.launch import lifecycle
+    from hvdctr.launch.output import supervisor
+    from hvdctr.settings import launch_settings
 
     given = launch_settings.with_files(given)
     asked = launch_settings.read(given)
@@ -51,7 +53,7 @@ def carry_out(given: flags.Parsed) -> None:
 
 
 def _print_plan(asked: "Launch", as_json: bool) -> None:
-    from hvdctr.launch import layout
+    from hvdctr.launch import placement
 
     job, own = asked.job, asked.own_workers
     # A host without slots has one for each GPU, which only it can tell. Here it gets an even share of -np.
@@ -59,8 +61,8 @@ def _print_plan(asked: "Launch", as_json: bool) -> None:
     left = (job.ranks or 0) - sum(host.slots or 0 for host in asked.hosts)
     share = -(-left // len(unknown)) if unknown else 0
     slots = [(host.label, host.slots or max(share, host.slots_without_gpus)) for host in asked.hosts]
-    placements = layout.place(slots, job.ranks, job.map_by) if slots else []
-    layout.warn_of_idle(placements, job)
+    placements = placement.place(slots, job.ranks, job.map_by) if slots else []
+    placement.warn_of_idle(placements, job)
     fields: dict[str, object] = {"port": asked.port or None, "in_place": asked.in_place}
     fields |= {"workdir": job.workdir or job.folder, "launcher": job.launcher, "gloo": job.gloo}
     fields |= {"elastic": bool(job.elastic), "discovery_script": job.elastic and job.elastic.script}

@@ -10,9 +10,10 @@ from typing import Annotated, Any
 import typer
 
 from hvdctr import __version__
-from hvdctr.cli import bench, build, demo, doctor, images, jobs, keys, launch, launch_flags, submit, unparsed, workers
+from hvdctr.cli import bench, build, demo, doctor, images, jobs, keys, launch, submit, unparsed, workers
 from hvdctr.core import report
 from hvdctr.core.errors import HostErrors, HvdctrError, from_os_error
+from hvdctr.settings import launch_flags
 
 app = typer.Typer(
     name="hvdctr",

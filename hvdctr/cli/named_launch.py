@@ -5,14 +5,15 @@ import sys
 from collections.abc import Callable
 from dataclasses import replace
 
-from hvdctr.cli import flags
-from hvdctr.cli.flags import Parsed
-from hvdctr.cli.launch_flags import FLAGS
 from hvdctr.core import report
 from hvdctr.jobs import records, supervised
 from hvdctr.jobs.records import Record
-from hvdctr.launch import lifecycle, supervisor
-from hvdctr.launch.request import Launch, Running
+from hvdctr.launch import lifecycle
+from hvdctr.launch.output import supervisor
+from hvdctr.launch.spec import Launch, Running
+from hvdctr.settings import flags
+from hvdctr.settings.flags import Parsed
+from hvdctr.settings.launch_flags import FLAGS
 
 _TO_GET_BACK_IN = ("image", "runtime", "mount", "workdir", "ssh-config", "ssh-dir", "ssh-identity-file", "port-range")
 

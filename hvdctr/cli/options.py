@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from hvdctr.cli.flags import whole_number
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError, UsageError
 from hvdctr.core.shell import VARIABLE_NAME
+from hvdctr.settings.flags import whole_number
 from hvdctr.workloads.reports.wording import table
 
 if TYPE_CHECKING:

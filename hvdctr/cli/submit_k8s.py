@@ -9,17 +9,18 @@ from pathlib import Path
 
 import yaml
 
-from hvdctr.cli import flags, launch_settings, submit_line
-from hvdctr.cli.flags import Flag, Parsed, Scheduler, one_of
 from hvdctr.cluster.hosts import MOST_HOSTS, MOST_SLOTS
 from hvdctr.core import report
 from hvdctr.core.errors import UsageError
-from hvdctr.images import recipe, reference
+from hvdctr.images.build import recipe
+from hvdctr.images.sources import reference
 from hvdctr.jobs import records
-from hvdctr.jobs.k8s import manifests
-from hvdctr.jobs.k8s.request import Request, Volume
-from hvdctr.launch import layout
+from hvdctr.jobs.schedulers.k8s import manifests
+from hvdctr.jobs.schedulers.k8s.request import Request, Volume
+from hvdctr.launch import placement
 from hvdctr.runtimes.spec import Mount
+from hvdctr.settings import flags, launch_settings, submit_line
+from hvdctr.settings.flags import Flag, Parsed, Scheduler, one_of
 
 _MOST_FILE_BYTES = 512 << 10  # a Secret holds 1 MiB
 
@@ -97,8 +98,8 @@ def submit(words: Sequence[str]) -> None:
             report.note("no cluster is asked, so this is the form without the MPI Operator; see also --kind mpijob")
         return print(_as_yaml(manifests.build(asked, kind, None), given.text("namespace")), end="")
 
-    from hvdctr.jobs.k8s import backend
-    from hvdctr.jobs.k8s.api import Api
+    from hvdctr.jobs.schedulers.k8s import backend
+    from hvdctr.jobs.schedulers.k8s.api import Api
 
     named = given.text("kubeconfig") or os.environ.get("KUBECONFIG")
     kubeconfig = named and os.pathsep.join(
@@ -142,7 +143,9 @@ def _request(given: Parsed) -> Request:
     job = replace(job, workdir=workdir, folder=None, logdir=given.text("logdir") or "/training_logs")
     workers, gpus = given.number("workers", MOST_HOSTS) or 1, given.number("gpus", MOST_SLOTS, least=0)
     slots = gpus or min(-(-(job.ranks or 1) // workers), MOST_SLOTS)
-    layout.warn_of_idle(layout.place([(f"worker-{at}", slots) for at in range(workers)], job.ranks, job.map_by), job)
+    placement.warn_of_idle(
+        placement.place([(f"worker-{at}", slots) for at in range(workers)], job.ranks, job.map_by), job
+    )
     resources = {key: amount for key in ("cpu", "memory") if (amount := given.text(key))}
     resources |= ({"nvidia.com/gpu": str(gpus)} if gpus else {}) | ({"rdma/hca": "1"} if given.switch("rdma") else {})
     return Request(

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from hvdctr.cli import bench_flags, flags, launch_settings, named_launch, submit_line
-from hvdctr.cli.flags import OFF, ON, Flag, Parsed, Scheduler, Use
+from hvdctr.cli import named_launch
 from hvdctr.cluster.hosts import MOST_HOSTS
 from hvdctr.core import report
 from hvdctr.core.errors import UsageError
-from hvdctr.jobs import slurm
-from hvdctr.node.folders import HOME_VARIABLE
+from hvdctr.jobs.schedulers.slurm import scheduler
+from hvdctr.remote.common.folders import HOME_VARIABLE
+from hvdctr.settings import bench_flags, flags, launch_settings, submit_line
+from hvdctr.settings.flags import OFF, ON, Flag, Parsed, Scheduler, Use
 
 _OWN = [
     submit_line.WORKERS,
@@ -88,9 +89,9 @@ def submit(words: Sequence[str]) -> None:
     if bench := asked.job.bench:
         launch += flags.written_out(typed, bench_flags.own(bench.name))
         verb, shown = ["bench", bench.name], replace(record, command=list(bench_flags.parameters(typed)))
-    text = slurm.script(shown, options, launch, home and os.path.abspath(home), verb)
+    text = scheduler.script(shown, options, launch, home and os.path.abspath(home), verb)
     if "dry-run" in given:
         return print(text, end="")
-    number = slurm.submit(record, options, files | {slurm.SCRIPT: os.fsencode(text)})
+    number = scheduler.submit(record, options, files | {scheduler.SCRIPT: os.fsencode(text)})
     report.note(f"Slurm has queued it as job {number}; `hvdctr logs -f {record.name}` follows it")
     return print(record.name)

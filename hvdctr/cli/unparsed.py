@@ -1,4 +1,4 @@
-"""Commands whose words Typer passes on as they are, since a table of ours parses them. See hvdctr.cli.flags."""
+"""Commands whose words Typer passes on as they are, since a table of ours parses them. See hvdctr.settings.flags."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import typer
 from typer.core import TyperCommand
 
-from hvdctr.cli import completion, flags
-from hvdctr.cli.flags import Flag
+from hvdctr.cli import completion
 from hvdctr.core.errors import UsageError
+from hvdctr.settings import flags
+from hvdctr.settings.flags import Flag
 
 _SETTINGS = {"allow_extra_args": True, "ignore_unknown_options": True, "allow_interspersed_args": False}
 

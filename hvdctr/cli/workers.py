@@ -11,8 +11,8 @@ from hvdctr.core import report
 from hvdctr.core.errors import UsageError
 
 if TYPE_CHECKING:
-    from hvdctr.cluster.workerplan import WorkerOptions
-    from hvdctr.cluster.workers import Started
+    from hvdctr.cluster.workers.starter import Started
+    from hvdctr.cluster.workers.workerplan import WorkerOptions
     from hvdctr.runtimes.spec import Mount
 
 
@@ -24,7 +24,7 @@ def worker_options(
     gpus: int | None,
     gpu_ids: str | None,
 ) -> "WorkerOptions":
-    from hvdctr.cluster.workerplan import WorkerOptions
+    from hvdctr.cluster.workers.workerplan import WorkerOptions
 
     if gpus is not None and gpu_ids is not None:
         raise UsageError("--gpus and --gpu-ids both choose the GPUs", "give one: --gpus 2, or --gpu-ids 0,3")
@@ -72,10 +72,10 @@ def start_worker(
     from hvdctr.cluster import keys
     from hvdctr.cluster.fleet import Fleet
     from hvdctr.cluster.hosts import LOCAL, parse
-    from hvdctr.cluster.ssh import Ssh
-    from hvdctr.cluster.workers import Starter
+    from hvdctr.cluster.transport.ssh import Ssh
+    from hvdctr.cluster.workers.starter import Starter
     from hvdctr.images import resolve
-    from hvdctr.node import facts
+    from hvdctr.remote.common import facts
     from hvdctr.runtimes.spec import Mount
 
     targets = [LOCAL] if hosts is None else parse(hosts)
@@ -121,7 +121,7 @@ def _follow(started: Sequence["Started"]) -> None:
             for line in text.decode(errors="replace").splitlines():
                 report.note(f"{each.worker.host.label}: {line}")
 
-        each.connection.call("workers.follow", events=show, port=each.worker.port)
+        each.connection.call("host.workers.follow", events=show, port=each.worker.port)
         report.note(f"{each.worker.host.label}: the worker has ended")
 
     run_all(follow, started, len(started))
@@ -136,15 +136,15 @@ def stop_worker(
     as_json: options.Json = False,
 ) -> None:
     """Stop a worker, and everything that runs in it."""
-    from hvdctr.cluster import workers
     from hvdctr.cluster.hosts import LOCAL, parse
-    from hvdctr.cluster.ssh import Ssh
+    from hvdctr.cluster.transport.ssh import Ssh
+    from hvdctr.cluster.workers import starter
 
     targets = [LOCAL] if hosts is None else parse(hosts)
     if dry_run:
         fields = {"hosts": [host.label for host in targets], "port": "all" if everything else port}
         return options.print_fields(fields, as_json)
-    stopped = list(zip(targets, workers.stop(targets, None if everything else port, Ssh(ssh_config)), strict=True))
+    stopped = list(zip(targets, starter.stop(targets, None if everything else port, Ssh(ssh_config)), strict=True))
     if as_json:
         return options.print_json({"stopped": [{"host": h.label, "port": p} for h, ports in stopped for p in ports]})
     for host, ports in stopped:

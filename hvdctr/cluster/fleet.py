@@ -8,13 +8,13 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
-from hvdctr.cluster import connection, srun, ssh
-from hvdctr.cluster.connection import Connection, Direct, Unreachable
 from hvdctr.cluster.hosts import MOST_HOSTS, Host
+from hvdctr.cluster.transport import connection, srun, ssh
+from hvdctr.cluster.transport.connection import Connection, Direct, Unreachable
 from hvdctr.core.errors import HostErrors, HvdctrError
 from hvdctr.core.parallel import run_all
-from hvdctr.node import wire
-from hvdctr.node.folders import HOME_VARIABLE
+from hvdctr.remote.common import wire
+from hvdctr.remote.common.folders import HOME_VARIABLE
 
 FAN_OUT = 32
 _OPEN_FILES = 5 * MOST_HOSTS  # up to two connections a host, of two descriptors each; a login starts with 1024
@@ -102,5 +102,5 @@ class Fleet:
                 srun.explain(host.label, failure.detail) if allocation else ssh.explain(host, failure.detail)
             ) from None
         if home := os.environ.get(HOME_VARIABLE):
-            opened.call("folders.adopt_home", home=os.path.abspath(home))
+            opened.call("common.folders.adopt_home", home=os.path.abspath(home))
         return opened

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from hvdctr.core.errors import UsageError
-from hvdctr.node.facts import user_name
+from hvdctr.remote.common.facts import user_name
 
 MOST_HOSTS = 4096
 MOST_SLOTS = 256

@@ -13,9 +13,9 @@ from pathlib import Path
 
 from hvdctr.core.errors import HvdctrError
 from hvdctr.core.textfiles import read_text
-from hvdctr.node import folders
-from hvdctr.node.files import locked, write_private
-from hvdctr.node.keys import AUTHORIZED, FORMAT, FORMAT_FILE, HOST_KEY, IDENTITY, put_aside
+from hvdctr.remote.common import folders
+from hvdctr.remote.common.files import locked, write_private
+from hvdctr.remote.host.keys import AUTHORIZED, FORMAT, FORMAT_FILE, HOST_KEY, IDENTITY, put_aside
 
 _IDENTITIES = (IDENTITY, "id_ecdsa", "id_rsa")
 _OPENSSH_MAGIC = b"openssh-key-v1\0"

@@ -8,8 +8,8 @@ from functools import partial
 from ipaddress import IPv4Interface, IPv4Network
 from typing import Any
 
-from hvdctr.cluster.connection import Connection
 from hvdctr.cluster.fleet import on_each
+from hvdctr.cluster.transport.connection import Connection
 from hvdctr.core.errors import HvdctrError
 
 _PROBE_SECONDS = 3.0
@@ -50,13 +50,13 @@ class Unconnected(HvdctrError):
 
 
 def member(label: str, found: Mapping[str, Any]) -> Member:
-    """From what hvdctr.node.network.survey found."""
+    """From what hvdctr.remote.common.network.survey found."""
     listed = (Interface(each["name"], IPv4Interface(each["address"]), each["speed"]) for each in found["interfaces"])
     return Member(label, found["stack"], tuple(listed))
 
 
 def member_at(connection: Connection) -> Member:
-    return member(connection.host, connection.call("network.survey"))
+    return member(connection.host, connection.call("common.network.survey"))
 
 
 def limited_to(member: Member, wanted: Sequence[str]) -> Member:
@@ -146,7 +146,7 @@ class _Trial:
         self._tokens = [secrets.token_hex(16) for _ in members]
         self._ports = on_each(
             range(len(members)),
-            lambda at: connections[at].call("network.listen", token=self._tokens[at], within=self._range),
+            lambda at: connections[at].call("common.network.listen", token=self._tokens[at], within=self._range),
         )
 
     def failures(self, networks: Sequence[Network]) -> dict[Network, list[tuple[str, str, str]]]:
@@ -174,7 +174,9 @@ class _Trial:
             }
             if index == 0 and self._logins and self._logins[other]:
                 asked[network, other, True] = {"address": address, "port": self._logins[other], "token": None}
-        answers = self._connections[index].call("network.probe", peers=list(asked.values()), timeout=_PROBE_SECONDS)
+        answers = self._connections[index].call(
+            "common.network.probe", peers=list(asked.values()), timeout=_PROBE_SECONDS
+        )
         return dict(zip(asked, answers, strict=True))
 
     def _cause(self, problem: str | None, login: int | None, login_problem: str | None) -> tuple[str, str] | None:
@@ -209,6 +211,6 @@ def peers_of(index: int, count: int) -> list[int]:
 def common_port(connections: Sequence[Connection], port_range: tuple[int, int]) -> int:
     """Reserve one port of the range on every member."""
     while True:  # each try reserves another on the first, which fails when it has none left
-        port: int = connections[0].call("network.free_port", within=port_range)
-        if all(on_each(connections[1:], partial(Connection.call, name="network.reserve", port=port))):
+        port: int = connections[0].call("common.network.free_port", within=port_range)
+        if all(on_each(connections[1:], partial(Connection.call, name="common.network.reserve", port=port))):
             return port

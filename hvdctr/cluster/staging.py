@@ -7,19 +7,19 @@ from typing import Any
 
 from hvdctr import runtimes
 from hvdctr.cluster import network
-from hvdctr.cluster.connection import Connection
 from hvdctr.cluster.fleet import Fleet, on_each
 from hvdctr.cluster.hosts import Host
 from hvdctr.cluster.network import Wishes
-from hvdctr.cluster.ssh import Ssh
+from hvdctr.cluster.transport.connection import Connection
+from hvdctr.cluster.transport.ssh import Ssh
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
 from hvdctr.images.config import oci_architecture
 from hvdctr.images.software import missing_ssh_programs
-from hvdctr.images.source import file_chunks
+from hvdctr.images.sources.source import file_chunks
 from hvdctr.images.store import LocalImage
-from hvdctr.node.images import digest_of
-from hvdctr.node.squashfs import Image
+from hvdctr.remote.host.images import digest_of
+from hvdctr.remote.squashfs.reader import Image
 from hvdctr.runtimes.spec import Node
 
 
@@ -50,7 +50,7 @@ class Stager:
             fact = f"{image.name} is for {image.info.config.architecture} processors, and this host has {here}"
             raise HvdctrError(fact, f"import the image with --platform linux/{here}", connection.host)
         found = connection.call(
-            "images.look",
+            "host.images.look",
             runtime=node.runtime,
             digest=self.digest,
             path=str(image.path),
@@ -74,7 +74,7 @@ class Stager:
                 report.note(f"{error}, so each host is sent the image from here")
             else:
                 self._pass_along(holders, lacking, [str(each.address.ip) for each in chosen.interfaces])
-            on_each([*holders, *lacking], lambda each: each.connection.call("network.stop_serving"))
+            on_each([*holders, *lacking], lambda each: each.connection.call("common.network.stop_serving"))
         on_each([each for each in lacking if not each.file], self._send)
 
     def _pass_along(self, holders: list[Target], lacking: list[Target], addresses: list[str]) -> None:
@@ -83,12 +83,12 @@ class Stager:
         within = self._wishes.port_range
         ports = on_each(
             order[:-chains],
-            lambda each: each.connection.call("sharing.offer", token=token, path=each.file, within=within),
+            lambda each: each.connection.call("host.sharing.offer", token=token, path=each.file, within=within),
         )
         for before, target in enumerate(order[chains:]):
             source = {"address": addresses[before], "port": ports[before], "token": token}
             target.source = order[before].connection.host
-            target.connection.request("sharing.fetch", digest=self.digest, size=self._size, source=source)
+            target.connection.request("host.sharing.fetch", digest=self.digest, size=self._size, source=source)
         report.note(f"passing {self.image.name} on to {len(order) - chains} host{'s' * (len(order) - chains > 1)}")
         if not holders:
             self._send(order[0])
@@ -102,7 +102,7 @@ class Stager:
     def _send(self, target: Target) -> None:
         link = target.connection
         answer = link.call(
-            "sharing.fetch", upload=self._chunks(link.host), digest=self.digest, size=self._size, source=None
+            "host.sharing.fetch", upload=self._chunks(link.host), digest=self.digest, size=self._size, source=None
         )
         target.file, target.source = answer["file"], "launcher"
 
@@ -116,7 +116,7 @@ class Stager:
     def install(self, target: Target) -> str:
         """Returns what the host's runtime starts from."""
         target.root = target.root or target.connection.call(
-            "images.install",
+            "host.images.install",
             events=lambda event, _: report.note(f"{target.connection.host}: {event['text']}"),
             runtime=target.node.runtime,
             digest=self.digest,
@@ -127,7 +127,7 @@ class Stager:
 
 def survey(connection: Connection, runtime: str, paths: Sequence[str] = ()) -> tuple[Node, dict[str, Any]]:
     wanted = runtimes.AUTO_ORDER if runtime == "auto" else [runtime]
-    found = connection.call("facts.survey", runtimes=wanted, paths=paths)
+    found = connection.call("common.facts.survey", runtimes=wanted, paths=paths)
     return Node.from_facts(found["node"]), found
 
 
@@ -149,5 +149,5 @@ def prune(hosts: Sequence[Host], ssh: Ssh, dry_run: bool) -> list[dict[str, Any]
     """For each host: what was removed, what was in use, and the bytes freed."""
     with Fleet(ssh) as fleet:
         return on_each(
-            hosts, lambda host: {"host": host.label, **fleet.to_host(host).call("prune.prune", dry_run=dry_run)}
+            hosts, lambda host: {"host": host.label, **fleet.to_host(host).call("host.prune.prune", dry_run=dry_run)}
         )

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from hvdctr.node.errors import HvdctrError, from_os_error
+from hvdctr.remote.common.errors import HvdctrError, from_os_error
 
 __all__ = ["HostErrors", "HvdctrError", "UsageError", "from_os_error"]
 

@@ -6,18 +6,19 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import replace
 
-from hvdctr.cluster.connection import Connection
 from hvdctr.cluster.fleet import on_each
 from hvdctr.cluster.keys import KeyPair
 from hvdctr.cluster.network import Network, Wishes
-from hvdctr.cluster.ssh import Ssh
+from hvdctr.cluster.transport.connection import Connection
+from hvdctr.cluster.transport.ssh import Ssh
 from hvdctr.core.errors import HvdctrError
-from hvdctr.doctor.chart import Chart, Link
-from hvdctr.launch import bundle, checks
+from hvdctr.doctor.report import Chart, Link
+from hvdctr.launch import bundle
+from hvdctr.launch.checks import quick
+from hvdctr.launch.execute import run
 from hvdctr.launch.findings import as_error, warning
-from hvdctr.launch.request import Job
-from hvdctr.launch.run import run
-from hvdctr.launch.sites import Site
+from hvdctr.launch.spec import Job
+from hvdctr.launch.workers import Site
 from hvdctr.workloads.reports import bench
 
 _SEND_SECONDS = 0.5
@@ -31,20 +32,22 @@ def measure_links(chart: Chart, connections: Sequence[Connection], chosen: Netwo
     count, token = len(connections), secrets.token_hex(16)
     hosts = [each.host for each in connections]
     with chart.trying("links", hosts):
-        on_each(connections, lambda each: each.call("network.stop_serving"))
-        ports = on_each(connections, lambda each: each.call("links.answer", token=token, within=wishes.port_range))
+        on_each(connections, lambda each: each.call("common.network.stop_serving"))
+        ports = on_each(
+            connections, lambda each: each.call("common.links.answer", token=token, within=wishes.port_range)
+        )
 
         def measure(index: int) -> Link:
             source, target = connections[index], (index + 1) % count
             address = str(chosen.interfaces[target].address.ip)
             found = source.call(
-                "links.measure", address=address, port=ports[target], token=token, seconds=_SEND_SECONDS
+                "common.links.measure", address=address, port=ports[target], token=token, seconds=_SEND_SECONDS
             )
             return Link(source.host, connections[target].host, found["round_trip"], found["bits_a_second"])
 
         for senders in (range(0, count - 1, 2), range(1, count - 1, 2), [count - 1]):
             chart.links += on_each(senders, measure)
-        on_each(connections, lambda each: each.call("network.stop_serving"))
+        on_each(connections, lambda each: each.call("common.network.stop_serving"))
         chart.links.sort(key=lambda link: hosts.index(link.source))
         usual = statistics.median_high(link.bits_a_second for link in chart.links)
         for link in (link for link in chart.links if link.bits_a_second < _SLOW * usual):
@@ -60,7 +63,7 @@ def rate_text(bits: float) -> str:
 def allreduce(chart: Chart, job: Job, found: Sequence[Site], ranks: int, key: KeyPair | None, ssh: Ssh) -> None:
     """This uses the sites up."""
     command = bundle.command("allreduce", _ONE_SUM)
-    job = replace(job, command=command, skipped_checks=frozenset(checks.NAMES), stall_timeout=_STALL_SECONDS)
+    job = replace(job, command=command, skipped_checks=frozenset(quick.NAMES), stall_timeout=_STALL_SECONDS)
     streams, hosts = {"stdout": io.BytesIO(), "stderr": io.BytesIO()}, [site.label for site in found]
     with chart.trying("allreduce", hosts):
         try:

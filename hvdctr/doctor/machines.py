@@ -5,14 +5,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hvdctr import runtimes
-from hvdctr.cluster.connection import Connection
 from hvdctr.cluster.fleet import Fleet, on_each
 from hvdctr.cluster.hosts import Host
+from hvdctr.cluster.transport.connection import Connection
 from hvdctr.core.report import size_text
-from hvdctr.doctor.chart import Chart
-from hvdctr.launch import checks
+from hvdctr.doctor.report import Chart
+from hvdctr.launch.checks import quick
 from hvdctr.launch.findings import Finding, refusal, warning
-from hvdctr.node.facts import DRIVER_FIX, USER_NAMESPACES_FIX
+from hvdctr.remote.common.facts import DRIVER_FIX, USER_NAMESPACES_FIX
 
 _LEAST_ROOM = {"cache": (5 * 10**9, "images"), "run": (10**8, "workers' files")}
 
@@ -23,7 +23,7 @@ def examine(chart: Chart, fleet: Fleet, hosts: Sequence[Host], runtime: str, gpu
 
     def visit(host: Host) -> None:
         connection = fleet.to_host(host)
-        found = connection.call("machine.survey", runtimes=runtimes.AUTO_ORDER if runtime == "auto" else [runtime])
+        found = connection.call("host.machine.survey", runtimes=runtimes.AUTO_ORDER if runtime == "auto" else [runtime])
         reached[host.label] = (connection, found | {"clock": found["clock"] - time.time()})
 
     with chart.trying("login", [host.label for host in hosts]):
@@ -32,7 +32,7 @@ def examine(chart: Chart, fleet: Fleet, hosts: Sequence[Host], runtime: str, gpu
         _judge(chart, host, reached[host.label][1], gpus)
     if len(reached) > 1:
         chart.record(
-            "clocks", reached, checks.clock_findings({host: each[1]["clock"] for host, each in reached.items()})
+            "clocks", reached, quick.clock_findings({host: each[1]["clock"] for host, each in reached.items()})
         )
     return [reached[host.label][0] for host in hosts if host.label in reached]
 

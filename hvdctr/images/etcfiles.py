@@ -11,7 +11,7 @@ import shlex
 from hvdctr.core.errors import HvdctrError
 from hvdctr.core.shell import VARIABLE_NAME
 from hvdctr.images.config import ImageConfig, ImageInfo
-from hvdctr.node.squashfs import Image
+from hvdctr.remote.squashfs.reader import Image
 
 FORMAT = 1
 _RECORD = "# hvdctr-image: "

@@ -6,14 +6,15 @@ from pathlib import Path
 
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
-from hvdctr.images import sources, store
-from hvdctr.images.convert import convert
-from hvdctr.images.manifests import Platform
-from hvdctr.images.reference import DaemonImage, Reference
-from hvdctr.images.source import Source
+from hvdctr.images import store
+from hvdctr.images.sources import opening
+from hvdctr.images.sources.manifests import Platform
+from hvdctr.images.sources.reference import DaemonImage, Reference
+from hvdctr.images.sources.source import Source
+from hvdctr.images.squashfs.convert import convert
 from hvdctr.images.store import Record
-from hvdctr.node.files import locked
-from hvdctr.node.prune import build_lock
+from hvdctr.remote.common.files import locked
+from hvdctr.remote.host.prune import build_lock
 
 
 def caches_in_use() -> contextlib.AbstractContextManager[int]:
@@ -41,7 +42,7 @@ def import_image(
 ) -> Record:
     """Without `output`, the file is kept in the store."""
     name = (output.name if output else reference.file_name).removesuffix(".sqsh")
-    with caches_in_use(), sources.opened(reference, platform, plain_http) as source:
+    with caches_in_use(), opening.opened(reference, platform, plain_http) as source:
         known = _readable_record(name)
         if output is None and known and known.source != source.info.source:
             name += "+" + source.info.digest[-12:]  # the user chose no name, so none of theirs may be lost to it

@@ -5,9 +5,11 @@ import re
 from pathlib import Path
 
 from hvdctr.core.errors import HvdctrError, UsageError
-from hvdctr.images import recipe, reference, sources, store
+from hvdctr.images import store
+from hvdctr.images.build import recipe
 from hvdctr.images.config import oci_architecture
-from hvdctr.images.reference import DaemonImage, FileImage, RegistryImage
+from hvdctr.images.sources import opening, reference
+from hvdctr.images.sources.reference import DaemonImage, FileImage, RegistryImage
 from hvdctr.images.store import LocalImage
 
 
@@ -38,13 +40,14 @@ def resolve(text: str) -> LocalImage:
     if record := store.find(text):
         return record.open()
     if text in recipe.bundled() or text.lower().endswith((".yaml", ".yml")):
-        from hvdctr.images import build
+        from hvdctr.images.build import building
 
-        return build.build(build.plan(text, build.BuildOptions())).open()
+        return building.build(building.plan(text, building.BuildOptions())).open()
     found = reference.parse(text)
-    if isinstance(found, FileImage) and sources.is_squashfs(found.path):
+    if isinstance(found, FileImage) and opening.is_squashfs(found.path):
         return LocalImage.at(found.path)
-    from hvdctr.images import daemon, importing
+    from hvdctr.images import importing
+    from hvdctr.images.sources import daemon
 
     if isinstance(found, RegistryImage):
         if daemon.has_image(text):

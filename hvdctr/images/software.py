@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from hvdctr.images.config import ImageConfig
-from hvdctr.node.squashfs import Image
+from hvdctr.remote.squashfs.reader import Image
 
 
 @dataclass(frozen=True)

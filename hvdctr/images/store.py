@@ -16,9 +16,9 @@ from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError, UsageError
 from hvdctr.images import etcfiles
 from hvdctr.images.config import ImageInfo
-from hvdctr.node import folders
-from hvdctr.node.files import write_file
-from hvdctr.node.squashfs import Image
+from hvdctr.remote.common import folders
+from hvdctr.remote.common.files import write_file
+from hvdctr.remote.squashfs.reader import Image
 
 FORMAT = 1
 

@@ -11,8 +11,8 @@ from typing import Any
 
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError, UsageError
-from hvdctr.node import folders
-from hvdctr.node.files import remove_tree, write_file
+from hvdctr.remote.common import folders
+from hvdctr.remote.common.files import remove_tree, write_file
 
 FORMAT = 1
 ENDED = ("succeeded", "failed", "stopped", "lost")

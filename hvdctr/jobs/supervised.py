@@ -15,11 +15,11 @@ from dataclasses import asdict, replace
 
 from hvdctr.core.errors import HvdctrError
 from hvdctr.jobs import logs as log_files
-from hvdctr.jobs.backends import Instance, Status
 from hvdctr.jobs.records import ENDED, Record, load
-from hvdctr.launch.request import Running
-from hvdctr.node import keeper
-from hvdctr.node.files import write_file
+from hvdctr.jobs.schedulers.base import Instance, Status
+from hvdctr.launch.spec import Running
+from hvdctr.remote.common import reaper
+from hvdctr.remote.common.files import write_file
 
 _PULSE, _STOP = "pulse", "stop"
 _PULSE_SECONDS = 0.5
@@ -28,7 +28,7 @@ _STOP_SECONDS = 600  # results may be on their way back
 
 
 def _signature() -> str:
-    return f"{socket.gethostname()}\n{keeper.identity(os.getpid())}"
+    return f"{socket.gethostname()}\n{reaper.identity(os.getpid())}"
 
 
 @contextlib.contextmanager
@@ -81,7 +81,7 @@ def is_live(record: Record) -> bool:
     except FileNotFoundError:
         return record.launcher is None and record.state not in ENDED and time.time() < record.created + 10
     here = machine == socket.gethostname() and identity.split()[3:] == _signature().split()[4:]
-    return bool(keeper.live_pid(identity)) if here else age < _STALE_SECONDS
+    return bool(reaper.live_pid(identity)) if here else age < _STALE_SECONDS
 
 
 def has_fresh_pulse(record: Record) -> bool:

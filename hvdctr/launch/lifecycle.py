@@ -7,16 +7,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
-from hvdctr.cluster import folders, keys
+from hvdctr.cluster import keys, sync
 from hvdctr.cluster.fleet import Fleet
 from hvdctr.cluster.hosts import LOCAL, Host
-from hvdctr.cluster.login import Worker
+from hvdctr.cluster.workers.login import Worker
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
-from hvdctr.launch import discovery, layout, sites
-from hvdctr.launch.request import Launch, OwnWorkers, Running
-from hvdctr.launch.run import run
-from hvdctr.launch.sites import Site
+from hvdctr.launch import placement, workers
+from hvdctr.launch.elastic import discovery
+from hvdctr.launch.execute import run
+from hvdctr.launch.spec import Launch, OwnWorkers, Running
+from hvdctr.launch.workers import Site
 from hvdctr.workloads.notes import Note
 
 
@@ -26,7 +27,7 @@ def launch(
     """A job that fails raises its first cause, whose `exit_status` is the job's."""
     asked, job = with_hosts(asked), asked.job
     if all(host.slots for host in asked.hosts):  # then too high an -np can be refused before any login
-        layout.place([(host.label, host.slots or 0) for host in asked.hosts], job.ranks, job.map_by)
+        placement.place([(host.label, host.slots or 0) for host in asked.hosts], job.ranks, job.map_by)
     with Fleet(asked.ssh) as fleet:
         workers = OnOwnWorkers(fleet, asked, asked.own_workers) if asked.own_workers else OnRunning(fleet, asked)
         found = workers.reach(asked.hosts)
@@ -70,7 +71,7 @@ class OnRunning:
         if self._asked.in_place:
             local_first = hosts[0].resolves_here()
             here = hosts[0] if local_first else replace(LOCAL, slots=0)
-            found.append(sites.in_place(self._fleet, here, self._asked.job))
+            found.append(workers.in_place(self._fleet, here, self._asked.job))
             hosts = hosts[local_first:]
         return found + (self._log_in(hosts) if hosts or self._asked.job.elastic else [])
 
@@ -78,7 +79,7 @@ class OnRunning:
         asked = self._asked
         login_keys = keys.for_login(asked.ssh_dir, asked.identity_file)
         self.key = login_keys.identity
-        return sites.at_workers(self._fleet, [Worker(host, asked.port) for host in hosts], login_keys, asked.job)
+        return workers.at_workers(self._fleet, [Worker(host, asked.port) for host in hosts], login_keys, asked.job)
 
     @contextlib.contextmanager
     def joining(self, host: Host) -> Iterator[Site]:
@@ -92,19 +93,19 @@ class OnRunning:
 class OnOwnWorkers:
     def __init__(self, fleet: Fleet, asked: Launch, own: OwnWorkers) -> None:
         # Loaded here, so that a launch on running workers does not wait for the image libraries.
-        from hvdctr.cluster.workers import Started, Starter
+        from hvdctr.cluster.workers.starter import Started, Starter
         from hvdctr.images.resolve import resolve
 
         self._fleet, self._asked, self._own = fleet, asked, own
         self._folder = Path(asked.job.folder or ".")
-        copied = folders.Copy(self._folder) if own.sync else None
+        copied = sync.Copy(self._folder) if own.sync else None
         job_keys = keys.Keys.generate()
         self.key = job_keys.identity
         self.commit, code = None, None
         if own.source:
             clone = Path(fleet.cleanup.enter_context(tempfile.TemporaryDirectory(prefix="hvdctr-clone-")))
             self.commit = own.source.check_out(clone)
-            code = folders.Copy(clone, f"{own.source.name} at {self.commit[:12]}", f"code/{own.source.name}")
+            code = sync.Copy(clone, f"{own.source.name} at {self.commit[:12]}", f"code/{own.source.name}")
         self._starter = Starter(fleet, resolve(own.image), job_keys, own.options, True, copied, code)
         self._started: list[Started] = []
 
@@ -115,7 +116,7 @@ class OnOwnWorkers:
             report.warn(f"{', '.join(lacking)}: there is no folder {self._folder}", "pass --sync to copy it there")
         if not self._own.collect and self._own.sync and any(each.folder != str(self._folder) for each in started):
             report.note("what the job writes to a copy of the folder goes with it; --collect PATH brings that back")
-        return sites.at_started(started, self._asked.job)
+        return workers.at_started(started, self._asked.job)
 
     @contextlib.contextmanager
     def joining(self, host: Host) -> Iterator[Site]:
@@ -127,4 +128,4 @@ class OnOwnWorkers:
             raise
 
     def collect(self, may_lose_hosts: bool) -> None:
-        folders.collect(self._started, self._own.collect, self._folder, may_lose_hosts)
+        sync.collect(self._started, self._own.collect, self._folder, may_lose_hosts)

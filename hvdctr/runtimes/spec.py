@@ -17,7 +17,7 @@ class Gpu:
 
 @dataclass(frozen=True)
 class Node:
-    """A machine, as hvdctr.node.facts found it."""
+    """A machine, as hvdctr.remote.common.facts found it."""
 
     runtime: str
     program: str

@@ -12,8 +12,8 @@ from cryptography.hazmat.primitives import serialization as how
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from hvdctr.images.config import oci_architecture
-from hvdctr.node import unpack
-from hvdctr.node.squashfs import Image
+from hvdctr.remote.squashfs import unpack
+from hvdctr.remote.squashfs.reader import Image
 from tests.harness import needs
 from tests.harness.cluster import eventually
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from hvdctr.core.errors import HvdctrError
-from hvdctr.node.facts import choose_runtime, find_program
+from hvdctr.remote.common.facts import choose_runtime, find_program
 
 # Built images and conda-forge's programs are kept between runs, since the CPU image takes minutes.
 CACHE = Path(os.environ.get("HVDCTR_TEST_CACHE") or Path.home() / ".cache/hvdctr-tests")

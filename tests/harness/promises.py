@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from hvdctr.node.files import locked
+from hvdctr.remote.common.files import locked
 
 RECORD = Path(__file__).parents[1] / "data/promises.txt"
 RECORDING = bool(os.environ.get("HVDCTR_TEST_RECORD"))

@@ -11,7 +11,7 @@ import tempfile
 from isal import igzip_threaded
 
 from hvdctr.images.config import oci_architecture
-from hvdctr.node.squashfs import Image
+from hvdctr.remote.squashfs.reader import Image
 from tests.harness.layers import digest, file, folder, layer, symlink
 
 DOCKER = "application/vnd.docker"

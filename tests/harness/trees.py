@@ -7,7 +7,7 @@ import stat
 import subprocess
 from typing import NamedTuple
 
-from hvdctr.node.squashfs import Image
+from hvdctr.remote.squashfs.reader import Image
 from tests.harness import needs
 from tests.harness.command import output
 

@@ -5,8 +5,8 @@ import time
 
 import pytest
 
-from hvdctr.images import reference, transfer
 from hvdctr.images.importing import import_image
+from hvdctr.images.sources import reference, transfer
 from tests.harness import trees
 from tests.harness.layers import TestImage, file, layer, whiteout
 from tests.harness.registries import FakeRegistry

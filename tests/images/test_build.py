@@ -8,10 +8,10 @@ import subprocess
 import pytest
 
 from hvdctr import api
-from hvdctr.images import bootstrap, recipe
-from hvdctr.images.buildlog import BuildLog
+from hvdctr.images.build import bootstrap, recipe
+from hvdctr.images.build.buildlog import BuildLog
 from hvdctr.images.store import LocalImage
-from hvdctr.node.squashfs import Image
+from hvdctr.remote.squashfs.reader import Image
 from tests.harness import cluster, needs, promises, trees
 from tests.harness.command import HVDCTR, hvdctr, output, refused
 

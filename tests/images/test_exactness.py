@@ -9,7 +9,7 @@ import tarfile
 import pytest
 
 from hvdctr.core.errors import HvdctrError
-from hvdctr.images.compress import BLOCK_SIZE
+from hvdctr.images.layers.compress import BLOCK_SIZE
 from tests.harness import needs, trees
 from tests.harness.layers import TestImage, entry, file, folder, hardlink, layer, opaque, symlink, whiteout
 

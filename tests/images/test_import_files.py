@@ -11,9 +11,9 @@ import pytest
 import zstandard
 
 from hvdctr.core.errors import HvdctrError
-from hvdctr.images import reference
 from hvdctr.images.importing import import_image
-from hvdctr.images.manifests import Platform
+from hvdctr.images.sources import reference
+from hvdctr.images.sources.manifests import Platform
 from hvdctr.images.store import LocalImage
 from tests.harness import needs, trees
 from tests.harness.cluster import REPOSITORY

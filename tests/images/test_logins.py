@@ -7,7 +7,7 @@ import os
 import pytest
 
 from hvdctr.core.errors import HvdctrError
-from hvdctr.images import credentials, reference
+from hvdctr.images.sources import credentials, reference
 from tests.harness import registries, trees
 from tests.harness.command import hvdctr
 from tests.harness.layers import TestImage

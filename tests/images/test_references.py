@@ -3,7 +3,7 @@ import random
 import pytest
 
 from hvdctr.core.errors import HvdctrError
-from hvdctr.images import reference
+from hvdctr.images.sources import reference
 
 SUM = "sha256:" + "ab" * 32
 NGC = "nvcr.io/nvidia/tensorflow:23.03-tf1-py3"

@@ -14,9 +14,9 @@ import pytest
 
 from hvdctr.core.errors import HvdctrError
 from hvdctr.images import limits
-from hvdctr.images.compress import BLOCK_SIZE
-from hvdctr.node.files import atomic_file
-from hvdctr.node.squashfs import Image
+from hvdctr.images.layers.compress import BLOCK_SIZE
+from hvdctr.remote.common.files import atomic_file
+from hvdctr.remote.squashfs.reader import Image
 from tests.harness import needs, trees
 from tests.harness.cluster import eventually
 from tests.harness.command import HVDCTR, hvdctr, output, refused

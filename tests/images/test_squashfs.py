@@ -7,10 +7,10 @@ import tarfile
 
 import pytest
 
-from hvdctr.images.compress import BLOCK_SIZE
+from hvdctr.images.layers.compress import BLOCK_SIZE
 from hvdctr.images.store import LocalImage
-from hvdctr.node import decompress, lzo, unpack
-from hvdctr.node.squashfs import Image
+from hvdctr.remote.squashfs import decompress, lzo, unpack
+from hvdctr.remote.squashfs.reader import Image
 from tests.harness import needs, trees
 from tests.harness.command import output
 from tests.harness.layers import entry, file, folder, hardlink, layer, symlink

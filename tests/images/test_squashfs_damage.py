@@ -11,10 +11,10 @@ import pytest
 from hvdctr.core.errors import HvdctrError
 from hvdctr.images import etcfiles
 from hvdctr.images.store import LocalImage
-from hvdctr.node import decompress, lzo, unpack
-from hvdctr.node import sqshformat as fmt
-from hvdctr.node.files import remove_tree
-from hvdctr.node.squashfs import Image
+from hvdctr.remote.common.files import remove_tree
+from hvdctr.remote.squashfs import decompress, lzo, unpack
+from hvdctr.remote.squashfs import sqshformat as fmt
+from hvdctr.remote.squashfs.reader import Image
 from tests.harness.layers import file, folder, layer, symlink
 
 SMALL = layer(folder("d"), *(file(f"d/{n}", xattrs={"user.n": str(n)}) for n in range(5)), symlink("s", "d/1"))

@@ -2,8 +2,9 @@ import json
 
 import pytest
 
-from hvdctr.images import reference, resolve, store
+from hvdctr.images import resolve, store
 from hvdctr.images.importing import caches_in_use, import_image
+from hvdctr.images.sources import reference
 from tests.harness import trees
 from tests.harness.command import hvdctr, refused
 from tests.harness.layers import TestImage, digest, file, folder, layer, symlink, write_archive

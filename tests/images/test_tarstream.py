@@ -9,8 +9,8 @@ import pytest
 import zstandard
 
 from hvdctr.core.errors import HvdctrError
-from hvdctr.images.inflate import Damaged, inflated
-from hvdctr.images.tarstream import TarStream
+from hvdctr.images.layers.inflate import Damaged, inflated
+from hvdctr.images.layers.tarstream import TarStream
 from tests.harness.layers import entry, file, folder, hardlink, layer, symlink
 
 

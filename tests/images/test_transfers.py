@@ -8,7 +8,7 @@ import httpx
 import pytest
 
 from hvdctr.core.errors import HvdctrError
-from hvdctr.images import proxies, transfer
+from hvdctr.images.sources import proxies, transfer
 from tests.harness import registries
 from tests.harness.registries import FakeRegistry
 from tests.images.conftest import FILES

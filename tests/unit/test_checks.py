@@ -7,9 +7,11 @@ import pytest
 
 from hvdctr.cluster.hosts import Host
 from hvdctr.cluster.network import Interface, Member, Wishes
-from hvdctr.launch import checks, fabric, mpirun
-from hvdctr.launch.request import Elastic, Job
-from hvdctr.launch.sites import Card, Found, Site
+from hvdctr.launch import rdma
+from hvdctr.launch.checks import quick
+from hvdctr.launch.launchers import mpirun
+from hvdctr.launch.spec import Elastic, Job
+from hvdctr.launch.workers import Card, Found, Site
 
 NGC = {"HVDCTR_WORKER": "12345", "CUDA_DRIVER_VERSION": "560.35"}
 
@@ -41,9 +43,9 @@ def site(number, driver="570.86", **changes):
     ],
 )
 def test_what_is_found_on_gpu_hosts(job, changes, start):
-    scene = checks.Scene(Job(("true",), **job), [site(1, **changes), site(2, **changes)], {"n1": 8, "n2": 8})
+    scene = quick.Scene(Job(("true",), **job), [site(1, **changes), site(2, **changes)], {"n1": 8, "n2": 8})
 
-    assert {each.fact[: len(start or "")] for each in checks.judge(scene)} == ({start} if start else set())
+    assert {each.fact[: len(start or "")] for each in quick.judge(scene)} == ({start} if start else set())
 
 
 @pytest.mark.parametrize(
@@ -74,6 +76,6 @@ def test_with_rdma_ucx_is_left_unless_tcp_is_asked_for(job, pml):
 def test_what_nccl_and_ucx_are_told_beside_another_host(env, other, expected):
     job, sites = Job(("true",), env=env), [site(1), site(2, **other)]
 
-    found = fabric.defaults(job, sites[0], "eth0", fabric.uses_rdma(job, sites))
+    found = rdma.defaults(job, sites[0], "eth0", rdma.uses_rdma(job, sites))
 
     assert found == expected | {"NCCL_CUMEM_HOST_ENABLE": "0"}

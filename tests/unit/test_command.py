@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from hvdctr import node, workloads
+from hvdctr import remote, workloads
 from tests.harness import needs
 from tests.harness.command import has_crashed, hvdctr, output, refused
 
@@ -44,7 +44,7 @@ def test_the_harness_recognises_a_crash():
     assert has_crashed(done.stderr), done.stderr
 
 
-@pytest.mark.parametrize("package", [node, workloads], ids=lambda package: package.__name__)
+@pytest.mark.parametrize("package", [remote, workloads], ids=lambda package: package.__name__)
 def test_all_that_is_sent_to_other_machines_loads_on_python_3_6(package):
     needs.conda("python3.6")
     folder = Path(package.__path__[0])

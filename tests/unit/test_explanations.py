@@ -6,11 +6,11 @@ import re
 import pytest
 
 from hvdctr.core.errors import HvdctrError
-from hvdctr.launch import causes, tracebacks
-from hvdctr.launch.folding import Folder
-from hvdctr.launch.ranks import End, Rank, Ranks
-from hvdctr.launch.request import Job
-from hvdctr.launch.stalls import Stalls
+from hvdctr.launch.monitor import causes, tracebacks
+from hvdctr.launch.monitor.ranks import End, Rank, Ranks
+from hvdctr.launch.monitor.stalls import Stalls
+from hvdctr.launch.output.dedup import Folder
+from hvdctr.launch.spec import Job
 from hvdctr.workloads.reports.wording import numbered
 from tests.harness.cluster import REPOSITORY
 

@@ -8,12 +8,12 @@ import subprocess
 import pytest
 import yaml
 
-from hvdctr.cli import flags, submit_line
-from hvdctr.cli.launch_flags import FLAGS
-from hvdctr.cluster import srun
 from hvdctr.cluster.gitsource import Source
+from hvdctr.cluster.transport import srun
 from hvdctr.core.errors import HvdctrError
 from hvdctr.jobs import logs, records
+from hvdctr.settings import flags, submit_line
+from hvdctr.settings.launch_flags import FLAGS
 from tests.harness import needs
 from tests.harness.command import hvdctr, output, refused
 

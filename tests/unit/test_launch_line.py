@@ -3,9 +3,9 @@ import random
 
 import pytest
 
-from hvdctr.cli import flags
-from hvdctr.cli.launch_flags import FLAGS
 from hvdctr.core.errors import UsageError
+from hvdctr.settings import flags
+from hvdctr.settings.launch_flags import FLAGS
 from tests.harness.command import hvdctr, refused
 
 

@@ -5,12 +5,13 @@ import shlex
 
 import pytest
 
-from hvdctr.cli import flags, launch_settings
-from hvdctr.cli.launch_flags import FLAGS
 from hvdctr.core.errors import HvdctrError
-from hvdctr.launch import layout, mpirun, rank
+from hvdctr.launch import placement, rank_script
+from hvdctr.launch.launchers import mpirun
 from hvdctr.launch.plan import Ground
-from hvdctr.launch.request import Elastic
+from hvdctr.launch.spec import Elastic
+from hvdctr.settings import flags, launch_settings
+from hvdctr.settings.launch_flags import FLAGS
 
 JOB = """\
 version: 1
@@ -90,7 +91,7 @@ def test_the_users_mca_settings_win_and_none_is_repeated(read, monkeypatch):
     pairs = [(argv[at + 1], argv[at + 2]) for at, word in enumerate(argv) if word == "--mca"]
     assert len(dict(pairs)) == len(pairs)
     assert {("btl", "^openib"), ("pml", "ucx"), ("oob_tcp_if_include", "10.0.0.0/24")} < set(pairs)
-    assert "OMPI_MCA_coll='^hcoll'" in rank.script(job, "/", "eth0", {})
+    assert "OMPI_MCA_coll='^hcoll'" in rank_script.script(job, "/", "eth0", {})
     assert "btl_tcp_if_include" not in dict(pairs)
     assert "--bind-to core" in " ".join(argv)
     assert "--report-bindings" in argv
@@ -120,7 +121,7 @@ def test_mpiruns_way_of_naming_the_port(read):
     ("map_by", "expected"), [("slot", [(0, 1, 2), (3,)]), ("node", [(0, 2), (1, 3)]), ("ppr:2:node", [(0, 1), (2, 3)])]
 )
 def test_mappings(map_by, expected):
-    assert [each.ranks for each in layout.place([("a", 3), ("b", 3)], 4, map_by)] == expected
+    assert [each.ranks for each in placement.place([("a", 3), ("b", 3)], 4, map_by)] == expected
 
 
 @pytest.mark.parametrize(

@@ -11,9 +11,9 @@ import pytest
 
 from hvdctr import api
 from hvdctr.cluster.keys import KeyPair
-from hvdctr.images import recipe
+from hvdctr.images.build import recipe
 from hvdctr.jobs import records
-from hvdctr.node import workers
+from hvdctr.remote.host import workers
 from tests.harness import manual, promises
 from tests.harness.command import hvdctr
 from tests.harness.layers import TestImage, file, layer

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from hvdctr.core.errors import HvdctrError
-from hvdctr.images import bootstrap, build, dockerfile, recipe
+from hvdctr.images.build import bootstrap, building, dockerfile, recipe
 from tests.harness import needs
 from tests.harness.cluster import REPOSITORY
 from tests.harness.command import hvdctr, refused
@@ -128,7 +128,7 @@ def test_without_a_bootstrap_tool_the_base_is_debians_image(monkeypatch):
     needs.runtime("bwrap")
     monkeypatch.setattr(bootstrap, "available_tool", lambda: None)
 
-    assert str(build.plan("cpu", build.BuildOptions(builder="bwrap")).base).endswith("debian:bookworm")
+    assert str(building.plan("cpu", building.BuildOptions(builder="bwrap")).base).endswith("debian:bookworm")
 
 
 def test_build_refuses_before_any_slow_work(tmp_path):

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from hvdctr.cluster.workerplan import WorkerOptions, choose_gpus
+from hvdctr.cluster.workers.workerplan import WorkerOptions, choose_gpus
 from hvdctr.core.errors import UsageError
-from hvdctr.node import facts
+from hvdctr.remote.common import facts
 from hvdctr.runtimes import command_for
 from hvdctr.runtimes.spec import ContainerSpec, Gpu, Mount, Node
 

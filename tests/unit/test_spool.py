@@ -2,7 +2,7 @@ import os
 import random
 import threading
 
-from hvdctr.launch.spool import Spool
+from hvdctr.launch.output.spool import Spool
 
 
 def test_a_writer_does_not_wait_for_a_reader_that_is_away():

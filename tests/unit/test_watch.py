@@ -7,15 +7,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from hvdctr.cluster.connection import Connection
 from hvdctr.cluster.hosts import Host
-from hvdctr.cluster.ssh import Ssh
+from hvdctr.cluster.transport.connection import Connection
+from hvdctr.cluster.transport.ssh import Ssh
 from hvdctr.core.errors import HvdctrError
-from hvdctr.launch import watch
-from hvdctr.launch.inquest import Inquest
-from hvdctr.launch.output import Printer
-from hvdctr.launch.request import Elastic, Job
-from hvdctr.launch.roster import Roster, Seat
+from hvdctr.launch.elastic.membership import Roster, Seat
+from hvdctr.launch.monitor import hosts as watching
+from hvdctr.launch.monitor.job import Inquest
+from hvdctr.launch.output.printer import Printer
+from hvdctr.launch.spec import Elastic, Job
 from tests.harness.cluster import eventually
 
 LOST_C = {"event": "lost", "index": 2}
@@ -65,12 +65,12 @@ def follow(connections, elastic, **settings):
     seats = [seat_of(each, index) for index, each in enumerate(connections)]
     roster = Roster(job.elastic, seats, None, lambda _: {}) if elastic else None
     inquest = Inquest(job, Printer({"stdout": io.BytesIO(), "stderr": io.BytesIO()}), bytes, {})
-    watch.watch(seats, inquest, roster, Ssh(host_timeout=3, lease=3), 60)
+    watching.watch(seats, inquest, roster, Ssh(host_timeout=3, lease=3), 60)
 
 
 @pytest.fixture(autouse=True)
 def short_gathering(monkeypatch):
-    monkeypatch.setattr(watch, "_GATHER_SECONDS", 0.05)
+    monkeypatch.setattr(watching, "_GATHER_SECONDS", 0.05)
 
 
 @pytest.mark.parametrize("elastic", [False, True])

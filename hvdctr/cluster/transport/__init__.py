@@ -1,0 +1,1 @@
+"""How the controller reaches a host, and its connection to the agent there."""

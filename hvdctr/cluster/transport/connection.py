@@ -1,0 +1,270 @@
+"""A connection to an agent, over any program that carries its input and output."""
+
+import abc
+import contextlib
+import functools
+import os
+import select
+import shlex
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import hvdctr.remote
+from hvdctr.core import report
+from hvdctr.core.errors import HvdctrError
+from hvdctr.remote.common import wire
+
+NO_PYTHON = "hvdctr-no-python"
+CLOSE_SECONDS = 15.0
+_SLOW_CALL_SECONDS = 20.0
+
+Events = Callable[[wire.Message, bytes], object]
+
+
+class Unreachable(HvdctrError):
+    """The carrying program ended before the agent greeted us. `detail` has its words."""
+
+
+@functools.cache
+def program() -> bytes:
+    folder = Path(hvdctr.remote.__path__[0])
+    paths = (path.relative_to(folder) for path in folder.rglob("*.py") if path.parent.name != "pod")
+    sources = {".".join(path.with_suffix("").parts): (folder / path).read_text("utf-8") for path in paths}
+    return f"{sources.pop('boot')}\nboot({sources!a})\n".encode()
+
+
+def _python_arguments() -> list[str]:
+    return ["-I", "-S", "-c", f"import sys;exec(sys.stdin.buffer.read({len(program())}))", "hvdctr-agent"]
+
+
+def local_command() -> list[str]:
+    return [sys.executable, *_python_arguments()]
+
+
+def remote_command() -> str:
+    """One line that every login shell, csh and fish too, passes on to sh."""
+    arguments = " ".join(f'"{word}"' for word in _python_arguments())
+    script = (
+        "for p in python3 /usr/libexec/platform-python; "
+        f"do command -v $p >/dev/null && exec $p {arguments}; done; echo {NO_PYTHON} >&2"
+    )
+    return f"exec /bin/sh -c {shlex.quote(script)}"
+
+
+def wait_for(fd: int, events: int, seconds: float) -> int:
+    poller = select.poll()
+    poller.register(fd, events)
+    return sum(happened for _, happened in poller.poll(max(seconds, 0) * 1000))
+
+
+class Connection(abc.ABC):
+    """Whatever the agent has set up for this connection, it undoes when the connection ends."""
+
+    def __init__(self, host: str, patience: float) -> None:
+        self.host = host
+        self.patience = patience  # how long the agent may be silent during a call; it sends a beat each second
+        self.heard = time.monotonic()
+
+    @abc.abstractmethod
+    def fileno(self) -> int: ...
+
+    @abc.abstractmethod
+    def send(self, message: wire.Message, data: bytes = b"") -> None:
+        """If the connection is lost, this does nothing: receiving will tell."""
+
+    @abc.abstractmethod
+    def fill(self) -> None:
+        """Take in what has arrived. This never waits, not even for the rest of a frame."""
+
+    @abc.abstractmethod
+    def _take(self) -> wire.Frame | None: ...
+
+    @abc.abstractmethod
+    def hang_up(self) -> None:
+        """Tell the agent to finish. What it still sends can be received."""
+
+    @abc.abstractmethod
+    def close(self, patience: float = CLOSE_SECONDS) -> None:
+        """Hang up, and wait until the agent has cleaned up."""
+
+    def take(self) -> wire.Frame | None:
+        """The next event or result among what was taken in. The agent's errors, and its loss, are raised."""
+        while frame := self._take():
+            self.heard, message = time.monotonic(), frame[0]
+            if "error" in message:
+                raise HvdctrError(host=self.host, **message["error"])
+            if "bug" in message:
+                raise RuntimeError(f"the agent on {self.host} failed:\n{message['bug']}")
+            if "beat" not in message:
+                return frame
+        return None
+
+    def receive(self, slow_after: float | None = None) -> wire.Frame:
+        started = time.monotonic()
+        while not (frame := self.take()):
+            if time.monotonic() > max(started, self.heard) + self.patience:
+                raise self._silence()
+            if slow_after and time.monotonic() > started + slow_after and time.monotonic() < self.heard + 3:
+                report.note(f"{self.host}: still waiting; a hung file system, driver or Docker daemon can cause this")
+                slow_after = None
+            wait_for(self.fileno(), select.POLLIN, 1)
+            self.fill()
+        return frame
+
+    def _silence(self) -> HvdctrError:
+        self.close(0)
+        fix = "see that it is up and connected; if it is only overloaded, raise --host-timeout"
+        return HvdctrError(f"it has not answered for {self.patience:g} s", fix, self.host)
+
+    def call(
+        self, name: str, events: Events | None = None, upload: Iterator[bytes] | None = None, **arguments: Any
+    ) -> Any:
+        """Run hvdctr.remote.MODULE.FUNCTION there. `upload` is sent if the agent asks for it."""
+        self.request(name, **arguments)
+        return self.result(events, upload, None if events or upload else _SLOW_CALL_SECONDS)
+
+    def request(self, name: str, **arguments: Any) -> None:
+        self.send({"call": name, "arguments": arguments})
+
+    def result(
+        self, events: Events | None = None, upload: Iterator[bytes] | None = None, slow_after: float | None = None
+    ) -> Any:
+        while True:
+            message, data = self.receive(slow_after)
+            if "result" in message:
+                return message["result"]
+            if message["event"] == "upload":
+                self.upload(upload or iter(()))
+            elif events:
+                events(message, data)
+
+    def upload(self, chunks: Iterator[bytes]) -> None:
+        for chunk in filter(None, chunks):
+            self.send({}, chunk)
+        self.send({})
+
+
+class Direct(Connection):
+    """Over a program of our own: ssh, or the agent's Python itself."""
+
+    def __init__(self, host: str, argv: Sequence[str], patience: float) -> None:
+        super().__init__(host, patience)
+        self._socket, theirs = socket.socketpair()
+        self._complaints = tempfile.TemporaryFile()  # noqa: SIM115
+        self._received = bytearray()
+        self._unsent = b""  # the rest of a beat that did not fit
+        self._sending = threading.RLock()
+        self._greeted = self._ended = False
+        with theirs:
+            # In a session of its own, so that Ctrl-C reaches us alone and we can end things in order.
+            self._process = subprocess.Popen(
+                argv, stdin=theirs.fileno(), stdout=theirs.fileno(), stderr=self._complaints, start_new_session=True
+            )
+        self._socket.setblocking(False)
+        self._fd = self._socket.fileno()
+
+    def fileno(self) -> int:
+        return self._fd
+
+    def start(self, timeout: float) -> None:
+        """Send the agent and wait for its greeting, passing over whatever the login printed first."""
+        deadline, unsent = time.monotonic() + timeout, program()
+        while (at := self._received.find(wire.GREETING)) < 0:
+            del self._received[:-4096]
+            if self._ended:
+                raise Unreachable("the login failed", None, self.host, self._last_words())
+            if time.monotonic() > deadline:
+                self._process.terminate()
+                fix = "see that a plain ssh to it neither hangs nor asks; if it is just slow, raise --start-timeout"
+                raise HvdctrError(f"the login did not finish within {timeout:g} s", fix, self.host, self._said())
+            wait_for(self._fd, select.POLLIN | (select.POLLOUT if unsent else 0), deadline - time.monotonic())
+            unsent = unsent[self._write(unsent) :] if unsent else b""
+            self.fill()
+        del self._received[: at + len(wire.GREETING)]
+        self._greeted = True
+
+    def _write(self, data: bytes | memoryview) -> int:
+        try:
+            return self._socket.send(data)
+        except BlockingIOError:
+            return 0
+        except OSError:
+            return len(data)
+
+    def send(self, message: wire.Message, data: bytes = b"") -> None:
+        with self._sending:
+            rest, self._unsent = memoryview(self._unsent + wire.encode(message, data)), b""
+            while rest := rest[self._write(rest) :]:
+                happened = wait_for(self._fd, select.POLLIN | select.POLLOUT, self.patience)
+                if not happened:
+                    raise self._silence()
+                self.fill()  # its beats show that it is only busy
+                if self._ended:
+                    return
+
+    def beat(self, lease: float) -> None:
+        """Tell the agent that we are here, and how long to wait for us once we are not. This never waits."""
+        if self._greeted and self._sending.acquire(blocking=False):
+            try:
+                data = self._unsent or wire.encode({"beat": lease})
+                self._unsent = data[self._write(data) :]
+            finally:
+                self._sending.release()
+
+    def fill(self) -> None:
+        try:
+            piece = self._socket.recv(1 << 20)
+        except BlockingIOError:
+            return
+        except OSError:
+            piece = b""
+        self._received += piece
+        self._ended = not piece
+
+    def _take(self) -> wire.Frame | None:
+        frame = wire.take(self._received)
+        if frame is None and self._ended:
+            fix = "see that the host is up, and that its worker still runs"
+            raise HvdctrError("the connection was lost", fix, self.host, self._last_words())
+        return frame
+
+    def _last_words(self) -> str:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(2)
+        return self._said()
+
+    def _said(self) -> str:
+        if self._complaints.closed:
+            return ""
+        size = os.fstat(self._complaints.fileno()).st_size
+        text = os.pread(self._complaints.fileno(), 4096, max(size - 4096, 0)).decode(errors="replace")
+        return "\n".join(text.strip().splitlines())
+
+    def hang_up(self) -> None:
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_WR)
+
+    def close(self, patience: float = CLOSE_SECONDS) -> None:
+        if self._complaints.closed:
+            return
+        self.hang_up()
+        deadline = time.monotonic() + patience
+        try:
+            while self._greeted and not self._ended and wait_for(self._fd, select.POLLIN, deadline - time.monotonic()):
+                self.fill()
+                self._received.clear()
+                if time.monotonic() > deadline:
+                    break
+        finally:
+            self._ended = True
+            self._process.terminate()
+            self._process.wait()
+            self._socket.close()
+            self._complaints.close()

@@ -1,0 +1,99 @@
+"""The user's own OpenSSH client: its command line, and what its failures mean."""
+
+import functools
+import re
+import shutil
+import subprocess
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from hvdctr.cluster.hosts import Host
+from hvdctr.cluster.transport import connection
+from hvdctr.cluster.transport.srun import Allocation
+from hvdctr.core.errors import HvdctrError
+
+# OpenSSH 9's default, sntrup761, costs each login a tenth of a second of processor time.
+QUICK_KEY_EXCHANGE = "curve25519-sha256@libssh.org,ecdh-sha2-nistp256"
+_CONNECT_SECONDS = 8
+_OURS = {
+    "BatchMode": "yes",
+    "ClearAllForwardings": "yes",
+    "ForwardX11": "no",
+    "PermitLocalCommand": "no",
+    "ServerAliveInterval": "0",  # the agents' beats do that, with the patience that each moment needs
+}
+
+
+@dataclass(frozen=True)
+class Ssh:
+    config: Path | None = None
+    timeout: float = 30.0  # for a login, and for a worker to start
+    host_timeout: int = 20  # after which a silent host is lost
+    lease: int | None = None  # after which the agents give a silent launcher up
+    allocation: Allocation | None = None  # whose nodes are reached with srun instead
+
+    def command(self, host: Host, options: Mapping[str, str] | None = None) -> list[str]:
+        """Starts the agent on a host."""
+        program = shutil.which("ssh")
+        if not program:
+            raise HvdctrError("there is no ssh command on this machine", "install it: apt install openssh-client")
+        if self.config and not self.config.exists():
+            raise HvdctrError(f"there is no ssh configuration at {self.config}", "check the path after --ssh-config")
+        patience = max(1, round(min(self.timeout, max(_CONNECT_SECONDS, self.timeout / 4))))
+        settings = {**(options or {}), **_OURS, "ConnectTimeout": str(patience)}
+        if _version(program) >= (7, 6):  # the first with this option, which would clash with our command
+            settings["RemoteCommand"] = "none"
+        argv = [
+            program,
+            "-T",
+            *(["-F", str(self.config)] if self.config else []),
+            *(["-l", host.user] if host.user else []),
+        ]
+        return [
+            *argv,
+            *(f"-o{key}={value}" for key, value in settings.items()),
+            "--",
+            host.name,
+            connection.remote_command(),
+        ]
+
+
+@functools.cache
+def _version(program: str) -> tuple[int, ...]:
+    found = re.search(r"OpenSSH_(\d+)\.(\d+)", subprocess.run([program, "-V"], capture_output=True, text=True).stderr)
+    return tuple(map(int, found.groups())) if found else ()
+
+
+def path_option(path: Path) -> str:
+    """A path as the value of an option, which ssh splits at spaces and in which it expands %."""
+    return '"' + str(path).replace("%", "%%") + '"'
+
+
+def failure_kind(said: str) -> str | None:
+    for kind, pattern in (
+        ("python", connection.NO_PYTHON),
+        ("name", "Could not resolve hostname"),
+        ("host key", "Host key verification failed"),
+        ("denied", r"Permission denied \(|Too many authentication failures"),
+        ("refused", "Connection refused"),
+        ("not ssh", "banner exchange|kex_exchange_identification|ssh_exchange_identification"),
+        ("silent", "timed out|No route to host|Network is unreachable"),
+    ):
+        if re.search(pattern, said):
+            return kind
+    return None
+
+
+def explain(host: Host, said: str) -> HvdctrError:
+    """Why the login to a host itself failed."""
+    by_hand = f"`ssh {host.label} true` must work without asking anything"
+    fact, fix = {
+        "python": ("there is no Python 3.6 or later", "have python3 on the PATH of a login there"),
+        "name": ("ssh does not know this name", "check its spelling, or add the host to ~/.ssh/config"),
+        "host key": ("ssh does not trust its host key", f"run `ssh {host.label}` once, and check the key"),
+        "denied": ("ssh was not let in", f"{by_hand}: use ssh-copy-id, or ssh-add for a key with a passphrase"),
+        "refused": ("it refuses ssh connections", "check the name, and the host's Port in ~/.ssh/config"),
+        "silent": ("ssh cannot reach it", "see that it is up, and whether it needs a ProxyJump in ~/.ssh/config"),
+    }.get(failure_kind(said) or "", ("the ssh login failed", by_hand))
+    return HvdctrError(fact, fix, host.label, "" if connection.NO_PYTHON in said else said)

@@ -1,0 +1,1 @@
+"""Workers: containers that run sshd on a host's network."""

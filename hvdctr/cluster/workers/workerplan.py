@@ -1,0 +1,270 @@
+"""What a worker is, worked out from the user's wishes and a node's facts. Nothing here touches a machine."""
+
+import hashlib
+import re
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from hvdctr import runtimes
+from hvdctr.cluster.keys import Keys, fingerprint
+from hvdctr.cluster.network import Wishes
+from hvdctr.cluster.transport.connection import remote_command
+from hvdctr.core.errors import HvdctrError
+from hvdctr.core.shell import exports
+from hvdctr.images.config import ImageConfig
+from hvdctr.remote.common import etc_hosts, facts
+from hvdctr.remote.common.files import is_within
+from hvdctr.remote.common.folders import SHARED
+from hvdctr.remote.host import openssh, relay
+from hvdctr.remote.host.keys import AUTHORIZED, HOST_KEY
+from hvdctr.runtimes.common import DISABLE_REQUIRE
+from hvdctr.runtimes.spec import Command, ContainerSpec, Gpu, Mount, Node
+
+NO_SSHD = "hvdctr-no-sshd"
+# Mounting the current folder there would hide the image's own.
+_SYSTEM_FOLDER = re.compile(r"/(dev|etc|opt|proc|run|sys|var)?|(/usr(/local)?)?(/s?bin|/lib|/lib64|/share)?")
+
+# Under `enroot start --root` there is one user id, and sshd drops each login once it finds that it could not become
+# another. So it gets a view of its own, in which its account and the user's are root too.
+_PRETENDED_ROOT = """\
+if [ "$(id -u)" = 0 ] && read -r _ real count </proc/self/uid_map && [ "$count" = 1 ]; then
+    awk -F: -v OFS=: -v real="$real" '$1 == "sshd" || $3 == real { $3 = $4 = 0 } 1' /etc/passwd >"$shared/passwd"
+    exec unshare --mount sh -c 'mount --bind "$0" /etc/passwd && exec "$@"' "$shared/passwd" "$@"
+fi
+"""
+
+
+@dataclass(frozen=True)
+class WorkerOptions:
+    runtime: str = "auto"
+    mounts: tuple[Mount, ...] = ()
+    env: Mapping[str, str] = field(default_factory=dict)
+    folder: str | None = None  # the user's current folder, mounted on the nodes that have it
+    workdir: str | None = None  # where logins start; by default that folder, or else the image's
+    gpu_count: int | None = None
+    gpu_ids: tuple[str, ...] | None = None
+    network: Wishes = field(default_factory=Wishes)  # for a free port, and for passing the image on
+    for_one_job: bool = False  # then it starts an agent, which is reached through its host's
+
+    @property
+    def host_paths(self) -> list[str]:
+        return [mount.source for mount in self.mounts] + ([self.folder] if self.folder else [])
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The mounts and the working folder on one node."""
+
+    mounts: tuple[Mount, ...]
+    workdir: str | None
+
+
+@dataclass(frozen=True)
+class LentSsh:
+    """The host's OpenSSH, as hvdctr.remote.host.openssh laid it out."""
+
+    folder: str
+    empty_folder: str | None  # what its sshd needs when root runs it, if that is not /run/sshd
+
+    def mounts(self, node: Node) -> list[Mount]:
+        found = [Mount(self.folder, openssh.MOUNT_POINT, read_only=True)]
+        if self.empty_folder and (node.uid == 0 or node.rootless_docker):
+            found.append(Mount(f"{self.folder}/empty", self.empty_folder, read_only=True))
+        return found
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What a worker is made of."""
+
+    root: str = ""  # the staged image
+    config: ImageConfig = field(default_factory=ImageConfig)
+    lent: LentSsh | None = None
+    digest: str = ""  # the image's, by which a launch tells whether its workers are alike
+
+
+@dataclass(frozen=True)
+class WorkerPlan:
+    command: Command
+    files: Mapping[str, str]  # for the folder that the container sees
+
+
+def choose_gpus(options: WorkerOptions, node: Node) -> tuple[Gpu, ...]:
+    if node.gpu_problem and options.gpu_count != 0:
+        raise HvdctrError("nvidia-smi cannot list the GPUs", facts.DRIVER_FIX, detail=node.gpu_problem)
+    named = {name: gpu for gpu in node.gpus for name in (str(gpu.index), gpu.uuid)}
+    if options.gpu_ids is not None:
+        for missing in (name for name in options.gpu_ids if name not in named):
+            have = ", ".join(str(gpu.index) for gpu in node.gpus) or "none"
+            raise HvdctrError(f"there is no GPU {missing}", f"give --gpu-ids from those that nvidia-smi lists: {have}")
+        return tuple(dict.fromkeys(named[name] for name in options.gpu_ids))
+    allowed, limit = node.gpus, "nvidia-smi lists"
+    if node.cuda_visible_devices is not None:  # on a shared machine, the others are other people's
+        uuids = facts.visible(node.cuda_visible_devices, {str(gpu.index): gpu.uuid for gpu in node.gpus})
+        allowed, limit = tuple(named.get(uuid) or Gpu(-1, uuid) for uuid in uuids), "CUDA_VISIBLE_DEVICES allows"
+    if (options.gpu_count or 0) > len(allowed):
+        fact = f"--gpus asks for {options.gpu_count}, and {limit} {len(allowed)}"
+        raise HvdctrError(fact, "ask for fewer, or name them with --gpu-ids")
+    return allowed[: options.gpu_count]
+
+
+def choose_layout(options: WorkerOptions, node: Node, missing: list[str], copy: str | None = None) -> Layout:
+    """`copy` is where the node has a copy of the user's folder, which it lacks."""
+    for mount in (mount for mount in options.mounts if mount.source in missing):
+        raise HvdctrError(f"there is no {mount.source} to mount", "make it on this host, or leave that --mount out")
+    if copy and options.folder:
+        return Layout((*options.mounts, Mount(copy, options.folder)), options.workdir or options.folder)
+    folder = None if options.folder in missing else options.folder
+    if node.runtime == "none":
+        return Layout((), options.workdir or folder)
+    if folder is None or _SYSTEM_FOLDER.fullmatch(folder):
+        return Layout(options.mounts, options.workdir)
+    covered = any(is_within(folder, mount.target) and mount.source == mount.target for mount in options.mounts)
+    taken = any(mount.target == folder for mount in options.mounts)
+    return Layout(options.mounts + (() if covered or taken else (Mount(folder, folder),)), options.workdir or folder)
+
+
+def with_code(layout: Layout, copy: str, place: str) -> tuple[Layout, str | None]:
+    """Also gives the mount point, if that is on the host: Docker would make it root's."""
+    if not layout.workdir:
+        raise HvdctrError("the job has no working folder to put the code in", "run it from your own, or give --workdir")
+    target = f"{layout.workdir}/{place}"
+    around = [each for each in layout.mounts if target.startswith(f"{each.target}/")]
+    outer = max(around, key=lambda each: len(each.target), default=None)
+    point = outer.source + target.removeprefix(outer.target) if outer else None
+    return Layout((*layout.mounts, Mount(copy, target)), layout.workdir), point
+
+
+def settings(options: WorkerOptions, node: Node, layout: Layout, image_digest: str, keys: Keys) -> dict[str, str]:
+    """What must be equal for a running worker to be the one that is asked for."""
+    assert keys.host
+    return {
+        "image": image_digest,
+        "runtime": node.runtime,
+        "mounts": " ".join(sorted(map(str, layout.mounts))),
+        "working folder": layout.workdir or "",
+        "variables": hashlib.sha256(repr(sorted(options.env.items())).encode()).hexdigest(),
+        "GPUs": ",".join(gpu.uuid for gpu in choose_gpus(options, node)),
+        "keys": f"{fingerprint(keys.authorized)} {fingerprint(keys.host.public)}",
+    }
+
+
+def plan(
+    options: WorkerOptions,
+    node: Node,
+    layout: Layout,
+    folder: str,
+    port: int,
+    contents: Contents,
+    unlimited_memlock: bool,
+    by_nvidia_runtime: bool = False,
+) -> WorkerPlan:
+    """`folder` is the worker's folder on the node."""
+    in_place = node.runtime == "none"
+    shared = f"{folder}/shared" if in_place else SHARED
+    ours = [Mount(f"{folder}/shared", SHARED)]
+    if not any(mount.target in ("/etc", "/etc/hosts") for mount in layout.mounts):
+        ours.append(Mount(f"{folder}/shared/{etc_hosts.COPY}", "/etc/hosts", read_only=True))
+    spec = ContainerSpec(
+        name=f"hvdctr-{node.uid}-{port}",
+        root=contents.root,
+        command=("/bin/sh", f"{shared}/enter"),
+        scratch=folder,
+        image_env=contents.config.environment | {k: v for k, v in options.env.items() if k == DISABLE_REQUIRE},
+        home=f"{shared}/home",
+        mounts=(*layout.mounts, *ours, *(contents.lent.mounts(node) if contents.lent else [])),
+        gpus=choose_gpus(options, node),
+        unlimited_memlock=unlimited_memlock,
+        by_nvidia_runtime=by_nvidia_runtime,
+    )
+    # The user's variables may be secrets, so they go through a private file and not through the runtime's arguments.
+    own = {} if in_place else {"HOME": spec.home, "USER": node.user, "LOGNAME": node.user}
+    if not in_place:
+        own["HVDCTR_IMAGE"] = contents.digest
+        own["HVDCTR_MOUNTS"] = "\n".join(mount.target for mount in layout.mounts)
+    variables = {**own, **options.env, "HVDCTR_WORKER": str(port)}
+    workdir = layout.workdir or contents.config.workdir or "/"
+    files = {
+        "home/": "",
+        "enter": _enter_script(shared, variables, in_place),
+        "start": _start_script(shared, workdir, bool(contents.lent), options.for_one_job, in_place),
+        "login": _login_script(shared),
+        "sshd_config": _sshd_config(shared, port),
+    }
+    if options.for_one_job:
+        files |= {f"{relay.TO_AGENT}|": "", f"{relay.FROM_AGENT}|": ""}
+    return WorkerPlan(runtimes.command_for(spec, node), files)
+
+
+def _enter_script(shared: str, variables: Mapping[str, str], in_place: bool) -> str:
+    if in_place:
+        return f"{exports(variables)}exec /bin/sh {shlex.quote(f'{shared}/start')}\n"
+    # NGC images choose their CUDA compatibility library in the file that BASH_ENV names. It records the choice as a
+    # link in the folder _CUDA_COMPAT_PATH, so in a read-only image it is given a folder that it can write to.
+    return f"""\
+{exports(variables)}\
+compat=${{_CUDA_COMPAT_PATH:-/usr/local/cuda/compat}}
+if [ -d "$compat/lib.real" ] && [ ! -w "$compat" ]; then
+    mkdir {shared}/compat && ln -s "$compat/lib.real" {shared}/compat/
+    export _CUDA_COMPAT_PATH={shared}/compat
+    export LD_LIBRARY_PATH="{shared}/compat/lib${{LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}}"
+fi
+[ -z "$BASH_ENV" ] || [ ! -x /bin/bash ] || exec /bin/bash -c 'exec /bin/sh {shared}/start'
+exec /bin/sh {shared}/start
+"""
+
+
+def _start_script(shared: str, workdir: str, lent_ssh: bool, with_agent: bool, in_place: bool) -> str:
+    """Without PAM a login gets none of the container's variables, so they are saved here for the login script."""
+    lent = f'export PATH="$PATH:{openssh.MOUNT_POINT}/bin"\n'
+    agent = f'( ({remote_command()}) <"$shared/{relay.TO_AGENT}" >"$shared/{relay.FROM_AGENT}" & )\n'
+    return f"""\
+shared={shlex.quote(shared)}
+{lent if lent_ssh else ""}\
+sshd=$(PATH=$PATH:/usr/local/sbin:/usr/sbin:/sbin command -v sshd) || {{ echo {NO_SSHD} >&2; exit 127; }}
+cd {shlex.quote(workdir)} || exit
+[ "$(id -u)" != 0 ] || mkdir -p /run/sshd
+unset SSH_AUTH_SOCK SSH_CLIENT SSH_CONNECTION SSH_TTY OLDPWD SHLVL
+export PWD
+export -p >"$shared/environment"
+{agent if with_agent else ""}\
+set -- "$sshd" -De -f "$shared/sshd_config"
+# From 9.8 on, a few logins with a wrong key would lock the launcher out, and hide what was wrong.
+! grep -qis persourcepenalties "$sshd" {openssh.MOUNT_POINT}/libexec/sshd || set -- "$@" -oPerSourcePenalties=no
+{_PRETENDED_ROOT if in_place else ""}\
+exec "$@"
+"""
+
+
+def _login_script(shared: str) -> str:
+    return f"""\
+. {shlex.quote(f"{shared}/environment")}
+cd "$PWD" 2>/dev/null
+[ -n "$SSH_ORIGINAL_COMMAND" ] || exec "$(command -v bash || echo /bin/sh)"
+set -- "$SSH_ORIGINAL_COMMAND"
+unset SSH_ORIGINAL_COMMAND
+exec /bin/sh -c "$1"
+"""
+
+
+def _sshd_config(shared: str, port: int) -> str:
+    return f"""\
+Port {port}
+HostKey "{shared}/{HOST_KEY}"
+AuthorizedKeysFile "{shared.replace("%", "%%")}/{AUTHORIZED}"
+ForceCommand /bin/sh {shlex.quote(f"{shared}/login")}
+PidFile none
+StrictModes no
+UsePAM no
+UseDNS no
+AuthenticationMethods publickey
+PasswordAuthentication no
+ChallengeResponseAuthentication no
+PermitRootLogin prohibit-password
+DisableForwarding yes
+PermitTunnel no
+PermitUserRC no
+PrintMotd no
+MaxStartups 100
+"""

@@ -1,0 +1,69 @@
+"""A Debian base made from Debian's packages, which needs no image registry."""
+
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+from hvdctr.images.build.buildlog import BuildLog
+from hvdctr.images.build.hostsettings import proxies
+from hvdctr.images.config import oci_architecture
+from hvdctr.remote.common import folders
+from hvdctr.remote.common.facts import find_program
+from hvdctr.remote.common.files import locked, remove_tree
+
+# Both tools copy the first two from the host.
+_TIDY = 'cd -- "$1" && : >etc/resolv.conf && : >etc/hostname && rm -rf var/cache/apt/archives/*.deb var/lib/apt/lists/*'
+_KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
+
+
+def available_tool() -> str | None:
+    if not os.path.exists(_KEYRING):
+        return None
+    if os.getuid() == 0:
+        return next((name for name in ("mmdebstrap", "debootstrap") if find_program(name)), None)
+    return "mmdebstrap" if find_program("mmdebstrap") and _has_subordinate_ids() else None
+
+
+def _has_subordinate_ids() -> bool:
+    program = find_program("mmdebstrap") or ""
+    return subprocess.run([program, "--unshare-helper", "/bin/true"], capture_output=True, cwd="/").returncode == 0
+
+
+def base_tar(release: str, tool: str, log: BuildLog, fresh: bool) -> Path:
+    path = folders.cache() / "bases" / f"debian-{release}-{oci_architecture()}.tar"
+    with locked(path.with_suffix(".lock")):
+        if fresh or not path.exists():
+            partial = path.with_suffix(".partial")
+            try:
+                with log.stage(f"bootstrapping Debian {release} with {tool}"):
+                    (_mmdebstrap if tool == "mmdebstrap" else _debootstrap)(release, partial, log)
+                partial.replace(path)
+            finally:
+                partial.unlink(missing_ok=True)
+    return path
+
+
+def _run(log: BuildLog, name: str, *arguments: str) -> None:
+    env = {**os.environ, **proxies()}
+    if os.getuid():
+        env.pop("TMPDIR", None)  # the subordinate ids cannot enter a private one
+    log.check(log.run([find_program(name) or name, *arguments], env), name)
+
+
+def _mmdebstrap(release: str, output: Path, log: BuildLog) -> None:
+    mode = "root" if os.getuid() == 0 else "unshare"
+    options = ["--variant=minbase", "--format=tar", f"--mode={mode}", f"--keyring={_KEYRING}"]
+    _run(log, "mmdebstrap", *options, f"--customize-hook={_TIDY}", release, str(output))
+
+
+def _debootstrap(release: str, output: Path, log: BuildLog) -> None:
+    tree = Path(tempfile.mkdtemp(prefix="tree-", dir=output.parent))
+    try:
+        tree.chmod(0o755)
+        # In a mount namespace of its own, nothing that an interrupted run had mounted is left under the tree.
+        _run(log, "unshare", "--mount", find_program("debootstrap") or "", "--variant=minbase", release, str(tree))
+        _run(log, "sh", "-c", _TIDY + " var/log/bootstrap.log", "sh", str(tree))
+        _run(log, "tar", "--create", "--numeric-owner", "--xattrs", f"--file={output}", f"--directory={tree}", ".")
+    finally:
+        remove_tree(tree)

@@ -1,0 +1,181 @@
+"""`hvdctr build`: from a recipe or a Dockerfile to a stored image."""
+
+import contextlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from hvdctr.core.errors import HvdctrError, UsageError
+from hvdctr.images import store
+from hvdctr.images.build import bootstrap, dockerbuild, recipe, rootless, steps
+from hvdctr.images.build.buildlog import BuildLog
+from hvdctr.images.build.recipe import Recipe
+from hvdctr.images.config import DEFAULT_PATH, ImageConfig, ImageInfo, oci_architecture
+from hvdctr.images.importing import caches_in_use, check_output, write_image
+from hvdctr.images.sources import daemon, opening, reference
+from hvdctr.images.sources.manifests import digest_of
+from hvdctr.images.sources.reference import DaemonImage, FileImage, Reference, RegistryImage
+from hvdctr.images.sources.source import Layer, Source, tar_of
+from hvdctr.images.store import Record
+from hvdctr.remote.common import facts
+from hvdctr.runtimes.spec import Node
+
+_ROOTLESS = {"auto": ["enroot", "bwrap"], "rootless": ["enroot", "bwrap"], "enroot": ["enroot"], "bwrap": ["bwrap"]}
+
+
+@dataclass(frozen=True)
+class BuildOptions:
+    name: str | None = None
+    output: Path | None = None
+    base: str | None = None
+    settings: Mapping[str, str] = field(default_factory=dict)
+    builder: str = "auto"
+    compression: str = "zstd"
+    fresh: bool = False  # use no cached step
+    force: bool = False  # replace the output
+    verbose: bool = False
+
+
+@dataclass(frozen=True)
+class Bootstrap:
+    release: str
+    tool: str
+
+    def __str__(self) -> str:
+        return f"Debian {self.release}, bootstrapped with {self.tool}"
+
+    def source(self, log: BuildLog, fresh: bool) -> Source:
+        config = ImageConfig(architecture=oci_architecture(), env={"PATH": DEFAULT_PATH}, cmd=("bash",))
+        layer = rootless.file_layer(bootstrap.base_tar(self.release, self.tool, log, fresh))
+        return Source(ImageInfo(config=config), (layer,))
+
+
+@dataclass(frozen=True)
+class BuildPlan:
+    recipe: Recipe
+    name: str
+    base: Reference | Bootstrap
+    node: Node | None  # the machine and its rootless runtime; None for Docker
+    options: BuildOptions
+
+    @property
+    def builder(self) -> str:
+        return self.node.runtime if self.node else "docker"
+
+
+def plan(recipe_name: str, options: BuildOptions) -> BuildPlan:
+    """Decide everything, and refuse what can be refused, before any slow work."""
+    loaded = recipe.load(recipe_name)
+    named_base = loaded.base(options.settings)
+    for step in loaded.file.steps:
+        if step.files:
+            steps.copy_source(loaded, step.files)
+    name = store.check_name(options.name or loaded.name)
+    if options.output:
+        check_output(options.output, options.force)
+    tool = bootstrap.available_tool() if loaded.file.bootstrap and not options.base else None
+    base: Reference | Bootstrap
+    if tool:
+        base = Bootstrap(loaded.file.bootstrap, tool)
+    elif options.base or named_base:
+        base = _base_reference(options.base or named_base, Path() if options.base else loaded.path.parent)
+    elif loaded.file.bootstrap:
+        base = reference.parse_registry(f"debian:{loaded.file.bootstrap}")
+    else:
+        raise HvdctrError(f"{loaded.path} names no base image", "add `base: IMAGE` to it, or pass --base")
+    return BuildPlan(loaded, name, base, _rootless_node(options.builder), options)
+
+
+def _base_reference(text: str, folder: Path) -> Reference:
+    if record := store.find(text):
+        if record.docker_id and record.open().docker_id and daemon.has_image(record.docker_id):
+            return DaemonImage(record.docker_id)
+        return FileImage(record.open().path)
+    if text in recipe.bundled():
+        raise HvdctrError(f"the base image {text} has not been built", f"run `hvdctr build {text}` first")
+    found = reference.parse(text, folder)
+    return DaemonImage(text) if isinstance(found, RegistryImage) and daemon.has_image(text) else found
+
+
+def _rootless_node(builder: str) -> Node | None:
+    if builder in ("auto", "docker"):
+        try:
+            with daemon.connected():
+                return None
+        except daemon.NoDaemon as error:
+            if builder == "docker":
+                raise HvdctrError(error.fact, f"{error.fix}; or pass --builder rootless") from None
+    try:
+        return Node.from_facts(facts.node(_ROOTLESS[builder]))
+    except HvdctrError as error:
+        detail = ("docker: no daemon that you can reach\n" if builder == "auto" else "") + error.detail
+        raise HvdctrError(f"cannot build here: {error.fact}", error.fix, detail=detail) from None
+
+
+def build(plan: BuildPlan) -> Record:
+    with caches_in_use():
+        return _build(plan)
+
+
+def _build(plan: BuildPlan) -> Record:
+    options, log = plan.options, BuildLog(plan.options.verbose)
+    label = f"recipe:{plan.recipe.name}"
+    if plan.node:
+        with contextlib.ExitStack() as stack:
+            if isinstance(plan.base, Bootstrap):
+                base = plan.base.source(log, options.fresh)
+            else:
+                base = stack.enter_context(opening.opened(plan.base))
+            source = rootless.build(
+                base, steps.plan(plan.recipe, base.info.config), label, plan.node, log, options.fresh
+            )
+            return write_image(_without_host_keys(source), plan.name, options.output, options.compression)
+    with daemon.connected() as api:
+        if isinstance(plan.base, Bootstrap):
+            image = dockerbuild.base_from_source(api, plan.base.source(log, options.fresh), log)
+        else:
+            image = dockerbuild.base_from_reference(api, plan.base, log)
+        planned = steps.plan(plan.recipe, dockerbuild.config_of(api, image))
+        image = dockerbuild.build(api, image, planned, log, options.fresh)
+    return _from_daemon(image, label, plan.name, options)
+
+
+def dockerfile_name(dockerfile: Path, options: BuildOptions) -> str:
+    """The name that a Dockerfile's image will have. Refuses what `build_dockerfile` cannot do."""
+    if not dockerfile.is_file():
+        raise HvdctrError(f"there is no Dockerfile at {dockerfile}", "check the path after -f")
+    if options.base or options.builder not in ("auto", "docker"):
+        raise UsageError("a Dockerfile names its own base, and needs Docker", "write a recipe to choose either")
+    if options.output:
+        check_output(options.output, options.force)
+    given = options.output.stem if options.output else dockerfile.absolute().parent.name
+    return store.check_name(options.name or recipe.plain_name(given))
+
+
+def build_dockerfile(dockerfile: Path, context: Path | None, options: BuildOptions) -> Record:
+    name = dockerfile_name(dockerfile, options)
+    context = context or dockerfile.absolute().parent
+    if not context.is_dir():
+        raise UsageError(
+            f"the build context {context} is not a folder", "after -f DOCKERFILE, name a folder or nothing"
+        )
+    with daemon.connected() as api:
+        log = BuildLog(options.verbose)
+        image = dockerbuild.build_dockerfile(api, dockerfile, context, options.settings, log, options.fresh)
+    with caches_in_use():
+        return _from_daemon(image, f"dockerfile:{dockerfile.name}", name, options)
+
+
+def _from_daemon(image: str, label: str, name: str, options: BuildOptions) -> Record:
+    with daemon.connected() as api:
+        dockerbuild.tag(api, image, options.name or f"hvdctr/{name}")
+    with opening.opened(DaemonImage(image)) as source:
+        labelled = Source(source.info.model_copy(update={"source": label}), source.layers)
+        return write_image(_without_host_keys(labelled), name, options.output, options.compression, docker_id=image)
+
+
+def _without_host_keys(source: Source) -> Source:
+    """A recipe's steps remove ssh host keys as they go. This removes those of a Dockerfile, or of an untouched base."""
+    kinds = ("dsa", "ecdsa", "ed25519", "rsa")
+    tar = tar_of({f"etc/ssh/.wh.ssh_host_{kind}_key{end}": "" for kind in kinds for end in ("", ".pub")})
+    return Source(source.info, (*source.layers, Layer(digest_of(tar), len(tar), lambda: iter([tar]))))

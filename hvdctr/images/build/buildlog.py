@@ -1,0 +1,65 @@
+"""A build's output: hidden unless it is asked for, or a step fails."""
+
+import collections
+import contextlib
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from hvdctr.core import report
+from hvdctr.core.errors import HvdctrError
+from hvdctr.remote.common.reaping import hold_lifeline, keeper_command
+
+_TAIL_LINES = 25
+
+
+class BuildLog:
+    def __init__(self, verbose: bool) -> None:
+        self._verbose = verbose
+        self._recent: collections.deque[bytes] = collections.deque(maxlen=200)
+
+    def write(self, output: bytes) -> None:
+        self._recent.append(output)
+        if self._verbose:
+            sys.stderr.buffer.write(output)
+            sys.stderr.buffer.flush()
+
+    @property
+    def tail(self) -> str:
+        text = "" if self._verbose else b"".join(self._recent).decode(errors="replace")
+        return "\n".join(text.strip().splitlines()[-_TAIL_LINES:])
+
+    @contextlib.contextmanager
+    def stage(self, title: str) -> Iterator[None]:
+        self._recent.clear()
+        report.note(title)
+        started = time.monotonic()
+        yield
+        report.note(f"  took {time.monotonic() - started:.0f} s")
+
+    def check(self, status: int, what: str) -> None:
+        if status:
+            fix = "mend the cause and build again: finished steps are cached, and --verbose shows all output"
+            raise HvdctrError(f"{what} failed with status {status}", fix, detail=self.tail)
+
+    def run(self, argv: Sequence[str], env: Mapping[str, str]) -> int:
+        """Run a program under a keeper, so that no daemon that a package starts outlives the build."""
+        with tempfile.TemporaryDirectory(prefix="hvdctr-build-") as name:
+            lifeline = Path(name, "lifeline")
+            command = keeper_command(Path(name), "step", argv=argv, env=dict(env), cwd="/", lifeline=str(lifeline))
+            with hold_lifeline(lifeline) as held:
+                pipe, merged, nothing = subprocess.PIPE, subprocess.STDOUT, subprocess.DEVNULL
+                keeper = subprocess.Popen(command, stdin=nothing, stdout=pipe, stderr=merged, start_new_session=True)
+                assert keeper.stdout
+                try:
+                    while output := os.read(keeper.stdout.fileno(), 1 << 16):
+                        self.write(output)
+                finally:
+                    held.close()
+                    keeper.stdout.close()
+                    keeper.wait()
+            return keeper.returncode

@@ -1,0 +1,164 @@
+"""Building with Docker.
+
+A recipe's step is a container that is run and committed. Through the SDK's `build` a step could be given the host's
+CA bundle only by copying it into a layer; here it lies in a folder that is gone before the commit.
+"""
+
+import contextlib
+import hashlib
+import tarfile
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+import docker
+import docker.errors
+import docker.utils
+
+from hvdctr.core import report
+from hvdctr.core.errors import HvdctrError, UsageError
+from hvdctr.images.build import hostsettings
+from hvdctr.images.build.buildlog import BuildLog
+from hvdctr.images.build.rootless import workspace
+from hvdctr.images.build.steps import WORK_FOLDER, PlannedStep
+from hvdctr.images.config import ImageConfig
+from hvdctr.images.sources import daemon, opening
+from hvdctr.images.sources.reference import DaemonImage, Reference, RegistryImage
+from hvdctr.images.sources.source import Source, add_texts
+from hvdctr.images.squashfs.convert import convert
+from hvdctr.remote.host.images import docker_import
+from hvdctr.remote.host.prune import BUILD_REPOSITORY
+from hvdctr.remote.squashfs.reader import Image
+
+_ENTRYPOINT = ["/bin/sh", "-c", f"/bin/sh {WORK_FOLDER}/step.sh && rm -rf {WORK_FOLDER}"]
+
+
+def base_from_reference(api: docker.APIClient, reference: Reference, log: BuildLog) -> str:
+    """The id of a Docker image that is this base."""
+    if isinstance(reference, DaemonImage):
+        return str(daemon.existing(api, reference.name)["Id"])
+    if isinstance(reference, RegistryImage):
+        if daemon.inspect(api, str(reference)) is None:
+            with log.stage(f"pulling {reference}"):
+                daemon.pull(api, reference)
+        return str(daemon.existing(api, str(reference))["Id"])
+    with opening.opened(reference) as source:
+        return base_from_source(api, source, log)
+
+
+def base_from_source(api: docker.APIClient, source: Source, log: BuildLog) -> str:
+    identity = repr(([layer.key for layer in source.layers], source.info.config))
+    name = f"{BUILD_REPOSITORY}:{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
+    if daemon.inspect(api, name) is None:
+        with log.stage("loading the base into Docker"), workspace() as folder:
+            convert(source, folder / "base.sqsh", for_enroot=False)
+            with Image(f"{folder}/base.sqsh") as image:
+                docker_import(image, f"{name}-files")
+            _commit(api, f"{name}-files", PlannedStep("settings", source.info.config), name, log)
+            api.remove_image(f"{name}-files")
+    return str(daemon.existing(api, name)["Id"])
+
+
+def config_of(api: docker.APIClient, image: str) -> ImageConfig:
+    found = daemon.existing(api, image)
+    return ImageConfig.from_oci(found["Config"], found["Architecture"])
+
+
+def build(api: docker.APIClient, image: str, steps: Sequence[PlannedStep], log: BuildLog, fresh: bool) -> str:
+    """Run the steps on an image, and return the id of the result."""
+    for number, step in enumerate(steps, 1):
+        heading = f"step {number}/{len(steps)}: {step.title}"
+        name = f"{BUILD_REPOSITORY}:{step.key(image)[:32]}"
+        if daemon.inspect(api, name) and not fresh:
+            report.note(f"{heading} (cached)")
+        else:
+            with log.stage(heading):
+                log.check(_commit(api, image, step, name, log), heading)
+        image = daemon.existing(api, name)["Id"]
+    return image
+
+
+def _commit(api: docker.APIClient, image: str, step: PlannedStep, name: str, log: BuildLog) -> int:
+    """Returns the step's exit status. Only a step that ends well leaves an image."""
+    below = daemon.existing(api, image)["Config"] or {}
+    container = api.create_container(
+        image,
+        entrypoint=_ENTRYPOINT,
+        command=below.get("Cmd"),  # a commit fills the gaps in the config from the container, so it must have none more
+        user="0:0" if below.get("User") else None,
+        host_config=api.create_host_config(network_mode="host"),
+        use_config_proxy=False,
+    )["Id"]
+    try:
+        if step.script:
+            with tempfile.TemporaryFile() as archive:
+                _write_work_folder(archive, step)
+                api.put_archive(container, "/", archive)
+            output = api.attach(container, stream=True, logs=True)
+            api.start(container)
+            for piece in output:
+                log.write(piece)
+            if status := int(api.wait(container)["StatusCode"]):
+                return status
+        repository, tag = name.split(":")
+        api.commit(container, repository, tag, message=step.title, conf=_docker_config(below, step.config))
+        return 0
+    finally:
+        with contextlib.suppress(docker.errors.APIError):
+            api.remove_container(container, force=True, v=True)
+
+
+def _docker_config(below: Mapping[str, Any], config: ImageConfig) -> dict[str, Any]:
+    return {
+        **below,
+        "Env": [f"{name}={value}" for name, value in config.environment.items()],
+        "Entrypoint": list(config.entrypoint),
+        "Cmd": list(config.cmd),
+        "WorkingDir": config.workdir,
+        "Labels": config.labels,
+    }
+
+
+def _write_work_folder(archive: IO[bytes], step: PlannedStep) -> None:
+    prefix = WORK_FOLDER.lstrip("/") + "/"
+    with tarfile.open(fileobj=archive, mode="w") as tar:
+        add_texts(tar, {prefix + name: text for name, text in {"step.sh": step.script, **hostsettings.files()}.items()})
+        for path, member in step.copied_members():
+            member.name = prefix + member.name
+            with path.open("rb") if member.isreg() else contextlib.nullcontext() as stream:
+                tar.addfile(member, stream)
+    archive.seek(0)
+
+
+def build_dockerfile(
+    api: docker.APIClient, dockerfile: Path, context: Path, arguments: Mapping[str, str], log: BuildLog, fresh: bool
+) -> str:
+    """Build a user's own Dockerfile. Docker keeps proxy arguments out of the image and its history."""
+    with log.stage(f"building {dockerfile}"):
+        events = api.build(
+            str(context),
+            dockerfile=str(dockerfile.absolute()),
+            buildargs={**hostsettings.proxies(), **arguments},
+            network_mode="host",
+            nocache=fresh,
+            rm=True,
+            forcerm=True,
+            decode=True,
+        )
+        image = ""
+        try:
+            for event in daemon.checked(events, "build", "mend the Dockerfile; --verbose shows all output"):
+                log.write(event.get("stream", "").encode())
+                image = event.get("aux", {}).get("ID", image)
+        except HvdctrError as error:
+            raise HvdctrError(error.fact, error.fix, detail=log.tail) from None
+    return image
+
+
+def tag(api: docker.APIClient, image: str, name: str) -> None:
+    repository, version = docker.utils.parse_repository_tag(name)
+    try:
+        api.tag(image, repository, version)
+    except docker.errors.APIError:
+        raise UsageError(f"Docker does not accept the name {name!r}", "use lower case, as in team/image:v1") from None

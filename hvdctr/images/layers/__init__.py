@@ -1,0 +1,1 @@
+"""Reading, packing and merging an image's layers."""

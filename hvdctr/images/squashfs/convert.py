@@ -1,0 +1,84 @@
+"""From a source's layers to a squashfs file."""
+
+import contextlib
+import gc
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from hvdctr.core import report
+from hvdctr.core.errors import HvdctrError
+from hvdctr.images import etcfiles, limits
+from hvdctr.images.layers import layercache, segment
+from hvdctr.images.layers.compress import COMPRESSORS, Compressor
+from hvdctr.images.layers.layercache import LayerCache, blamed_on
+from hvdctr.images.layers.merge import Tree
+from hvdctr.images.layers.segment import DamagedSegment, Segment
+from hvdctr.images.sources.source import Layer, Source, tar_of
+from hvdctr.images.squashfs import writer
+from hvdctr.remote.common.files import atomic_file, require_space
+
+_TYPICAL_RATIO = 3  # of a layer's tar stream to its compressed form
+
+
+def convert(source: Source, output: Path, compression: str = "zstd", for_enroot: bool = True) -> None:
+    """Write the image, replacing any file there. Without `for_enroot`, nothing is added to the layers' own tree."""
+    if len(source.layers) > limits.LAYERS:
+        raise limits.exceeded(f"the image, with {len(source.layers):,} layers,", limits.LAYERS, "layers")
+    compressor = COMPRESSORS[compression]
+    with contextlib.ExitStack() as opened, _without_cycle_collector():
+        cache = LayerCache(compressor, opened)
+        for _ in range(len(source.layers) + 1):
+            missing = cache.missing(source.layers)
+            _check_space(missing, list(cache.segments.values()), output, compression)
+            cache.fill(missing)
+            try:
+                return _assemble(source, cache, output, compressor, for_enroot)
+            except DamagedSegment as damage:
+                report.warn("a cached layer was damaged; reading it again")
+                cache.discard(damage.args[0])
+    raise HvdctrError(f"files written to {layercache.folder()} do not read back", "check that disk")
+
+
+def _check_space(missing: Sequence[Layer], cached: Sequence[Segment], output: Path, compression: str) -> None:
+    packed = sum(layer.size if layer.compressed else layer.size // _TYPICAL_RATIO for layer in missing)
+    packed *= _TYPICAL_RATIO if compression == "none" else 1
+    image = packed + sum(each.size for each in cached)
+    if output.parent.stat().st_dev == layercache.folder().stat().st_dev:
+        require_space(output.parent, image + packed, "the image with its cached layers")
+    else:
+        require_space(output.parent, image, "the image")
+        require_space(layercache.folder(), packed, "the layer cache")
+
+
+def _assemble(source: Source, cache: LayerCache, output: Path, compressor: Compressor, for_enroot: bool) -> None:
+    segments = [cache.segments[layer.key] for layer in source.layers]
+    tree = Tree()
+    for layer, each in zip(source.layers, segments, strict=True):
+        with blamed_on(layer.name):
+            tree.apply(each.load_index(), each)
+    with tempfile.TemporaryFile(dir=layercache.folder()) as scratch:
+        if for_enroot:
+            with ThreadPoolExecutor(1) as pool, blamed_on("the image"):
+                tar = tar_of(etcfiles.render(source.info))
+                segment.pack(iter([tar]), scratch, compressor, pool, 1, len(tar), limits.Tally())
+                segments.append(Segment(scratch))
+                tree.make_directory(os.fsencode(source.info.config.workdir))
+                tree.apply(segments[-1].load_index(), segments[-1])
+        total = sum(each.size for each in set(segments))
+        with atomic_file(output) as stream, report.progress(f"writing {output.name}", total) as advance:
+            writer.write(tree.root, segments, stream, compressor, advance)
+
+
+@contextlib.contextmanager
+def _without_cycle_collector() -> Iterator[None]:
+    """Indexes and trees are many objects without a cycle, which the collector would search again and again."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()

@@ -1,0 +1,1 @@
+"""What runs named jobs: our own supervisor, Slurm or Kubernetes."""

@@ -1,0 +1,150 @@
+"""The API server, through the official client: plain manifests in and out, and its refusals as our errors."""
+
+import contextlib
+import json
+import socket
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from hvdctr.core.errors import HvdctrError
+from hvdctr.jobs.schedulers.k8s.manifests import CONTAINER, Manifest
+
+try:
+    from kubernetes import client, config, stream
+    from urllib3.exceptions import HTTPError
+except ImportError:
+    raise HvdctrError("the Kubernetes client is not installed", "pip install 'hvdctr[k8s]'") from None
+
+_SECONDS = (10, 60)  # to connect, and to be answered
+_MPIJOB = {"group": "kubeflow.org", "version": "v2beta1", "plural": "mpijobs"}
+
+
+class Refused(HvdctrError):
+    def __init__(self, status: int, said: str) -> None:
+        fix = "see its words above" if status not in (401, 403) else "see that kubectl may do this in the namespace"
+        super().__init__("Kubernetes has refused the request", fix, detail=said)
+        self.status = status
+
+
+class Api:
+    def __init__(self, kubeconfig: str | None, context: str | None, namespace: str | None) -> None:
+        settings, own = client.Configuration(), "default"
+        try:
+            try:
+                contexts, current = config.list_kube_config_contexts(kubeconfig)
+            except config.ConfigException:
+                if kubeconfig or context:
+                    raise
+                config.load_incluster_config(settings)
+                with open("/var/run/secrets/kubernetes.io/serviceaccount/namespace") as file:
+                    own = file.read()
+            else:
+                context = context or current["name"]
+                config.load_kube_config(kubeconfig, context, settings)
+                own = next(each for each in contexts if each["name"] == context)["context"].get("namespace", own)
+        except Exception as error:  # the client lets all that a damaged file causes through
+            fix = "see that `kubectl get pods` works here, or name a file with --kubeconfig"
+            raise HvdctrError("there is no usable Kubernetes configuration", fix, detail=str(error)) from None
+        settings.retries = 1
+        self.context, self.namespace = context, namespace or own
+        self._client = client.ApiClient(settings)
+
+    @contextlib.contextmanager
+    def _translated(self) -> Iterator[None]:
+        try:
+            yield
+        except client.ApiException as error:
+            said = error.body or error.reason
+            with contextlib.suppress(ValueError, KeyError, TypeError):
+                said = json.loads(said)["message"]
+            raise Refused(error.status, str(said)) from None
+        except HTTPError as error:
+            fact = f"the API server at {self._client.configuration.host} does not answer"
+            raise HvdctrError(fact, "see that `kubectl get pods` works here", detail=str(error)) from None
+
+    def _call(self, verb: str, kind: str, **arguments: Any) -> Manifest:
+        group: Any
+        if kind == "MPIJob":
+            group, noun, arguments = client.CustomObjectsApi, "custom_object", arguments | _MPIJOB
+            verb = "get" if verb == "read" else verb
+        else:
+            group, noun = client.BatchV1Api if kind == "Job" else client.CoreV1Api, kind.lower()
+        method = getattr(group(self._client), f"{verb}_namespaced_{noun}")
+        with self._translated():
+            answer = method(namespace=self.namespace, _preload_content=False, _request_timeout=_SECONDS, **arguments)
+            return dict(json.loads(_checked(answer).data))
+
+    def create(self, manifest: Manifest, trial: bool = False) -> Manifest:
+        how = {"field_validation": "Strict"} | ({"dry_run": "All"} if trial else {})
+        return self._call("create", manifest["kind"], body=manifest, **how)
+
+    def read(self, kind: str, name: str) -> Manifest | None:
+        with _absence():
+            return self._call("read", kind, name=name)
+        return None
+
+    def select(self, kind: str, **selectors: str) -> list[Manifest]:
+        return list(self._call("list", kind, **selectors)["items"])
+
+    def adopt(self, manifest: Manifest, owner: Manifest) -> None:
+        """So that `kubectl delete` of the owner removes this too."""
+        patch = [{"op": "add", "path": "/metadata/ownerReferences", "value": [reference_to(owner)]}]
+        self._call("patch", manifest["kind"], name=manifest["metadata"]["name"], body=patch)
+
+    def delete(self, kind: str, name: str) -> None:
+        with _absence():
+            self._call("delete", kind, name=name, propagation_policy="Background")
+
+    def has_operator(self) -> bool:
+        """One whose jobs we may not list is of no use to us."""
+        try:
+            self._call("list", "MPIJob", limit=1)
+        except Refused as error:
+            if error.status not in (403, 404):
+                raise
+            return False
+        return True
+
+    def log(self, pod: str, tail: int | None, follow: bool) -> Iterator[bytes]:
+        how: Mapping[str, Any] = {"follow": follow} | ({} if tail is None else {"tail_lines": tail})
+        with self._translated():
+            answer = client.CoreV1Api(self._client).read_namespaced_pod_log(
+                pod,
+                self.namespace,
+                container=CONTAINER,
+                _preload_content=False,
+                _request_timeout=None if follow else _SECONDS,
+                **how,
+            )
+            yield from _checked(answer).stream(1 << 16)
+
+    def connect(self, pod: str, port: int) -> socket.socket:
+        """To a pod's port, through the API server. The client changes itself for that, so each gets its own."""
+        core = client.CoreV1Api(client.ApiClient(self._client.configuration))
+        with self._translated():
+            forward = stream.portforward(
+                core.connect_get_namespaced_pod_portforward, pod, self.namespace, ports=str(port)
+            )
+        link: socket.socket = forward.socket(port)
+        return link
+
+
+def _checked(answer: Any) -> Any:
+    if answer.status >= 400:
+        raise client.ApiException(http_resp=answer)
+    return answer
+
+
+def reference_to(owner: Manifest) -> Manifest:
+    return {"apiVersion": owner["apiVersion"], "kind": owner["kind"]} | {
+        key: owner["metadata"][key] for key in ("name", "uid")
+    }
+
+
+@contextlib.contextmanager
+def _absence() -> Iterator[None]:
+    try:
+        yield
+    except Refused as error:
+        if error.status != 404:
+            raise

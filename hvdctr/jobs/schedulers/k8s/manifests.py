@@ -1,0 +1,253 @@
+"""A job's manifests. Nothing here touches a cluster. hvdctr.remote.pod is the program that they run."""
+
+import base64
+import json
+import posixpath
+import secrets
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from hvdctr.cluster.keys import KeyPair
+from hvdctr.jobs.schedulers.k8s.request import Request
+from hvdctr.launch import bundle, rdma
+from hvdctr.launch.launchers import mpirun
+from hvdctr.remote import pod
+from hvdctr.remote.common.files import is_within
+from hvdctr.workloads.reports.bench import rank_counts
+
+Manifest = dict[str, Any]
+
+JOB_LABEL, ID_LABEL, ROLE_LABEL = "hvdctr/job", "hvdctr/id", "hvdctr/role"
+CONTAINER = "main"
+OF_NEW_OPERATORS = "launcherCreationPolicy"
+_MAIN = "import sys\n\nfrom hvdctr_pod.roles import main\n\nmain(*sys.argv[1:])\n"
+_WITHHELD = "(withheld)"
+_BRIDGES = "lo,docker0,cni0,flannel.1,kube-ipvs0,tunl0,nodelocaldns"  # of a node, which do not lead to the others
+_START = '[ -z "$BASH_ENV" ] || [ ! -x /bin/bash ] || exec /bin/bash -c \'exec "$@"\' bash "$@"; exec "$@"'
+# It succeeds regardless. A pod that failed here would leave the others waiting for it, with their GPUs.
+_CLONE = """\
+sh -ec '
+mkdir -p "$3" && cd "$3" && git init -q . && git remote add origin "$1"
+git config credential.helper "$4"
+git fetch -q --depth=1 origin "$2" || git fetch -q --tags origin
+git checkout -q --detach "$2" --
+[ ! -e .gitmodules ] || git submodule -q update --init --recursive
+' sh "$@" 2>/code/.said || mv /code/.said /code/.failed
+"""
+_HELPER = '!f() { echo "username=$GIT_SYNC_USERNAME"; echo "password=$GIT_SYNC_PASSWORD"; }; f'
+_LAUNCHERS_SHARE = {"cpu": "1", "memory": "1Gi"}  # a quota admits only containers that state theirs
+_GIT_LOGIN = ("GIT_SYNC_USERNAME", "GIT_SYNC_PASSWORD")
+
+
+@dataclass(frozen=True)
+class Secrets:
+    login: KeyPair
+    host: KeyPair
+    token: str
+    board: str  # TensorBoard's path
+
+    @classmethod
+    def generate(cls) -> "Secrets":
+        return cls(KeyPair.generate(), KeyPair.generate(), secrets.token_hex(16), f"/{secrets.token_hex(16)}")
+
+
+def secret_name(name: str) -> str:
+    return f"{name}-hvdctr"
+
+
+def build(asked: Request, kind: str, made: Secrets | None) -> list[Manifest]:
+    """The one that owns the others is last. Without `made`, whatever is secret is withheld."""
+    if kind == "mpijob":
+        return [
+            _secret(asked, [f"{asked.name}-worker-{n}.{asked.name}" for n in range(asked.workers)], made),
+            _mpijob(asked),
+        ]
+    names = [f"{asked.name}-{index}.{asked.name}" for index in range(asked.workers)]
+    return [_secret(asked, names, made), _service(asked), _job(asked)]
+
+
+def _head(asked: Request, version: str, kind: str, name: str) -> Manifest:
+    labels = {**asked.labels, JOB_LABEL: asked.name, ID_LABEL: asked.id, "app.kubernetes.io/managed-by": "hvdctr"}
+    if asked.queue and kind in ("Job", "MPIJob"):
+        labels["kueue.x-k8s.io/queue-name"] = asked.queue
+    return {"apiVersion": version, "kind": kind, "metadata": {"name": name, "labels": labels}}
+
+
+def _mpirun_options(asked: Request) -> list[str]:
+    job = asked.job
+    ours = {"btl_vader_single_copy_mechanism": "none"}  # which seccomp forbids
+    for layer in ("oob", "btl") if asked.placement.get("hostNetwork") else ():
+        if f"{layer}_tcp_if_include" not in job.mca:
+            ours[f"{layer}_tcp_if_exclude"] = _BRIDGES
+    merged = mpirun.merged(job, ours, asked.rdma, asked.workers)
+    words = [word for key, value in merged.items() for word in ("--mca", key, value)]
+    return [*mpirun.placing(job), *words, *job.mpirun_options]
+
+
+def _secret(asked: Request, workers: Sequence[str], made: Secrets | None) -> Manifest:
+    job = asked.job
+    settings = {"workers": workers, "slots": asked.slots, "mpirun": _mpirun_options(asked), "retry": asked.retry}
+    settings |= {"start_timeout": asked.start_timeout, "host_timeout": asked.host_timeout}
+    settings |= {"tensorboard": job.tensorboard, "logdir": job.logdir}
+    settings["counts"] = rank_counts(asked.ranks) if job.bench and job.bench.scaling else [asked.ranks]
+    settings |= {"audit": job.audit, "bench": job.bench and asdict(job.bench)}
+    settings["clone_error"] = f"{job.workdir}/code/.failed"
+    settings["defaults"] = rdma.nccl_defaults(job.env)
+    env = mpirun.ranks_variables(job)
+    env |= {name: value for name, value in job.env.items() if name not in _GIT_LOGIN}
+    env = (env if made else dict.fromkeys(env, _WITHHELD)) | {"HVDCTR_LOGDIR": job.logdir} | job.stall_variables
+    private = {name: job.env[name] for name in _GIT_LOGIN if name in job.env}
+    private |= {f"file-{at}": each.source for at, each in enumerate(asked.volumes) if each.kind == "file"}
+    private |= {
+        "key": made.login.private if made else "",
+        "authorized_keys": made.login.public if made else "",
+        "host_key": made.host.private if made else "",
+        "known_hosts": f"worker {made.host.bare_public}\n" if made else "",
+        "token": made.token if made else "",
+        "board": made.board if made else "",
+    }
+    texts = {"settings.json": json.dumps(settings), "env.json": json.dumps(env)}
+    head = _head(asked, "v1", "Secret", secret_name(asked.name))
+    programs = {pod.PROGRAM.name: bundle.zipped(pod, "hvdctr_pod", {"__main__.py": _MAIN})}
+    programs |= {pod.WORKLOADS.name: bundle.content(job.audit)} if job.needs_workloads else {}
+    if not made:
+        return head | {"stringData": texts | dict.fromkeys([*private, *programs], _WITHHELD)}
+    encoded = {name: text.encode(errors="surrogateescape") for name, text in (texts | private).items()}
+    return head | {"data": {name: base64.b64encode(data).decode() for name, data in (encoded | programs).items()}}
+
+
+def _service(asked: Request) -> Manifest:
+    spec = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": {ID_LABEL: asked.id}}
+    return _head(asked, "v1", "Service", asked.name) | {"spec": spec}
+
+
+def _job(asked: Request) -> Manifest:
+    template = _template(asked, "indexed")
+    template["spec"]["subdomain"] = asked.name
+    spec = {"completionMode": "Indexed", "completions": asked.workers, "parallelism": asked.workers}
+    # Under a plain backoffLimit, one pod's failure would delete the others, and the launcher's log with them.
+    return _head(asked, "batch/v1", "Job", asked.name) | {
+        "spec": {**spec, "backoffLimitPerIndex": 0, "template": template}
+    }
+
+
+def _mpijob(asked: Request) -> Manifest:
+    policy: Manifest = {"cleanPodPolicy": asked.clean_policy, "backoffLimit": 0}
+    if asked.gang:
+        policy["schedulingPolicy"] = {"minAvailable": asked.workers + 1}
+    replicas = {
+        role: {"replicas": count, "restartPolicy": "Never", "template": _template(asked, role.lower())}
+        for role, count in (("Launcher", 1), ("Worker", asked.workers))
+    }
+    spec = {"slotsPerWorker": asked.slots, "runPolicy": policy, "mpiReplicaSpecs": replicas}
+    # A launcher that waited for its workers would never come under a gang scheduler, nor after one has failed.
+    # Operators before 0.5, whose pods have other names, lack this field and so refuse the job.
+    spec[OF_NEW_OPERATORS] = "AtStartup"
+    return _head(asked, "kubeflow.org/v2beta1", "MPIJob", asked.name) | {"spec": spec}
+
+
+def _verbatim(words: Sequence[str]) -> list[str]:
+    """Kubernetes expands $(NAME) in a command, and makes $ of $$."""
+    return [word.replace("$", "$$") for word in words]
+
+
+def _volumes(asked: Request) -> tuple[list[Manifest], list[Manifest]]:
+    """A pod's volumes, and its container's mounts."""
+    secret = {"secret": {"secretName": secret_name(asked.name)}}
+    found: list[tuple[str, Manifest, Manifest]] = [
+        ("hvdctr", secret, {"mountPath": str(pod.GIVEN), "readOnly": True}),
+        ("shm", {"emptyDir": {"medium": "Memory"}}, {"mountPath": "/dev/shm"}),
+    ]
+    if asked.source:
+        found.append(("code", {"emptyDir": {}}, {"mountPath": f"{asked.job.workdir}/code".replace("//", "/")}))
+    is_kept = is_within(asked.job.logdir, *(each.target for each in asked.volumes))
+    if asked.job.tensorboard and posixpath.isabs(asked.job.logdir) and not is_kept:
+        found.append(("logs", {"emptyDir": {}}, {"mountPath": asked.job.logdir}))
+    for at, each in enumerate(asked.volumes):
+        sources: Manifest = {
+            "claim": {"persistentVolumeClaim": {"claimName": each.source}},
+            "host": {"hostPath": {"path": each.source}},
+            "file": secret,
+        }
+        mount = {"mountPath": each.target, "readOnly": each.read_only} | (
+            {"subPath": f"file-{at}"} if each.kind == "file" else {}
+        )
+        found.append((f"volume-{at}", sources[each.kind], mount))
+    return [{"name": name, **source} for name, source, _ in found], [
+        {"name": name, **mount} for name, _, mount in found
+    ]
+
+
+def _template(asked: Request, role: str) -> Manifest:
+    volumes, mounts = _volumes(asked)
+    container: Manifest = {
+        "name": CONTAINER,
+        "image": asked.image,
+        # Through bash, where there is one: NGC images choose their CUDA compatibility library in BASH_ENV.
+        "command": _verbatim(["/bin/sh", "-c", _START, "sh", "python3", str(pod.PROGRAM), role]),
+        "args": _verbatim(asked.job.command),
+        "volumeMounts": mounts,
+        # sshd needs the first two, which CRI-O does not give.
+        "securityContext": {"capabilities": {"add": ["SYS_CHROOT", "AUDIT_WRITE", *["IPC_LOCK"] * asked.rdma]}},
+    }
+    if role == "launcher":
+        container["resources"] = {"limits": {k: v for k, v in _LAUNCHERS_SHARE.items() if k in asked.resources}}
+    else:
+        container["resources"] = {"limits": dict(asked.resources)}
+        container["ports"] = [{"containerPort": port} for port in (pod.SSH_PORT, pod.CONTROL_PORT)]
+    if role == "launcher" or not any(name.endswith("/gpu") or "/mig-" in name for name in asked.resources):
+        container["env"] = [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}]  # NGC images ask for all
+    container |= {"workingDir": asked.job.workdir} if asked.job.workdir else {}
+    container |= {"imagePullPolicy": asked.pull_policy} if asked.pull_policy else {}
+    spec: Manifest = {"automountServiceAccountToken": False, **asked.placement}
+    spec |= {"restartPolicy": "Never"} if role != "launcher" else {}  # the operator sets that one, and warns of ours
+    spec |= {"containers": [container], "volumes": volumes}
+    spec |= {"imagePullSecrets": [{"name": name} for name in asked.pull_secrets]} if asked.pull_secrets else {}
+    spec |= {"initContainers": [_clone(asked, container)]} if asked.source and role != "launcher" else {}
+    labels = {**asked.labels, JOB_LABEL: asked.name, ID_LABEL: asked.id, ROLE_LABEL: role}
+    return {"metadata": {"labels": labels, "annotations": dict(asked.annotations)}, "spec": spec}
+
+
+def _clone(asked: Request, main: Manifest) -> Manifest:
+    assert asked.source
+    login = [
+        {"name": name, "valueFrom": {"secretKeyRef": {"name": secret_name(asked.name), "key": name}}}
+        for name in _GIT_LOGIN
+        if name in asked.job.env
+    ]
+    return {
+        "name": "clone",
+        "image": asked.sync_image or asked.image,
+        "command": _verbatim(
+            ["/bin/sh", "-c", _CLONE, "sh", asked.source.url, asked.source.ref, f"/code/{asked.source.name}", _HELPER]
+        ),
+        "env": [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}, *login],
+        "volumeMounts": [{"name": "code", "mountPath": "/code"}],
+        "resources": {"limits": {key: asked.resources[key] for key in _LAUNCHERS_SHARE if key in asked.resources}},
+        **{key: main[key] for key in ("imagePullPolicy",) if key in main},
+    }
+
+
+def board_pod(name: str, template: Manifest, logdir: str) -> Manifest:
+    """A TensorBoard that sees the volumes of a job's pods."""
+    spec, main = template["spec"], template["spec"]["containers"][0]
+    container = {key: value for key, value in main.items() if key not in ("resources", "ports", "securityContext")}
+    container |= {"command": [*main["command"][-3:-1], "board"], "args": _verbatim([logdir])}
+    container["env"] = [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}]
+    kept = (
+        "volumes",
+        "imagePullSecrets",
+        "nodeSelector",
+        "tolerations",
+        "restartPolicy",
+        "automountServiceAccountToken",
+    )
+    # Not all of the template's: the Job would take the pod for one of its own, and delete it.
+    labels = {key: template["metadata"]["labels"][key] for key in (JOB_LABEL, ID_LABEL)}
+    metadata = {
+        "generateName": f"{name}-tensorboard-",
+        "labels": labels | {ROLE_LABEL: "board"},
+    }
+    spec = {key: spec[key] for key in kept if key in spec} | {"containers": [container]}
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}

@@ -1,0 +1,152 @@
+"""Jobs on Slurm: a batch script that runs `hvdctr launch` in its allocation."""
+
+import contextlib
+import re
+import shlex
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from hvdctr.cluster.transport.srun import Unanswered, ask
+from hvdctr.core.errors import HvdctrError, UsageError
+from hvdctr.jobs import logs as log_files
+from hvdctr.jobs import records, supervised
+from hvdctr.jobs.records import ENDED, Record
+from hvdctr.jobs.schedulers.base import Status
+from hvdctr.remote.common import folders
+from hvdctr.remote.common.files import write_file
+
+SCRIPT = "job.sbatch"
+_ANSWER_SECONDS = 120  # within which sbatch has given an id, if it ever will
+_ID = "slurm-id"  # not in the record, which the job may be writing by the time that sbatch answers
+_WAITING = (
+    "PENDING",
+    "CONFIGURING",
+    "REQUEUED",
+    "REQUEUE_HOLD",
+    "REQUEUE_FED",
+    "RESV_DEL_HOLD",
+    "SPECIAL_EXIT",
+    "EXPEDITING",
+)
+_ACTIVE = (*_WAITING, "RUNNING", "COMPLETING", "SUSPENDED", "STOPPED", "SIGNALING", "RESIZING", "STAGE_OUT")
+_STOP_SECONDS = 300
+
+
+def all_options(record: Record, options: Sequence[str]) -> list[str]:
+    output = str(record.log).replace("%", "%%")
+    return [
+        f"--job-name={record.name}",
+        f"--chdir={record.workdir}",
+        f"--output={output}",
+        "--open-mode=append",
+        *options,
+    ]
+
+
+def script(
+    record: Record,
+    options: Sequence[str],
+    launch: Sequence[Sequence[str]],
+    home: str | None,
+    verb: Sequence[str] = ("launch",),
+) -> str:
+    """`options` are sbatch's, and `launch` has each of launch's flags with its values."""
+    lines = [shlex.join([sys.executable, "-m", "hvdctr", *verb, "--name", record.name])]
+    lines += [*map(shlex.join, launch), shlex.join(["--", *record.command])]
+    directives = "".join(f"#SBATCH {_quoted(each)}\n" for each in all_options(record, options))
+    setting = f"export {folders.HOME_VARIABLE}={shlex.quote(home)}\n" if home else ""
+    return f"#!/bin/sh\n{directives}\n{setting}exec " + " \\\n    ".join(lines) + "\n"
+
+
+def _quoted(option: str) -> str:
+    name, equals, value = option.partition("=")
+    if not value.isprintable():
+        raise UsageError(f"the value of {name} has a line break or a control character", "leave that out")
+    plain = not re.search(r"""[\s#"'\\]""", value)
+    return name + equals + (value if plain else '"' + re.sub(r'(["\\])', r"\\\1", value) + '"')
+
+
+def submit(record: Record, options: Sequence[str], files: Mapping[str, bytes]) -> str:
+    """Returns Slurm's id of the job. The options are given again, since SBATCH_ variables would beat the script's."""
+    record = records.create(replace(record, state="pending"))
+    for name, content in files.items():
+        write_file(record.folder / name, content)
+    try:
+        said = ask("sbatch", "--parsable", *all_options(record, options), str(record.folder / SCRIPT))
+        if not (found := re.search(r"(?m)^(\d+)(;.*)?$", said)):
+            raise HvdctrError("sbatch has queued no job", "leave out --test-only; --dry-run prints the script")
+    except Unanswered as error:
+        error.fix = f"it may be queued even so: see `hvdctr get {record.name}`"
+        raise
+    except HvdctrError as error:
+        record.remove()
+        error.fact = error.fact.replace("sbatch failed", "Slurm has rejected the job")
+        raise
+    write_file(record.folder / _ID, found[1].encode())
+    return found[1]
+
+
+def _queued(record: Record) -> tuple[str | None, str, str]:
+    """Its id, its state and the reason for that. It is known by its script: ids are reused, and we may have none."""
+    number = (record.folder / _ID).read_text() if (record.folder / _ID).exists() else None
+    said = ask("squeue", "--noheader", "--states=all", "--me", f"--name={record.name}", "--format=%i|%T|%r|%o")
+    for found, state, reason, command in (line.split("|", 3) for line in said.splitlines() if line.count("|") > 2):
+        if command == str(record.folder / SCRIPT) and (found == number or (not number and state in _ACTIVE)):
+            return found, state, reason
+    return number, "", ""
+
+
+def describe(record: Record) -> Status:
+    if record.details.get("settled"):
+        return Status(record, supervised.instances(record))
+    number, state, reason = _queued(record)
+    record = replace(records.load(record.name), scheduler_id=number)
+    if state in _WAITING:
+        record = replace(record, state="pending", hosts=[], launcher=None)
+    elif state in _ACTIVE:
+        record = replace(record, state="starting") if record.state == "pending" else record
+    elif number or time.time() > record.created + _ANSWER_SECONDS:  # Slurm forgets it within minutes
+        record = _ended(record, state).save(tensorboard=None, details=record.details | {"settled": True})
+    record = replace(record, tensorboard=record.tensorboard if record.state == "running" else None)
+    return Status(record, supervised.instances(record), reason if state in _WAITING else None)
+
+
+def _ended(record: Record, state: str) -> Record:
+    if not state and record.scheduler_id and record.state not in ("succeeded", "failed"):
+        with contextlib.suppress(HvdctrError):  # many sites keep no accounts
+            said = ask("sacct", "--noheader", "--allocations", "--parsable2", "-oState", f"-j{record.scheduler_id}")
+            state = "".join(said.split()[:1])
+    if state == "CANCELLED":
+        return replace(record, state="stopped", error=None)
+    if state not in ("", "COMPLETED", "FAILED"):
+        return replace(record, state="failed", error=f"Slurm has ended it: {state}")
+    if record.state == "pending" and state:
+        error = f"hvdctr did not start in it: see its log, and that the nodes share {record.folder} and {sys.prefix}"
+        return replace(record, state="failed", error=error)
+    lost = replace(record, state="lost", error="it has left Slurm's queue without recording its end")
+    return record if record.state in ENDED else lost
+
+
+def logs(record: Record, rank: int | None, tail: int | None, follow: bool) -> Iterator[bytes]:
+    def goes_on() -> bool:  # while it runs, its pulse spares the controller our questions
+        return follow and (supervised.has_fresh_pulse(record) or _is_active(record))
+
+    return log_files.read(record.log, rank, tail, goes_on)
+
+
+def _is_active(record: Record) -> bool:
+    return _queued(record)[1] in _ACTIVE
+
+
+def stop(record: Record) -> None:
+    number, state, _ = _queued(record)
+    if not number or state not in _ACTIVE:
+        return
+    ask("scancel", number)
+    deadline = time.monotonic() + _STOP_SECONDS
+    while _is_active(record):
+        if time.monotonic() > deadline:
+            raise HvdctrError(f"Slurm has not ended job {number} within {_STOP_SECONDS} s", "see squeue, and try again")
+        time.sleep(0.5)

@@ -1,0 +1,1 @@
+"""The checks that are made before a job starts."""

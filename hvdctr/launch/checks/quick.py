@@ -1,0 +1,244 @@
+"""The quick checks. Each judges what was found in the containers, and touches no machine."""
+
+import collections
+import functools
+import re
+import statistics
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from hvdctr.core.report import size_text
+from hvdctr.launch import rdma
+from hvdctr.launch.checks import gpus
+from hvdctr.launch.findings import Finding, refusal, warning
+from hvdctr.launch.spec import Job
+from hvdctr.launch.workers import Site
+from hvdctr.remote.common.files import is_within
+
+_LEAST_SHARED_MEMORY = 256_000_000
+_LEAST_MEMLOCK = 1 << 30
+_MOST_CLOCK_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Scene:
+    job: Job
+    sites: Sequence[Site]  # the primary is first
+    ranks: Mapping[str, int]  # how many each host runs
+
+    @functools.cached_property
+    def working(self) -> list[Site]:
+        return [site for site in self.sites if self.ranks[site.label]]
+
+
+def _odd_ones(values: Mapping[str, str | None]) -> Iterator[tuple[str, str, str, str]]:
+    """Each host whose value is not the usual one, with its value; and a usual host, with its. None is no value."""
+    known = {host: value for host, value in values.items() if value is not None}
+    for usual, _ in collections.Counter(known.values()).most_common(1):
+        example = next(host for host, value in known.items() if value == usual)
+        yield from ((host, value, example, usual) for host, value in known.items() if value != usual)
+
+
+def _names(scene: Scene) -> Iterator[Finding]:
+    """Open MPI crashes if two hosts have one name up to the first dot. Lone ranks on one machine come to no harm."""
+    first: dict[str, Site] = {}
+    for site in [] if scene.job.gloo else scene.working:
+        name = site.found.name if site.found.name.replace(".", "").isdigit() else site.found.name.partition(".")[0]
+        other = first.setdefault(name, site)
+        if site.member.stack != other.member.stack:
+            fact = f"it has the same host name as {other.label}, {name}, and Open MPI would confuse them"
+            yield refusal(site.label, fact, "have one renamed, or use --gloo")
+        elif other is not site and scene.ranks[site.label] + scene.ranks[other.label] > 2:
+            yield refusal(site.label, f"it is the same machine as {other.label}", "name it once, with all its slots")
+
+
+def _is_stranger(site: Site) -> bool:
+    return site.port is not None and "HVDCTR_WORKER" not in site.found.variables
+
+
+def _container(scene: Scene) -> Iterator[Finding]:
+    for site in scene.sites:
+        if _is_stranger(site) and not site.found.in_container:
+            fact = f"the sshd on port {site.port} is the host's own, and not a container's"
+            yield refusal(site.label, fact, "give the worker's port with -p, or name an --image")
+
+
+def _programs(scene: Scene) -> Iterator[Finding]:
+    job, primary = scene.job, scene.sites[0]
+    for site in scene.sites:
+        if job.gloo or site.found.programs["mpirun"]:
+            continue
+        if _is_stranger(site):
+            fact = f"a login on port {site.port} finds no mpirun: that may be the host's own sshd"
+            yield refusal(site.label, fact, "give the worker's port with -p, or use an image with Open MPI")
+        else:
+            yield refusal(site.label, "there is no mpirun on the container's PATH", "use an image with Open MPI")
+    program = job.command[0]
+    for site in scene.working:
+        if not site.found.runnable and (site.found.script or program != job.script):  # else the script check says so
+            fix = "check its spelling; it must be in the image, or in a folder that the worker has mounted"
+            if site.found.program_is_file:
+                fix = f"put its interpreter first (python {program}), or make it executable and write ./{program}"
+            yield refusal(site.label, f"the worker cannot run {program!r}", fix)
+    if job.launcher == "horovodrun" and not primary.found.programs["horovodrun"]:
+        yield refusal(primary.label, "there is no horovodrun on the container's PATH", "use an image with Horovod")
+    elif job.launcher == "horovodrun" and (version := primary.found.packages.get("horovod")):
+        least = 24 if job.elastic and job.elastic.cooldown else 20
+        if (found := re.match(r"0\.(\d+)", version)) and int(found[1]) < least:
+            fact = f"its horovodrun is of Horovod {version}, and this job needs 0.{least} or later"
+            yield refusal(primary.label, fact, "use a newer image, or leave out the options that need horovodrun")
+    if len(scene.sites) > 1 and not primary.found.programs["ssh"]:
+        fix = "install openssh-client in it, or use --image or start-worker, which lend it the host's"
+        yield refusal(primary.label, "the container has no ssh client, with which to reach the others", fix)
+
+
+def _image(scene: Scene) -> Iterator[Finding]:
+    """Our workers know their image's digest. Other containers are compared by what matters to a job."""
+    traits = {
+        site.label: {
+            "digest": site.found.variables.get("HVDCTR_IMAGE", "")[:19],
+            "NGC build": site.found.variables.get("NVIDIA_BUILD_ID"),
+            "Open MPI": site.found.programs["mpirun"] and str(site.found.open_mpi),
+            **site.found.packages,
+        }
+        for site in scene.sites
+    }
+    fix = "start all workers from one image: `hvdctr start-worker -H` and `launch --image` send each host the same"
+    told = set()
+    for trait in dict.fromkeys(name for each in traits.values() for name in each):
+        for host, value, other, usual in _odd_ones({host: each.get(trait) or None for host, each in traits.items()}):
+            if host not in told:
+                yield refusal(host, f"its image differs from {other}'s: its {trait} is {value}, not {usual}", fix)
+            told.add(host)
+
+
+def _mounts(scene: Scene) -> Iterator[Finding]:
+    """A worker's own working folder is left out: the script check covers that."""
+    ours = [site for site in scene.working if "HVDCTR_MOUNTS" in site.found.variables]
+    mounts = {site.label: site.found.variables["HVDCTR_MOUNTS"].splitlines() for site in ours}
+    owners = {
+        path: site.label for site in reversed(ours) for path in mounts[site.label] if path != site.found.start_folder
+    }
+    for host, paths in mounts.items():
+        for path, owner in owners.items():
+            if not is_within(path, *paths):
+                fact = f"its worker lacks the mount {path}, which {owner}'s has"
+                yield refusal(host, fact, f"stop it, and start it again with --mount {path}")
+
+
+def _script(scene: Scene) -> Iterator[Finding]:
+    script, folder = scene.job.script, scene.job.workdir or scene.job.folder
+    for site in scene.working:
+        if not script or site.found.script:
+            continue
+        if script.startswith("/"):
+            yield refusal(site.label, f"the container cannot read {script}", "put it on that host, and --mount it")
+        elif site.found.has_workdir:
+            fix = "check its spelling and its mode, or copy it to that host"
+            yield refusal(site.label, f"the container cannot read {script} in {folder}", fix)
+        else:
+            fact = f"there is no {script}, since the container does not see {folder}"
+            yield refusal(site.label, fact, "use --image with --sync, or start the worker from that folder")
+    for host, _, other, _ in _odd_ones({site.label: site.found.script for site in scene.working}):
+        yield warning(host, f"its {script} differs from {other}'s", "copy the same version to all hosts")
+
+
+def _gpus(scene: Scene) -> Iterator[Finding]:
+    return gpus.judge(scene.working, scene.ranks)
+
+
+def _shared_memory(scene: Scene) -> Iterator[Finding]:
+    for site in scene.working:
+        if site.found.shared_memory < _LEAST_SHARED_MEMORY:
+            fact = f"/dev/shm has only {size_text(site.found.shared_memory)} free, and ranks may die of a bus error"
+            fix = "start the container with --ipc=host or --shm-size=1g; if it has the host's, make room in that"
+            yield warning(site.label, fact, fix)
+
+
+def _rdma(scene: Scene) -> Iterator[Finding]:
+    if len(scene.working) < 2 or any(rdma.forgoes_rdma(scene.job, site) for site in scene.working):
+        return
+    able = next((site for site in scene.working if site.found.has_rdma), None)
+    for site in scene.working:
+        found = site.found
+        if found.rdma_ports and not found.rdma_devices:
+            fact = "the host has RDMA cards, but the container has no /dev/infiniband, so the job falls back on TCP"
+            fix = "start it with --device=/dev/infiniband --cap-add=IPC_LOCK; on the host, ib_uverbs must be loaded"
+            yield warning(site.label, fact, fix)
+        elif able and not found.rdma_ports:
+            fact = f"it has no RDMA port that is up, as {able.label} has, so the job falls back on TCP"
+            yield warning(site.label, fact, "see what `ibstat` says there, or leave it out; --tcp accepts this")
+        elif found.has_rdma and found.memlock is not None and found.memlock < _LEAST_MEMLOCK:
+            fact = f"the memlock limit is {size_text(found.memlock)}, which is too low for RDMA"
+            fix = "have it set to unlimited in /etc/security/limits.conf; for Docker, pass --ulimit memlock=-1"
+            yield warning(site.label, fact, fix)
+
+
+def _nccl(scene: Scene) -> Iterator[Finding]:
+    """NCCL reads a list of prefixes. `=` before it asks for whole names, and `^` for all others, loopback included."""
+    fix = "unset it: hvdctr tells each host's NCCL the interface of the job's network"
+    if len({site.member.stack for site in scene.working}) < 2:
+        return
+    owners = collections.Counter(ip for site in scene.working for ip in {x.address.ip for x in site.member.interfaces})
+    for site in scene.working:
+        if site.found.gpus and scene.job.network.port_range:
+            fact = "--port-range does not hold for NCCL, which takes any port"
+            yield warning(
+                site.label, fact, "if the job hangs, have net.ipv4.ip_local_port_range opened between the hosts"
+            )
+        if not (value := rdma.given(scene.job, site).get("NCCL_SOCKET_IFNAME")):
+            continue
+        listed = value.removeprefix("^")
+        entries = [entry.partition(":")[0] for entry in listed.removeprefix("=").split(",") if entry]
+        eligible = [
+            each
+            for each in site.member.interfaces
+            if value.startswith("^")
+            != any(each.name == entry if listed.startswith("=") else each.name.startswith(entry) for entry in entries)
+        ]
+        if useless := [each.name for each in eligible if owners[each.address.ip] > 1]:
+            fact = f"NCCL_SOCKET_IFNAME={value} lets NCCL choose {' or '.join(useless)}, which reaches no other host"
+            yield warning(site.label, fact, fix)
+        elif not eligible and site.found.gpus:
+            yield warning(site.label, f"NCCL_SOCKET_IFNAME={value} matches none of its interfaces", fix)
+
+
+def clock_findings(ahead: Mapping[str, float]) -> Iterator[Finding]:
+    """The hosts are compared with each other. Our own clock only settles a tie."""
+    usual = min(statistics.median_low(ahead.values()), statistics.median_high(ahead.values()), key=abs)
+    for host, seconds in ahead.items():
+        if abs(seconds - usual) > _MOST_CLOCK_SECONDS:
+            fact = f"its clock is {abs(seconds - usual) / 60:.0f} min {'ahead' if seconds > usual else 'behind'}"
+            yield warning(host, f"{fact}, which muddles logs and checkpoints", "have it keep time with NTP or chrony")
+
+
+def _clocks(scene: Scene) -> Iterator[Finding]:
+    return clock_findings({site.label: site.found.clock for site in scene.sites})
+
+
+CHECKS: Mapping[str, Callable[[Scene], Iterator[Finding]]] = {
+    "container": _container,
+    "programs": _programs,
+    "names": _names,
+    "image": _image,
+    "mounts": _mounts,
+    "script": _script,
+    "gpus": _gpus,
+    "shm": _shared_memory,
+    "rdma": _rdma,
+    "nccl": _nccl,
+    "clocks": _clocks,
+}
+NAMES = (*CHECKS, "idle", "network")  # the last two are made while the job is laid out
+
+
+def judge(scene: Scene) -> list[Finding]:
+    """Nothing more is said of a host that proves to be no container."""
+    found = [
+        replace(finding, check=name)
+        for name, check in CHECKS.items()
+        if name not in scene.job.skipped_checks
+        for finding in check(scene)
+    ]
+    bare = {each.hosts for each in found if each.check == "container"}
+    return [each for each in found if each.check == "container" or each.hosts not in bare]

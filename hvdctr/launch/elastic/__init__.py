@@ -1,0 +1,1 @@
+"""Elastic jobs, whose hosts come and go."""

@@ -1,0 +1,1 @@
+"""The programs that start a job's ranks."""

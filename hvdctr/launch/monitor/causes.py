@@ -1,0 +1,119 @@
+"""Why a job failed: the first cause among all that its ranks said and did."""
+
+import re
+import signal
+from collections.abc import Collection
+
+from hvdctr.core.errors import HvdctrError
+from hvdctr.launch.monitor import tracebacks
+from hvdctr.launch.monitor.ranks import Rank, Ranks
+from hvdctr.launch.output.dedup import FOLLOWING, TIMED_OUT
+
+_RECENT_SECONDS = 30.0  # an older traceback, of a rank that went on, was an error that it handled
+_LAST_LINES = 5
+_KNOWN = {
+    r"Variable' object has no attribute 'ref'": "Horovod does not work with Keras 3: use TensorFlow 2.15 or older, or "
+    "install tf_keras in the image and pass -x TF_USE_LEGACY_KERAS=1",
+    r"Extension horovod\.\w+ has not been built|horovod\S*\.so: undefined symbol": "build Horovod again in the image, "
+    "against its TensorFlow: HOROVOD_WITH_TENSORFLOW=1 pip install --no-cache-dir --force-reinstall horovod",
+    r"ModuleNotFoundError": "install that module in the image (a recipe's pip step), or --mount its folder",
+    r"Horovod has not been initialized": "call hvd.init() before anything else of Horovod's",
+    r"Mismatched (\w+ )*(tensor shapes|data types|operations)": "give that collective the same shape and type on every "
+    "rank: a last, shorter batch is the usual cause",
+    r"ResourceExhaustedError|CUDA_ERROR_OUT_OF_MEMORY": "lower the batch size, and let each rank see only the GPU "
+    "hvd.local_rank()",
+    r"CUDA driver version is insufficient": "have the host's NVIDIA driver upgraded, or use an older image",
+    r"nccl\w+ failed|NCCL WARN": "run again with -x NCCL_DEBUG=INFO, and see what `hvdctr doctor --deep` finds",
+    r"No space left on device|Disk quota exceeded": "free some space on that host; /tmp and /dev/shm may be in memory",
+    r"Read-only file system": "write to the working folder or to a --mount: the image is read-only",
+    r"FileNotFoundError|NotFoundError.*No such file": "see that this host has the file, and --mount its folder",
+}
+_SIGNALS = {
+    signal.SIGKILL: "see who sent it: a person, a scheduler, or a limit on memory (dmesg tells)",
+    signal.SIGBUS: "see that /dev/shm has room, and that no mapped file was cut short",
+    signal.SIGILL: "use an image that is built for this processor: TensorFlow needs AVX",
+    signal.SIGSEGV: "run again with -x PYTHONFAULTHANDLER=1, to see where",
+    signal.SIGTERM: "see who sent it: a person, or a scheduler's time limit",
+}
+
+
+def first_cause(ranks: Collection[Rank], outside: HvdctrError | None, now: float) -> HvdctrError | None:
+    """`outside` is a lost host or a stall. Ranks die of those in many ways, so only an earlier exception beats it.
+
+    The order of the exits alone would mislead: a rank that raises shuts Horovod down first, and often exits last.
+    """
+    ended = sorted((rank for rank in ranks if rank.end), key=lambda rank: rank.end.at if rank.end else 0)
+    unasked = [rank for rank in ended if rank.end and not rank.end.told]
+    failed = [rank for rank in unasked if rank.end and rank.end.status and not FOLLOWING.search(rank.words)]
+    raising = sorted((rank for rank in ranks if _was_raising(rank, now)), key=lambda rank: rank.raised_at or 0)
+    if outside and not set(map(id, failed)) & set(map(id, raising)):
+        return outside
+    if failed:
+        # Of ranks that raise alike, it is the first whose traceback was shown.
+        return _failure(next((rank for rank in raising if _same_error(rank, failed[0])), failed[0]))
+    if raising:
+        return _failure(raising[0])
+    if any(FOLLOWING.search(rank.words) for rank in ranks):
+        for rank in unasked:
+            if not FOLLOWING.search(rank.words):
+                fact = f"rank {rank.number} finished while the others were still in a collective"
+                fix = "give every rank the same number of steps: shards of unequal length are the usual cause"
+                return HvdctrError(fact, fix, rank.host)
+    if any(TIMED_OUT.search(rank.words) for rank in ranks):
+        for rank in (rank for rank in ranks if not FOLLOWING.search(rank.words)):
+            fix = (
+                "see what it was doing, and that it calls hvd.init(); if it is only slow, raise --gloo-timeout-seconds"
+            )
+            return HvdctrError(f"rank {rank.number} kept the others waiting until Gloo gave up", fix, rank.host)
+    return None
+
+
+def by_mpiruns_words(words: bytes, ranks: Ranks, status: int = 0) -> HvdctrError | None:
+    """For a process that was killed along with the shell that would have reported its end."""
+    text, fix = words.decode(errors="replace"), _SIGNALS[signal.SIGKILL]
+    if found := re.search(r"process rank (\d+) with PID \d+ on node \S+ exited on\s+signal (\d+)", text):
+        return HvdctrError(f"rank {found[1]} was killed by signal {found[2]}", fix, ranks.host(int(found[1])))
+    if found := re.search(r"lost communication with a remote daemon.*Remote daemon:.* on node (\S+)", text, re.S):
+        return HvdctrError("Open MPI's daemon has died, or its connection has", fix, found[1])
+    unheard = [rank for rank in ranks.all.values() if not rank.end]
+    if "but 1 process returned" in text and len(unheard) == 1 and status > 128:  # it does not always say which
+        return HvdctrError(f"rank {unheard[0].number} was killed by signal {status - 128}", fix, unheard[0].host)
+    return None
+
+
+def _was_raising(rank: Rank, now: float) -> bool:
+    if rank.raised_at is None or FOLLOWING.search(rank.words) or (rank.end and rank.end.status == 0):
+        return False
+    killed = rank.end and not rank.end.told and rank.end.status > 128
+    return not killed and (rank.end.at if rank.end else now) < rank.raised_at + _RECENT_SECONDS
+
+
+def _same_error(one: Rank, other: Rank) -> bool:
+    return tracebacks.last(one.words) == tracebacks.last(other.words)
+
+
+def _failure(rank: Rank) -> HvdctrError:
+    name, end = f"rank {rank.number}", rank.end
+    raised = tracebacks.last(rank.words.removesuffix(rank.went_on)) if _was_raising(rank, rank.raised_at or 0) else None
+    handled = bool(end and not end.told and (end.status != 1 or rank.went_on.strip()))
+    words = rank.went_on if raised and handled else rank.words
+    lines = [line[:300] for line in words.decode(errors="replace").splitlines() if line.strip()]
+    detail = raised.short if raised and not (handled and lines) else "\n".join(lines[-_LAST_LINES:])
+    fix = next((fix for pattern, fix in _KNOWN.items() if re.search(pattern, detail)), None)
+    if (raised and not handled) or not end:
+        fact = f"{name} raised {raised.exception if raised else 'an exception'}"
+        return HvdctrError(
+            fact, fix or f"mend that error; all of it is above, tagged [{rank.number}]", rank.host, detail
+        )
+    if raised and lines:
+        detail = f"{raised.short}\n...\n{detail}"
+    number = end.status - 128
+    if number == signal.SIGKILL and end.memory:
+        fix = "use less memory (a smaller batch, shuffle buffer or cache), or fewer slots on this host"
+        return HvdctrError(f"{name} was killed by the kernel, for lack of memory", fix, rank.host)
+    if 0 < number < signal.NSIG and number in set(signal.Signals):
+        killer = signal.Signals(number)
+        fix = fix or _SIGNALS.get(killer) or f"see its output above, tagged [{rank.number}]"
+        return HvdctrError(f"{name} was killed by {killer.name}", fix, rank.host, detail)
+    fix = fix or f"see its output above, tagged [{rank.number}]"
+    return HvdctrError(f"{name} exited with status {end.status}", fix, rank.host, detail)

@@ -1,0 +1,225 @@
+"""Following a running job to its end, and noticing the hosts that it loses."""
+
+import contextlib
+import selectors
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+from hvdctr.cluster.transport.ssh import Ssh
+from hvdctr.core import report
+from hvdctr.core.errors import HvdctrError
+from hvdctr.launch.elastic.membership import Roster, Seat
+from hvdctr.launch.monitor.job import Inquest
+from hvdctr.launch.output.printer import HOLD_SECONDS
+
+_WIND_DOWN_SECONDS = 15.0  # for a worker to confirm the end
+_MISSED_BEATS_SECONDS = 3.0
+_GATHER_SECONDS = 2.0  # for the other hosts to report the same cut
+_REVIEWS_TO_BE_SURE = 20
+_HOST_FIX = "see that it is up and that its link is; then start again, from a checkpoint"
+
+
+def watch(seats: Sequence[Seat], inquest: Inquest, roster: Roster | None, ssh: Ssh, start_seconds: float) -> None:
+    """Until the job has ended everywhere. The primary is first. A job that fails raises its first cause."""
+    with selectors.PollSelector() as selector:
+        _Watch(selector, seats[0], inquest, roster, ssh).run(seats, start_seconds)
+
+
+def _silence(seat: Seat) -> float:
+    return time.monotonic() - seat.site.connection.heard
+
+
+class _Watch:
+    def __init__(
+        self, selector: selectors.BaseSelector, primary: Seat, inquest: Inquest, roster: Roster | None, ssh: Ssh
+    ) -> None:
+        self._selector, self._primary, self._inquest, self._roster, self._ssh = selector, primary, inquest, roster, ssh
+        self._seats: dict[int, Seat] = {}
+        self._live: dict[int, Seat] = {}
+        self._unheard: set[int] = set()
+        self._broken: set[int] = set()  # hosts whose connection has failed
+        self._cuts: set[frozenset[int]] = set()  # pairs of hosts that have lost each other
+        self._blame_at: float | None = None
+        self._status: int | None = None
+        self._lost: HvdctrError | None = None
+        self._interrupted = False
+        self._beginless = 0
+        self._deadline: float | None = None
+
+    def run(self, seats: Sequence[Seat], start_seconds: float) -> None:
+        started = time.monotonic()
+        with _on_ctrl_c(self._interrupt):
+            self._add(seats)
+            next_review = 0.0
+            while self._live:
+                for key, _ in self._selector.select(HOLD_SECONDS / 2):
+                    self._read(key.data)
+                if time.monotonic() > next_review or not self._live:
+                    self._review()
+                    if time.monotonic() > started + start_seconds:
+                        self._require_a_rank(start_seconds)
+                    next_review = time.monotonic() + HOLD_SECONDS / 4
+        if self._interrupted:
+            self._inquest.close()
+            raise KeyboardInterrupt
+        self._inquest.conclude(1 if self._status is None else self._status, self._lost, self._primary.site.label)
+
+    def _add(self, seats: Sequence[Seat]) -> None:
+        for seat in seats:
+            self._seats[seat.peer.index] = self._live[seat.peer.index] = seat
+            self._selector.register(seat.site.connection.fileno(), selectors.EVENT_READ, seat)
+
+    def _remove(self, seat: Seat) -> None:
+        if self._live.pop(seat.peer.index, None):
+            self._selector.unregister(seat.site.connection.fileno())
+
+    def _read(self, seat: Seat) -> None:
+        connection = seat.site.connection
+        connection.fill()
+        while seat.peer.index in self._live:
+            try:
+                frame = connection.take()
+            except HvdctrError as error:
+                self._remove(seat)
+                self._broken.add(seat.peer.index)
+                return self._lose(seat, error)
+            if not frame:
+                break
+            message, data = frame
+            if "result" in message:
+                self._remove(seat)
+                self._status = message["result"] if seat is self._primary else self._status
+                if not self._blame_at:
+                    self._wind_down()
+            elif message["event"] == "lost":
+                self._note_cut(seat.peer.index, message["index"])
+            else:
+                self._inquest.take(seat.site.label, message, data)
+                self._deadline = self._deadline and time.monotonic() + _WIND_DOWN_SECONDS
+        return None
+
+    def _note_cut(self, witness: int, other: int) -> None:
+        if other in self._seats and not (self._roster and max(witness, other) not in self._live):
+            self._cuts.add(frozenset((witness, other)))
+            self._blame_at = self._blame_at or time.monotonic() + _GATHER_SECONDS
+
+    def _blame(self) -> None:
+        """A host that we do not hear either has gone. Else it is the one that all the cuts have in common."""
+        cuts, self._cuts, self._blame_at, seconds = self._cuts, set(), None, self._ssh.host_timeout
+        involved = sorted(frozenset.union(*cuts))
+        quiet = {at for at, seat in self._live.items() if _silence(seat) > _MISSED_BEATS_SECONDS}
+        gone = [at for at in involved if at in quiet | self._broken]
+        fact = f"the host was lost: it has not answered the others for {seconds} s, nor this machine"
+        for index in gone:
+            if not (self._roster and index in self._broken):  # which the job has lost already
+                hosts = self._labels([index] if self._roster else gone)
+                self._abandon(self._seats[index], HvdctrError(fact, _HOST_FIX, hosts))
+        if gone and not self._roster:
+            return
+        cuts = {cut for cut in cuts if cut.isdisjoint(gone)}
+        for index in map(max, cuts) if self._roster else [max(frozenset.intersection(*cuts) or involved)]:
+            others = sorted({other for cut in cuts if index in cut for other in cut} - {index})
+            fact = f"its link to {self._labels(others)} has been down for {seconds} s, though the hosts are up"
+            fix = "look at the cable, the switch and the firewalls between them; --host-timeout allows longer cuts"
+            self._abandon(self._seats[index], HvdctrError(fact, fix, self._labels([index])))
+
+    def _abandon(self, seat: Seat, error: HvdctrError) -> None:
+        silent = seat.peer.index in self._live and _silence(seat) > _MISSED_BEATS_SECONDS
+        if silent or self._roster:
+            self._remove(seat)
+            seat.site.connection.close(0)
+        self._lose(seat, error)
+
+    def _lose(self, seat: Seat, error: HvdctrError) -> None:
+        if self._roster and seat is not self._primary:
+            if not self._deadline:
+                report.warn(f"{error}; the job goes on without it")
+                self._roster.lose(seat.site.connection)
+        elif self._status != 0 and (self._roster or not self._blame_at):
+            self._lost = self._lost or error
+            self._wind_down()
+
+    def _review(self) -> None:
+        if self._blame_at and (time.monotonic() > self._blame_at or not self._live):
+            self._blame()
+        over = self._primary.peer.index not in self._live and not self._blame_at  # it ended while cuts were gathered
+        if not self._deadline and (over or self._interrupted or self._inquest.stalled):
+            self._wind_down()
+        if self._roster and not self._deadline:
+            self._add(self._roster.changes())
+        self._inquest.tick(ending=bool(self._deadline))
+        late = self._deadline is not None and time.monotonic() > self._deadline
+        for seat in list(self._live.values()):
+            if late or _silence(seat) > self._ssh.host_timeout:
+                self._read(seat)  # it may be we who were held up
+        if self._deadline:
+            self._give_up_on_stragglers(time.monotonic() > self._deadline)
+        else:
+            self._mind_silence()
+
+    def _require_a_rank(self, seconds: float) -> None:
+        """mpirun waits for ever for a daemon that cannot call back, and starts no rank until all have."""
+        if self._inquest.has_begun or self._deadline or self._blame_at:
+            return
+        heard = all(_silence(seat) < _MISSED_BEATS_SECONDS for seat in self._live.values())
+        self._beginless = self._beginless + 1 if heard else 0  # a rank's report may be among what a cut held up
+        if self._beginless > _REVIEWS_TO_BE_SURE:
+            fix = "run `hvdctr doctor --deep`, and see that no -mca names a wrong network; or raise --start-timeout"
+            fact = f"no rank has started within {seconds:.0f} s: the other hosts' daemons may be unable to call back"
+            self._lose(self._primary, HvdctrError(fact, fix, self._primary.site.label))
+
+    def _mind_silence(self) -> None:
+        """While the hosts still hear each other, the cut may be at our end, and the job is left to run."""
+        lease = self._ssh.lease or float("inf")
+        unheard = {index for index, seat in self._live.items() if _silence(seat) > self._ssh.host_timeout + 3}
+        if new := sorted(unheard - self._unheard):
+            fact = f"{self._labels(new)}: not heard for {self._ssh.host_timeout} s: down, or cut off from this machine"
+            report.warn(fact, f"see to the host and the network; the job is given up after {lease:g} s (--lease)")
+        if back := sorted((self._unheard - unheard) & self._live.keys()):
+            report.note(f"{self._labels(back)}: heard again")
+        self._unheard = unheard
+        if gone := [index for index in sorted(unheard) if _silence(self._live[index]) > lease]:
+            error = HvdctrError(f"not heard for {lease:g} s, so the job was given up", _HOST_FIX, self._labels(gone))
+            for index in gone:
+                self._abandon(self._seats[index], error)
+
+    def _give_up_on_stragglers(self, late: bool) -> None:
+        for seat in list(self._live.values()):
+            label, seconds = seat.site.label, _silence(seat)
+            if not late and seconds < self._ssh.host_timeout:
+                continue
+            if seconds > _MISSED_BEATS_SECONDS and self._status != 0 and not self._interrupted:
+                fact = f"the host was lost: it has not answered for {seconds:.0f} s"
+                self._abandon(seat, HvdctrError(fact, _HOST_FIX, label))
+            else:
+                report.warn(f"{label} has not confirmed that the job has ended there")
+                self._remove(seat)
+                seat.site.connection.close(0)
+
+    def _labels(self, indexes: Sequence[int]) -> str:
+        return ", ".join(self._seats[index].site.label for index in indexes)
+
+    def _wind_down(self) -> None:
+        self._deadline = self._deadline or time.monotonic() + _WIND_DOWN_SECONDS
+        for seat in self._live.values():
+            seat.site.connection.hang_up()
+
+    def _interrupt(self) -> None:
+        if self._interrupted:
+            raise KeyboardInterrupt
+        self._interrupted = True
+
+
+@contextlib.contextmanager
+def _on_ctrl_c(action: Callable[[], None]) -> Iterator[None]:
+    """An exception in the middle of a frame would lose the ranks' last words."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGINT, lambda *_: action())
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, before)

@@ -1,0 +1,102 @@
+"""Noticing that ranks wait for one that does not come.
+
+Silence proves nothing, so a stall needs evidence: Horovod's own report of a collective that some ranks have not joined,
+a rank that a signal has stopped, or one that has not called hvd.init() while others have.
+"""
+
+import math
+import re
+import time
+from collections.abc import Collection
+
+from hvdctr.core import report
+from hvdctr.core.errors import HvdctrError
+from hvdctr.launch.monitor import tracebacks
+from hvdctr.launch.monitor.ranks import Ranks
+from hvdctr.launch.spec import Job
+from hvdctr.workloads.reports.wording import numbered
+
+_REPORT = re.compile(rb"(?:Missing|Stalled) ranks:((?:\n\d{1,9}!?: \[.*\])+)")
+_MISSING = re.compile(rb"(\d+)(!?): \[(.*)\]")
+_FIXES = {
+    "collective": "make every rank run the same collectives, in the same order and as often: look for code under "
+    "`if hvd.rank() == 0`, and for shards of unequal length",
+    "stopped": "continue it with kill -CONT, and see who stopped it",
+    "before": "see what it does before hvd.init(): a download, a lock or a hung mount",
+    "left": "let every rank call hvd.init(), before any can decide to exit",
+}
+_STATES = {
+    "stopped": "got a stop signal",
+    "before": "did not call hvd.init(), as others did",
+    "left": "finished without calling hvd.init(), as others did",
+}
+_LEFT_SECONDS = 15  # more than it takes to learn that the others have left MPI too
+
+
+class Stalls:
+    def __init__(self, job: Job, ranks: Ranks) -> None:
+        self._job, self._ranks = job, ranks
+        self._states: dict[int, tuple[str, float]] = {}
+        self._begun: set[int] = set()
+        self._told: set[str] = set()
+        self.fatal: HvdctrError | None = None
+
+    def read(self, data: bytes) -> None:
+        """Take what a rank has written to stderr."""
+        if b" ranks:\n" not in data or not (found := _REPORT.search(data)):
+            return
+        rows = _MISSING.findall(found[1])
+        missing: dict[bytes, list[int]] = {}
+        for rank, _, tensors in rows:
+            missing.setdefault(tensors, []).append(int(rank))
+        # A rank that has skipped one collective waits in the next, so the others are missing too. The fewer are ahead.
+        fewest = min(map(len, missing.values()))
+        suspects = [(tensors, ranks) for tensors, ranks in missing.items() if len(ranks) == fewest][:4]
+        fact = "; ".join(
+            f"{self._named(ranks)} did not join {tensors.decode(errors='replace')[:200]}" for tensors, ranks in suspects
+        )
+        overdue = any(mark for _, mark, _ in rows) and not self._job.elastic
+        self._tell("collective", fact, [rank for _, ranks in suspects for rank in ranks], overdue)
+
+    def note(self, rank: int, state: str) -> None:
+        self._states[rank] = (state, time.monotonic())
+        if state in ("inside", "after"):
+            self._begun.add(rank)
+
+    def note_end(self, rank: int) -> None:
+        """Open MPI can miss a rank that ends before its first call, and then the others wait for ever."""
+        self.note(rank, "ended" if rank in self._begun else "left")
+
+    def review(self) -> None:
+        now, job = time.monotonic(), self._job
+        waiting_since = min((since for state, since in self._states.values() if state == "inside"), default=now)
+        for kind, text in _STATES.items():
+            waits = {
+                rank: now - (since if kind == "stopped" else max(since, waiting_since))
+                for rank, (state, since) in self._states.items()
+                if state == kind
+            }
+            patience = min(job.stall_warning * 3, _LEFT_SECONDS) if kind == "left" else job.stall_warning
+            if late := [rank for rank, seconds in waits.items() if seconds > patience]:
+                self._tell(
+                    kind, f"{self._named(late)} {text}", late, max(waits.values()) > (job.stall_timeout or math.inf)
+                )
+
+    def _named(self, ranks: Collection[int]) -> str:
+        hosts = list(dict.fromkeys(self._ranks.host(rank) for rank in sorted(ranks)))
+        return f"{numbered(ranks)} on {', '.join(hosts[:8])}{', …' * (len(hosts) > 8)}"
+
+    def _tell(self, kind: str, fact: str, suspects: Collection[int], overdue: bool) -> None:
+        limit, fix, detail = self._job.stall_timeout, _FIXES[kind], ""
+        for rank in filter(None, map(self._ranks.all.get, suspects)):
+            if kind != "stopped" and not rank.went_on and not rank.end and (raised := tracebacks.last(rank.words)):
+                fact, detail = f"{fact}, after rank {rank.number} raised {raised.exception}", raised.short
+                fix = f"if that error was not handled, mend it: a thread keeps its process alive; else {fix}"
+                break
+        if overdue and not self.fatal:
+            fix = f"{fix}; if it is only slow, raise --stall-timeout"
+            self.fatal = HvdctrError(f"the job was ended, since it had stalled: {fact}", fix, detail=detail)
+        elif not overdue and fact not in self._told:
+            self._told.add(fact)
+            then = f"it is ended after {limit} s of this" if limit else "--stall-timeout SECONDS would end it"
+            report.warn(f"the job is waiting: {fact} ({then})", fix)

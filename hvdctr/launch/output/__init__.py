@@ -1,0 +1,1 @@
+"""Getting a job's output to a reader who may be slow or stopped."""

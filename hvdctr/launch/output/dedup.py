@@ -1,0 +1,98 @@
+"""Keeping the first cause in sight, by folding away the errors of ranks that only followed."""
+
+import math
+import re
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from hvdctr.launch.monitor import tracebacks
+from hvdctr.launch.output.printer import Writer
+
+# What a rank says when another is silent, and when another has gone.
+TIMED_OUT = re.compile(rb"gloo/[^\n]*(?:Wait timeout|Timed out waiting)|Wait timeout after \d+ seconds for key")
+FOLLOWING = re.compile(
+    rb"Horovod has been shut down|gloo/transport/[^\n]*(?:closed by peer|reset by peer|Read error)"
+    rb"|mca_btl_tcp[^\n]*reset by peer|remote process exited or there was a network error|" + TIMED_OUT.pattern
+)
+_START = re.compile(tracebacks.START.pattern + b"|" + FOLLOWING.pattern)
+_LAUNCHER: Writer = (None, "stderr")
+_QUIET_SECONDS = 1.0  # after which an error is taken to be complete
+_LONGEST_SECONDS = 5.0
+_UNFOLD_SECONDS = 15.0  # a job that still runs has survived the error
+_MOST_HELD = 1 << 18
+
+
+@dataclass
+class _Held:
+    text: bytes
+    since: float
+    last: float
+
+
+class Folder:
+    """Holds a rank's words back from the start of an error, until it is clear whose that is.
+
+    mpirun's own words are held too, since they only repeat a cause that is known, and at length. Nothing is dropped
+    unless the job fails for a cause that can be named.
+    """
+
+    def __init__(self, show: Callable[[Writer, bytes], None], enabled: bool) -> None:
+        self._show, self._enabled = show, enabled
+        self._held: dict[Writer, _Held] = {}
+        self._folded: list[tuple[Writer, _Held, bool]] = []  # True: it followed; False: it repeated another's error
+        self._latest: tuple[bytes, Writer, float] = (b"", _LAUNCHER, -math.inf)  # the last error that was shown
+
+    def feed(self, writer: Writer, data: bytes) -> None:
+        now = time.monotonic()
+        if writer not in self._held:
+            start = re.match(b"", data) if writer == _LAUNCHER else _START.search(data)
+            if not start or not self._enabled:
+                return self._show(writer, data)
+            line = data.rfind(b"\n", 0, start.start()) + 1
+            self._show(writer, data[:line])
+            self._held[writer], data = _Held(b"", now, now), data[line:]
+        held = self._held[writer]
+        held.text, held.last = held.text + data, now
+        return self._settle(writer) if len(held.text) > _MOST_HELD else None
+
+    def release(self, failing: bool) -> None:
+        now = time.monotonic()
+        for writer, held in list(self._held.items()):
+            due = now > held.last + _QUIET_SECONDS or now > held.since + _LONGEST_SECONDS
+            if due and not (failing and writer == _LAUNCHER):
+                self._settle(writer)
+        if self._folded and not failing and now > self._folded[0][1].last + _UNFOLD_SECONDS:
+            self._unfold()
+
+    def settle(self, rank: int) -> None:
+        for stream in ("stdout", "stderr"):
+            self._settle((rank, stream))
+
+    def _settle(self, writer: Writer) -> None:
+        if not (held := self._held.pop(writer, None)):
+            return
+        text, whose, when = self._latest
+        followed = bool(FOLLOWING.search(held.text))
+        repeated = held.text == text and writer != whose and held.since < when + _LONGEST_SECONDS
+        if writer != _LAUNCHER and (followed or repeated) and len(held.text) <= _MOST_HELD:
+            self._folded.append((writer, held, followed))
+        else:
+            self._latest = self._latest if writer == _LAUNCHER else (held.text, writer, held.last)
+            self._show(writer, held.text)
+
+    def _unfold(self) -> None:
+        while self._folded:
+            writer, held, _ = self._folded.pop(0)
+            self._show(writer, held.text)
+
+    def finish(self, explained: bool) -> None:
+        if explained:
+            self._held.pop(_LAUNCHER, None)
+        for writer in list(self._held):
+            self._settle(writer)
+        if not explained:
+            self._unfold()
+
+    def folded(self, followers: bool) -> set[int]:
+        return {rank for (rank, _), _, followed in self._folded if rank is not None and followed == followers}

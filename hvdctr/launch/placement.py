@@ -1,0 +1,59 @@
+"""Which ranks run where."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from hvdctr.core import report
+from hvdctr.core.errors import UsageError
+
+if TYPE_CHECKING:
+    from hvdctr.launch.spec import Job
+
+IDLE_FIX = "raise -np, or give the first hosts fewer slots"
+
+
+@dataclass(frozen=True)
+class Placement:
+    host: str
+    slots: int
+    ranks: tuple[int, ...]
+
+
+def place(
+    slots: Sequence[tuple[str, int]], count: int | None, map_by: str = "slot", flag: str = "-np"
+) -> list[Placement]:
+    """Where mpirun will put the ranks. Without a count, every slot gets one.
+
+    They fill the hosts in order, unless the mapping is `node`, which deals them out, or `ppr:N:node`.
+    """
+    per_node = re.match(r"ppr:([0-9]{1,4}):node", map_by, re.IGNORECASE)
+    slots = [(host, min(number, int(per_node[1]))) for host, number in slots] if per_node else slots
+    total = sum(number for _, number in slots)
+    count = count or total
+    if count > total:
+        listed = ",".join(f"{host}:{number}" for host, number in slots[:8]) + (",…" if len(slots) > 8 else "")
+        raise UsageError(
+            f"{flag} is {count}, but {listed} has only {total} slots", f"lower {flag}, or give more, as in a:4"
+        )
+    seats = [(seat, index) for index, (_, number) in enumerate(slots) for seat in range(number)]
+    ranks: list[list[int]] = [[] for _ in slots]
+    for rank, (_, index) in enumerate((sorted(seats) if map_by.lower().startswith("node") else seats)[:count]):
+        ranks[index].append(rank)
+    return [Placement(host, number, tuple(own)) for (host, number), own in zip(slots, ranks, strict=True)]
+
+
+def is_foreseeable(map_by: str) -> bool:
+    """Other mappings depend on the hosts' sockets and cores, or on a file. Any host may get ranks under those."""
+    return not re.match(r"ppr:(?![0-9]+:node)|seq|rankfile|dist|.*span", map_by, re.IGNORECASE)
+
+
+def idle(placements: Sequence[Placement], map_by: str) -> tuple[str, ...]:
+    return tuple(each.host for each in placements if each.slots and not each.ranks and is_foreseeable(map_by))
+
+
+def warn_of_idle(placements: Sequence[Placement], job: "Job") -> None:
+    """An elastic job uses all slots, whatever it starts with."""
+    if not job.elastic and "idle" not in job.skipped_checks and (hosts := idle(placements, job.map_by)):
+        report.warn(f"-np {sum(len(each.ranks) for each in placements)} leaves {', '.join(hosts)} idle", IDLE_FIX)

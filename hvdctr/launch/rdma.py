@@ -1,0 +1,40 @@
+"""Whether a job uses RDMA, and what NCCL and UCX are told of it. Nothing here touches a machine."""
+
+from collections.abc import Mapping, Sequence
+
+from hvdctr.launch.spec import Job
+from hvdctr.launch.workers import Site
+
+
+def uses_rdma(job: Job, sites: Sequence[Site]) -> bool:
+    """All hosts do, or none: NCCL chooses on each by itself, and hangs if they differ (NVIDIA/nccl#234)."""
+    return all(site.found.has_rdma and not forgoes_rdma(job, site) for site in sites if site.slots)
+
+
+def forgoes_rdma(job: Job, site: Site) -> bool:
+    return given(job, site).get("NCCL_IB_DISABLE") == "1"
+
+
+def nccl_defaults(variables: Mapping[str, str]) -> dict[str, str]:
+    # From 2.24 NCCL shares host memory through cuMem, which its troubleshooting guide says fails under Docker's default
+    # seccomp profile, without P2P, and with a compatibility library. /dev/shm works everywhere.
+    found = {"NCCL_CUMEM_HOST_ENABLE": "0"}
+    if variables.get("NCCL_IB_DISABLE") == "1":
+        found["NCCL_IBEXT_DISABLE"] = "1"  # NGC images load HPC-X's plugin, which heeds only this
+    return found
+
+
+def defaults(job: Job, site: Site, interface: str, rdma: bool) -> dict[str, str]:
+    """For a host's ranks: the variables that neither the user nor the container has set."""
+    theirs, found = given(job, site), {}
+    if site.found.has_rdma and rdma:  # UCX would also try every other interface, docker0 included
+        found["UCX_NET_DEVICES"] = ",".join([*site.found.rdma_ports, interface])
+    elif site.found.has_rdma:
+        found["NCCL_IB_DISABLE"] = "1"
+    found |= nccl_defaults(found | theirs)
+    return {name: value for name, value in found.items() if name not in theirs}
+
+
+def given(job: Job, site: Site) -> dict[str, str]:
+    """The user's variables, over those that the container was asked for."""
+    return {**site.found.variables, **job.env}

@@ -1,0 +1,52 @@
+"""The agent's main loop: answer the launcher's calls, one at a time, and clean up when it goes."""
+
+import contextlib
+import importlib
+import os
+import signal
+import traceback
+from typing import Any
+
+from .common import wire
+from .common.errors import HvdctrError, from_os_error
+from .common.session import Disconnected, Session
+
+
+def main() -> None:
+    # Move the connection off descriptors 0 and 1, so that no child can read from it or write into it.
+    session = Session(os.dup(0), os.dup(1))
+    os.write(1, wire.GREETING)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, _hang_up)
+    for number in (signal.SIGINT, signal.SIGQUIT):  # a shell's background jobs ignore these, and so would the ranks
+        signal.signal(number, signal.SIG_DFL)
+    with contextlib.suppress(Disconnected), session.cleanup:
+        session.open()
+        while True:
+            frame = session.receive()
+            if frame is None:
+                return
+            if "call" in frame[0]:  # anything else is the rest of an upload that failed
+                session.send(_answer(session, frame[0]))
+
+
+def _hang_up(*_: Any) -> None:
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda *_: None)  # a second signal must not cut the clean-up short
+    raise Disconnected
+
+
+def _answer(session: Session, request: wire.Message) -> wire.Message:
+    module, _, name = request["call"].rpartition(".")
+    try:
+        try:
+            operation = getattr(importlib.import_module("." + module, __package__), name)
+            return {"result": operation(session, **request["arguments"])}
+        except OSError as error:
+            raise from_os_error(error) from None
+    except HvdctrError as error:
+        return {"error": {"fact": error.fact, "fix": error.fix, "detail": error.detail}}
+    except Exception:
+        return {"bug": traceback.format_exc()}

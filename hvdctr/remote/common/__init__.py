@@ -1,0 +1,1 @@
+"""What the agent's operations, the pods and the controller all use."""

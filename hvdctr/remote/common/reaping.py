@@ -1,0 +1,28 @@
+"""Setting up a keeper (see keeper.py) for a command."""
+
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any, BinaryIO, List
+
+from . import reaper
+from .files import write_private
+
+# How long a keeper may take to end everything: its grace time, the kill, and a stop command.
+STOP_SECONDS = 30.0
+
+
+def keeper_command(folder: Path, name: str, **settings: Any) -> List[str]:
+    """Write the keeper and its settings into a private folder, and return the command that runs them."""
+    loader: Any = reaper.__spec__.loader  # on a node, the source is in memory only
+    source = loader.get_source(reaper.__name__)
+    files = {"keeper.py": source, f"{name}.json": json.dumps(settings, ensure_ascii=False)}
+    write_private(folder, files)
+    return [sys.executable, "-I", "-S", str(folder / "keeper.py"), str(folder / f"{name}.json")]
+
+
+def hold_lifeline(path: Path) -> BinaryIO:
+    """Make a lifeline. It is cut when the returned file is closed, or when this process dies."""
+    os.mkfifo(str(path), 0o600)
+    return os.fdopen(os.open(str(path), os.O_RDWR), "wb")

@@ -1,0 +1,1 @@
+"""The operations of an agent that runs on a host, outside any container."""

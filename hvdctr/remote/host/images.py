@@ -1,0 +1,133 @@
+"""Getting an image onto this node, in the form that its runtime needs. Everything is named by the file's digest."""
+
+import contextlib
+import hashlib
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Callable, Dict, Optional
+
+from ..common import folders
+from ..common.errors import HvdctrError
+from ..common.facts import find_program
+from ..common.files import locked, remove_tree, write_file
+from ..common.session import Session
+from ..squashfs import unpack
+from ..squashfs.decompress import decompressor
+from ..squashfs.reader import Image
+from .sharing import copy_path
+
+DOCKER_REPOSITORY = "hvdctr-staged"
+
+
+def digest_of(path: str) -> str:
+    """A file's SHA-256, remembered for as long as the file is unchanged."""
+    with open(path, "rb") as stream:
+        found = os.fstat(stream.fileno())
+        key = repr((os.path.realpath(path), found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns))
+        memo = folders.cache() / "digests" / hashlib.sha256(os.fsencode(key)).hexdigest()
+        with contextlib.suppress(FileNotFoundError):
+            known = memo.read_text()
+            if len(known) == 64:
+                return known
+        digest = hashlib.sha256()
+        for chunk in iter(lambda: stream.read(1 << 20), b""):
+            digest.update(chunk)
+    write_file(memo, digest.hexdigest().encode())
+    return digest.hexdigest()
+
+
+def use_lock(digest: str) -> Path:
+    """Whoever stages an image, or runs a worker from it, holds this, shared, so that it is not pruned meanwhile."""
+    return folders.cache() / "users" / digest
+
+
+def look(
+    session: Session, runtime: str, digest: str, path: str, size: int, compression: str, docker_id: Optional[str]
+) -> Dict[str, Optional[str]]:
+    """What this node has: `root`, which the runtime starts from, and `file`. `path` is the launcher's file."""
+    session.state.setdefault("held", []).append(session.cleanup.enter_context(locked(use_lock(digest), shared=True)))
+    if runtime == "docker":
+        root = next((name for name in (_docker_name(digest), docker_id) if name and _docker_has(name)), None)
+    else:
+        root = str(_tree(digest)) if _tree(digest).is_dir() else None
+    if not root:
+        decompressor(compression)  # refuse now, and not after the file has come
+    if copy_path(digest).exists():
+        return {"root": root, "file": str(copy_path(digest))}
+    shared = not root and os.access(path, os.R_OK) and os.path.getsize(path) == size and digest_of(path) == digest
+    return {"root": root, "file": path if shared else None}
+
+
+def _docker_name(digest: str) -> str:
+    return f"{DOCKER_REPOSITORY}:{digest[:32]}"
+
+
+def _tree(digest: str) -> Path:
+    """One for each NVIDIA driver: enroot's hook points the tree's libcuda.so.1 at that of the host that starts last."""
+    with contextlib.suppress(OSError):
+        digest += "." + Path("/sys/module/nvidia/version").read_text().strip()
+    return folders.cache() / "trees" / digest
+
+
+def install(session: Session, runtime: str, digest: str, path: str) -> str:
+    """Returns what the runtime starts from: a Docker image's name, or the folder of an unpacked tree."""
+    if runtime == "docker":
+        name = _docker_name(digest)
+        with locked(folders.run() / "locks" / digest), Image(path) as image:
+            if not _docker_has(name):
+                session.emit("step", text="loading the image into Docker")
+                docker_import(image, name, session.check)
+        return name
+    tree = _tree(digest)
+    with locked(tree.with_name(f"{tree.name}.lock")), Image(path) as image:
+        if not tree.is_dir():
+            session.emit("step", text="unpacking the image")
+            _unpack(session, image, tree)
+    return str(tree)
+
+
+def _unpack(session: Session, image: Image, tree: Path) -> None:
+    for leftover in tree.parent.glob(f"{tree.name}.partial-*"):
+        remove_tree(leftover)
+    partial = Path(tempfile.mkdtemp(prefix=f"{tree.name}.partial-", dir=str(tree.parent)))
+    tree.parent.chmod(0o700)  # the trees hold set-user-id programs that are now this user's
+    try:
+        unpack.to_tree(image, partial, session.check)
+        partial.rename(tree)
+    finally:
+        remove_tree(partial)
+
+
+def _docker_has(name: str) -> bool:
+    command = [find_program("docker") or "docker", "image", "inspect", "--format", "{{.Id}}", name]
+    return subprocess.call(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) == 0
+
+
+def docker_import(image: Image, name: str, check: Callable[[], None] = lambda: None) -> None:
+    with tempfile.TemporaryFile() as said:
+        command = [find_program("docker") or "docker", "import", "-", name]
+        docker = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=said, stderr=said, bufsize=1 << 20)
+        assert docker.stdin
+        try:
+            for count, piece in enumerate(unpack.to_tar(image)):
+                docker.stdin.write(piece)
+                if count % 256 == 0:
+                    check()
+        except BrokenPipeError:
+            pass
+        except BaseException:
+            docker.kill()  # before its input ends, or it would take half an image for a whole one
+            raise
+        finally:
+            with contextlib.suppress(BrokenPipeError):
+                docker.stdin.close()
+            docker.wait()
+        if docker.returncode:
+            said.seek(0)
+            raise HvdctrError(
+                "Docker could not load the image",
+                "see that its data folder has room (`docker system df`)",
+                detail=os.fsdecode(said.read()).strip(),
+            )

@@ -1,0 +1,70 @@
+"""Emptying this machine's cache of all that nothing is using."""
+
+import os
+import subprocess
+from pathlib import Path
+from typing import Any, Dict, List, Optional
+
+from ..common import folders
+from ..common.facts import find_program
+from ..common.files import remove_tree, unless_locked
+from ..common.session import Session
+from .images import DOCKER_REPOSITORY, use_lock
+
+BUILD_REPOSITORY = "hvdctr-cache"
+_BUILD_FOLDERS = ("layers", "steps", "bases", "builds")
+
+
+def build_lock() -> Path:
+    """Every build and import holds this, shared, while it runs."""
+    return folders.cache() / "building.lock"
+
+
+def prune(session: Session, dry_run: bool) -> Dict[str, Any]:
+    cache = folders.cache()
+    removed: List[str] = []
+    kept: List[str] = []
+    freed = 0
+    groups = {"the layer and build caches": (build_lock(), [cache / name for name in _BUILD_FOLDERS])}
+    for leftover in cache.glob("*.partial-*"):  # of a prune that was interrupted
+        groups["the layer and build caches"][1].append(leftover)
+    for path in [*cache.glob("trees/*"), *cache.glob("staged/*")]:
+        digest = path.name.partition(".")[0]
+        if digest and path.suffix != ".lock":
+            groups.setdefault(f"the staged image {digest[:12]}", (use_lock(digest), []))[1].append(path)
+    for what, (lock, paths) in groups.items():
+        paths = [path for path in paths if path.exists()]
+        if paths:
+            with unless_locked(lock) as free:
+                (removed if free else kept).append(what)
+                freed += sum(_remove(path, dry_run) for path in paths) if free else 0
+    with unless_locked(build_lock()) as free:
+        for name in _docker_images([DOCKER_REPOSITORY] + [BUILD_REPOSITORY] * free):
+            # Docker itself refuses to remove an image that a container uses.
+            gone = dry_run or _docker("rmi", name) is not None
+            (removed if gone else kept).append(f"the Docker image {name}")
+    return {"removed": removed, "in_use": kept, "bytes": freed}
+
+
+def _remove(path: Path, dry_run: bool) -> int:
+    inside = (os.path.join(parent, name) for parent, _, names in os.walk(str(path)) for name in names)
+    size = sum(os.lstat(each).st_blocks * 512 for each in [str(path), *inside])
+    if not dry_run and path.is_dir():
+        # Under its own name a half-removed tree would pass for a whole one.
+        doomed = path.with_name(f"{path.name}.partial-{os.urandom(4).hex()}")
+        path.rename(doomed)
+        remove_tree(doomed)
+    elif not dry_run:
+        path.unlink()
+    return size
+
+
+def _docker(*arguments: str) -> Optional[str]:
+    program = find_program("docker")
+    done = program and subprocess.run([program, *arguments], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+    return done.stdout.decode() if done and done.returncode == 0 else None
+
+
+def _docker_images(repositories: List[str]) -> List[str]:
+    listed = (_docker("images", "--format", "{{.Repository}}:{{.Tag}}") or "").split()
+    return [name for name in listed if name.partition(":")[0] in repositories]

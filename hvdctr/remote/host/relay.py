@@ -1,0 +1,120 @@
+"""Carrying a second agent's frames, so that one connection reaches both a host and its worker.
+
+The worker starts that agent on two FIFOs in its shared folder. Its frames travel wrapped, as {"inner": MESSAGE}, so
+that neither agent can take the other's call for its own.
+"""
+
+import contextlib
+import os
+import select
+import threading
+import time
+from typing import Optional
+
+from ..common import wire
+from ..common.errors import HvdctrError
+from ..common.session import Disconnected, Session
+from . import workers
+
+TO_AGENT, FROM_AGENT = "agent.in", "agent.out"
+
+
+def run(session: Session, port: int, timeout: float) -> str:
+    """Upload the agent's program, emit "attached", and relay until that agent ends. Returns the worker's log."""
+    shared = workers.folder_of(port) / "shared"
+    deadline = time.monotonic() + timeout
+    answers = os.open(str(shared / FROM_AGENT), os.O_RDONLY | os.O_NONBLOCK)
+    session.cleanup.callback(os.close, answers)
+    fd = _open_once_read(session, str(shared / TO_AGENT), deadline)
+    if fd is None:
+        return workers.log(session, port)
+    with contextlib.closing(_Calls(fd)) as calls:
+        for chunk in session.upload():
+            calls.write(chunk)
+        if not _greets(answers, deadline):
+            return workers.log(session, port)
+        session.emit("attached")
+        session.pass_beats_to(calls.beat)
+        ended, ending = os.pipe()
+        session.cleanup.callback(os.close, ended)
+        threading.Thread(target=_pass_up, args=(session, answers, ending), daemon=True).start()
+        _pass_down(session, calls)
+    while _next_frame(session, ended, select.POLLIN):  # it may take a while to end its job
+        pass
+    return workers.log(session, port)
+
+
+class _Calls:
+    """The way to the inner agent, which two threads use."""
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+        self._lock = threading.RLock()
+
+    def write(self, data: bytes) -> None:
+        with self._lock, contextlib.suppress(BrokenPipeError):
+            wire.write_all(self.fd, data)
+
+    def beat(self, message: wire.Message) -> None:
+        with self._lock:
+            if self.fd >= 0 and select.select([], [self.fd], [], 0)[1]:
+                self.write(wire.encode(message))
+
+    def close(self) -> None:
+        with self._lock:
+            os.close(self.fd)
+            self.fd = -1
+
+
+def _open_once_read(session: Session, fifo: str, deadline: float) -> Optional[int]:
+    while time.monotonic() < deadline:
+        with contextlib.suppress(OSError):
+            fd = os.open(fifo, os.O_WRONLY | os.O_NONBLOCK)
+            os.set_blocking(fd, True)
+            return fd
+        session.check(0.005)
+    return None
+
+
+def _greets(answers: int, deadline: float) -> bool:
+    os.set_blocking(answers, True)
+    heard = b""
+    while not heard.endswith(wire.GREETING):
+        if not select.select([answers], [], [], max(deadline - time.monotonic(), 0))[0]:
+            raise HvdctrError("the worker's Python did not start in time", "if it is just slow, raise --start-timeout")
+        piece = os.read(answers, 4096)
+        if not piece:
+            return False
+        heard += piece
+    return True
+
+
+def _pass_up(session: Session, answers: int, ending: int) -> None:
+    try:
+        with contextlib.suppress(Disconnected, OSError):
+            for message, data in iter(lambda: wire.receive(answers), None):
+                session.send({"inner": message}, data)
+    finally:
+        os.close(ending)
+
+
+def _next_frame(session: Session, fd: int, events: int) -> Optional[wire.Frame]:
+    """None once these events, or its end, have happened to the other descriptor."""
+    poller = select.poll()
+    poller.register(session.incoming, select.POLLIN)
+    poller.register(fd, events)
+    if fd in dict(poller.poll()):
+        return None
+    frame = session.receive()
+    if frame is None:
+        raise Disconnected
+    return frame
+
+
+def _pass_down(session: Session, calls: _Calls) -> None:
+    """Until the launcher sends a frame that is not wrapped, which hangs up on the inner agent."""
+    for message, data in iter(lambda: _next_frame(session, calls.fd, 0), None):
+        if "inner" not in message:
+            return
+        calls.write(wire.encode(message["inner"], data))
+    session.lose_patience()  # it has ended unasked

@@ -1,0 +1,251 @@
+"""Starting and stopping workers on this node.
+
+A worker's folder is RUN/workers/PORT. It holds the record, the keeper and the log, and in `shared` the files that the
+container sees.
+"""
+
+import contextlib
+import errno
+import fcntl
+import json
+import os
+import signal
+import socket
+import subprocess
+import time
+from pathlib import Path
+from typing import Any, ContextManager, Dict, List, Optional
+
+from ..common import etc_hosts, folders, network, reaper
+from ..common.errors import HvdctrError
+from ..common.files import locked, remove_tree, write_private
+from ..common.reaping import STOP_SECONDS, hold_lifeline, keeper_command
+from ..common.session import Session
+from . import mountpoints
+
+RECORD_FORMAT = 1
+_LOG_LINES = 15
+
+
+def folder_of(port: int) -> Path:
+    return folders.run() / "workers" / str(port)
+
+
+def _lock(port: int) -> ContextManager[int]:
+    return locked(folders.run() / "locks" / str(port))
+
+
+def _record(port: int) -> Optional[Dict[str, Any]]:
+    try:
+        record: Dict[str, Any] = json.loads((folder_of(port) / "record.json").read_text())
+    except (FileNotFoundError, ValueError):
+        return None
+    if record["format"] > RECORD_FORMAT:
+        raise HvdctrError(f"the worker on port {port} was started by a newer hvdctr", "upgrade hvdctr")
+    return record
+
+
+def _running(port: int) -> Optional[Dict[str, Any]]:
+    record = _record(port)
+    return record if record and reaper.live_pid(record["keeper"]) else None
+
+
+def _require_free(port: int) -> None:
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind(("", port))
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE:
+                raise HvdctrError(
+                    f"port {port} is taken by a program that is not a worker of yours",
+                    f"choose another with --port; `ss -ltnp 'sport = :{port}'` shows who has this one",
+                ) from None
+            raise HvdctrError(f"cannot listen on port {port}: {error.strerror}", "choose a port above 1023") from None
+
+
+def look(session: Session, port: int) -> Optional[Dict[str, str]]:
+    """The settings of the worker on a port. A port that something else has is refused."""
+    with _lock(port):
+        return _settings_or_clear(port)
+
+
+def _settings_or_clear(port: int) -> Optional[Dict[str, str]]:
+    record = _running(port)
+    if not record:
+        _stop(port)
+        _require_free(port)
+    return record["settings"] if record else None
+
+
+def claim(session: Session, port: int, within: Optional[List[int]]) -> Dict[str, Any]:
+    """Keep other starts and stops off a port (0: any free one) until `release`, and say what runs on it."""
+    port = port or network.free_port(session, within)
+    lock = session.cleanup.enter_context(contextlib.ExitStack())
+    lock.enter_context(_lock(port))
+    session.state["claim", port] = lock
+    return {"port": port, "running": _settings_or_clear(port)}
+
+
+def release(session: Session, port: int, authorized: str, keep: bool) -> None:
+    """The worker has accepted a login: fix the keys that it accepts from now on, and give up the claim."""
+    write_private(folder_of(port) / "shared", {"authorized_keys": authorized})
+    started = session.state.pop(("unconfirmed", port), None)
+    if started:
+        worker = started.pop_all()
+        if not keep:
+            session.cleanup.enter_context(worker)
+    session.state.pop(("claim", port)).close()
+
+
+def start(
+    session: Session,
+    port: int,
+    command: Dict[str, Any],
+    files: Dict[str, str],
+    settings: Dict[str, str],
+    tree: Optional[str],
+    mounts: List[List[str]],
+    tied: bool,
+    timeout: float,
+) -> None:
+    """Start a worker on a claimed port, and wait for its sshd.
+
+    Until `release`, the worker ends with the connection. A tied one does so even if the agent is killed.
+    """
+    folder = folder_of(port)
+    undo = session.cleanup.enter_context(contextlib.ExitStack())
+    session.state["unconfirmed", port] = undo
+    try:
+        write_private(folder / "shared", {etc_hosts.COPY: etc_hosts.host_file(), **files})
+        write_private(folder, command["files"])
+        if tree:
+            mountpoints.clear_the_way(tree, mounts)
+        if tied:
+            undo.enter_context(hold_lifeline(folder / "lifeline"))
+        process = _spawn(session, folder, command, tied)
+        name = reaper.identity(process.pid) or ""
+        undo.callback(_stop_if_ours, port, name, process)
+        record = {"format": RECORD_FORMAT, "keeper": name, "stop": command["stop"], "settings": settings}
+        write_private(folder, {"record.json": json.dumps(record)})
+        _await_sshd(session, port, process, timeout)
+    except BaseException:
+        undo.close()
+        remove_tree(folder)
+        raise
+
+
+def _spawn(session: Session, folder: Path, command: Dict[str, Any], tied: bool) -> "subprocess.Popen[bytes]":
+    argv = keeper_command(
+        folder,
+        "worker",
+        argv=command["argv"],
+        env=dict(os.environ if command["inherit_env"] else {}, **command["env"]),
+        cwd="/",
+        stop=command["stop"],
+        record=str(folder / "child"),
+        lifeline=str(folder / "lifeline") if tied else None,
+        remove=[str(folder), *session.state.get("copies", [])],
+    )
+    locks = session.state.get("held", [])
+    # systemd-tmpfiles ages old files out of /tmp, but spares a locked folder.
+    guard = os.open(str(folder), os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):
+            fcntl.flock(guard, fcntl.LOCK_SH)
+        with (folder / "log").open("ab") as output:
+            return subprocess.Popen(
+                argv, stdout=output, stderr=output, cwd="/", start_new_session=True, pass_fds=[guard, *locks]
+            )
+    finally:
+        os.close(guard)
+
+
+def _await_sshd(session: Session, port: int, process: "subprocess.Popen[bytes]", timeout: float) -> None:
+    deadline = time.monotonic() + timeout
+    while process.poll() is None:
+        # The log, and not a connection, so that another program that won the port is not taken for ours.
+        if f"Server listening on 0.0.0.0 port {port}." in log(session, port):
+            return
+        if time.monotonic() > deadline:
+            raise HvdctrError(
+                f"the worker's sshd did not listen within {timeout:g} s",
+                "if this host is just slow, raise --start-timeout",
+                detail=log(session, port),
+            )
+        session.check(0.02)
+    raise HvdctrError(f"the worker exited with status {process.returncode} as it started", detail=log(session, port))
+
+
+def log(session: Session, port: int) -> str:
+    """The last lines that the runtime and sshd wrote."""
+    lines = os.fsdecode((folder_of(port) / "log").read_bytes()).strip().splitlines()
+    return "\n".join(lines[-_LOG_LINES:])
+
+
+def follow(session: Session, port: int) -> None:
+    """Pass the worker's log on until the worker ends. Fails unless `stop` ended it."""
+    with (folder_of(port) / "log").open("rb") as stream:
+        running = True
+        while running:
+            session.check(0.2)
+            running = bool(_running(port))
+            session.emit("log", stream.read())
+    with _lock(port):  # `stop` removes the record before it gives this up
+        if _record(port) and not _running(port):
+            raise HvdctrError(f"the worker on port {port} has died", "see its log above")
+
+
+def stop(session: Session, port: Optional[int]) -> List[int]:
+    """Stop the worker on a port, or with None all of this user's. Returns the ports that had one."""
+    known = sorted(int(path.name) for path in (folders.run() / "workers").glob("[0-9]*"))
+    stopped = []
+    for each in known if port is None else [port]:
+        with _lock(each):
+            if _stop(each):
+                stopped.append(each)
+    return stopped
+
+
+def _stop_if_ours(port: int, name: str, process: "subprocess.Popen[bytes]") -> None:
+    process.terminate()
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(STOP_SECONDS)
+    record = _record(port)
+    if record and record["keeper"] == name:  # else it was stopped, and the port may be another worker's by now
+        _stop(port)
+
+
+def _stop(port: int) -> bool:
+    """End a worker, or what a dead one left, and say whether anything was running."""
+    folder, record = folder_of(port), _record(port)
+    pid = reaper.live_pid(record["keeper"]) if record else None
+    if pid:
+        _end(port, [pid], signal.SIGTERM)
+    orphan = None
+    with contextlib.suppress(FileNotFoundError):
+        orphan = reaper.live_pid((folder / "child").read_text())
+    if orphan:  # its keeper was killed
+        _end(port, [orphan, *reaper.descendants(orphan)], signal.SIGKILL)
+    if record and record["stop"] and not pid:
+        subprocess.call(record["stop"], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    for path in Path("/dev/shm").glob(f"hvdctr-job-{port}-*"):  # of a job whose agent died with the container
+        with contextlib.suppress(OSError):
+            if path.lstat().st_uid == os.getuid():
+                remove_tree(path)
+    remove_tree(folder)
+    return bool(pid or orphan)
+
+
+def _end(port: int, pids: List[int], number: int) -> None:
+    names = list(filter(None, map(reaper.identity, pids)))
+    reaper.signal_all(pids, number)
+    deadline = time.monotonic() + STOP_SECONDS
+    for name in names:
+        while reaper.live_pid(name):
+            if time.monotonic() > deadline:
+                raise HvdctrError(
+                    f"the worker on port {port} (process {name.split()[0]}) did not end within {STOP_SECONDS:g} s",
+                    "look for a hung file system, GPU driver or Docker daemon, then try again",
+                )
+            time.sleep(0.01)

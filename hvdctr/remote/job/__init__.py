@@ -1,0 +1,1 @@
+"""The operations of an agent that runs in a worker."""

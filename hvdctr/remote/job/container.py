@@ -1,0 +1,130 @@
+"""What a rank would find in this container. The launcher's checks judge it."""
+
+import contextlib
+import hashlib
+import os
+import re
+import resource
+import shutil
+import site
+import time
+from pathlib import Path
+from typing import Any, Dict, List, Optional, Tuple
+
+from ..common import facts, network
+from ..common.session import Session
+from ..host import mountpoints
+from . import openmpi
+
+_LOGIN_VARIABLES = ("HOME", "USER", "LOGNAME", "HOSTNAME", "PWD")
+_TELLING = re.compile(
+    "HVDCTR_(IMAGE|MOUNTS|WORKER)|CUDA_DRIVER_VERSION|_CUDA_COMPAT_STATUS|NVIDIA_BUILD_ID"
+    "|NCCL_(SOCKET_IFNAME|IB_DISABLE|IBEXT_DISABLE|CUMEM_HOST_ENABLE)|UCX_NET_DEVICES"
+)
+_PACKAGE = re.compile(r"(?:nvidia_)?(tensorflow|horovod|keras)(?:_[cg]pu)?-(\d[^-]*)(?:-py.*)?\.(?:dist|egg)-info")
+_HASHED_BYTES = 1 << 20
+
+
+def _environment(in_place: bool) -> Dict[str, str]:
+    """The variables that the container was started with, which a login to a stock sshd does not get."""
+    found = dict(os.environ)
+    if in_place or "HVDCTR_WORKER" in found:
+        return found
+    entries = []
+    with contextlib.suppress(OSError):  # where enroot keeps the image's ENV
+        entries += os.fsdecode(Path("/etc/environment").read_bytes()).splitlines()
+    if os.path.exists("/.dockerenv"):
+        with contextlib.suppress(OSError):
+            entries += os.fsdecode(Path("/proc/1/environ").read_bytes()).split("\0")
+    for name, equals, value in (entry.partition("=") for entry in entries):
+        if equals and name.isidentifier() and name not in _LOGIN_VARIABLES:
+            found[name] = value[1:-1] if len(value) > 1 and value[0] == value[-1] == '"' else value
+    return found
+
+
+def survey(
+    session: Session,
+    in_place: bool,
+    workdir: str,
+    named: bool,
+    program: str,
+    script: Optional[str],
+    path: Optional[str],
+    visible: Optional[str],
+) -> Dict[str, Any]:
+    """The fields of hvdctr.launch.workers.Found.
+
+    `named`: the user asked for this working folder. `path` and `visible`: the job's own PATH and CUDA_VISIBLE_DEVICES.
+    """
+    environment = session.state["environment"] = _environment(in_place)
+    os.environ["PATH"] = environment.get("PATH", os.defpath)
+    has_workdir = os.path.isdir(workdir) if in_place else mountpoints.is_usable(workdir, named)
+    folder = workdir if has_workdir else os.getcwd()
+    on_path = script and script.endswith(".sh") and shutil.which(script, os.R_OK, path)  # where a shell looks next
+    visible = environment.get("CUDA_VISIBLE_DEVICES") if visible is None else visible
+    gpus, gpu_problem = _gpus(visible) if visible not in ("", "-1") else ([], None)
+    allowed_cpus = len(os.sched_getaffinity(0))
+    memlock = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
+    return {
+        "user": facts.user_name(),
+        "name": os.uname().nodename,
+        "in_container": facts.in_container(),
+        "variables": {name: value for name, value in environment.items() if _TELLING.fullmatch(name)},
+        "packages": _packages(),
+        "programs": {name: shutil.which(name) for name in ("mpirun", "horovodrun", "ssh")},
+        **openmpi.survey(environment),
+        "has_workdir": has_workdir,
+        "start_folder": os.getcwd(),
+        "script": script and (_digest(os.path.join(folder, script)) or (on_path and _digest(on_path)) or None),
+        "runnable": bool(shutil.which(os.path.join(folder, program) if "/" in program else program, path=path)),
+        "program_is_file": os.path.isfile(os.path.join(folder, program)),
+        "gpus": gpus,
+        "gpu_problem": gpu_problem,
+        "lacks_uvm": facts.lacks_uvm(),
+        "allowed_cpus": allowed_cpus if allowed_cpus != os.cpu_count() else None,
+        "rdma_devices": bool(facts.rdma_devices()),
+        "rdma_ports": _rdma_ports(),
+        "memlock": None if memlock == resource.RLIM_INFINITY else memlock,
+        "shared_memory": shutil.disk_usage("/dev/shm").free if os.access("/dev/shm", os.W_OK) else 0,
+        "network": network.survey(session),
+        "clock": time.time(),
+    }
+
+
+def _packages() -> Dict[str, str]:
+    names: List[str] = []
+    for folder in site.getsitepackages()[::-1]:
+        with contextlib.suppress(OSError):
+            names += sorted(os.listdir(folder))
+    return {found.group(1): found.group(2) for found in map(_PACKAGE.fullmatch, names) if found}
+
+
+def _rdma_ports() -> List[str]:
+    found = []
+    for state in sorted(Path("/sys/class/infiniband").glob("*/ports/*/state")):
+        with contextlib.suppress(OSError):
+            if state.read_text().strip() == "4: ACTIVE":
+                found.append(f"{state.parents[2].name}:{state.parent.name}")
+    return found
+
+
+def _digest(path: str) -> Optional[str]:
+    """None if there is nothing that a rank could read. Of a large file, the start and the size stand for the whole."""
+    if os.path.exists(path) and not os.path.isfile(path):
+        return "no plain file"
+    with contextlib.suppress(OSError), open(path, "rb") as stream:
+        return hashlib.sha256(stream.read(_HASHED_BYTES) + b"%d" % os.path.getsize(path)).hexdigest()
+    return None
+
+
+def _gpus(visible: Optional[str]) -> Tuple[List[Dict[str, Any]], Optional[str]]:
+    """Those that CUDA would see, in its order; and nvidia-smi's complaint."""
+    rows, problem = facts.query_gpus("index,uuid,memory.used,memory.total,driver_version,name", ",nounits")
+    cards = {row[1]: row for row in rows}
+    uuids = cards if visible is None else facts.visible(visible, {row[0]: row[1] for row in rows})
+    return [_card(*cards.get(uuid, [uuid, uuid, "", "", "", ""])) for uuid in uuids], problem
+
+
+def _card(index: str, uuid: str, used: str, total: str, driver: str, model: str) -> Dict[str, Any]:
+    memory = {name: int(text) if text.isdigit() else 0 for name, text in (("used", used), ("total", total))}
+    return dict(memory, index=index, uuid=uuid, driver=driver, model=model)

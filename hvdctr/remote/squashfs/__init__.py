@@ -1,0 +1,1 @@
+"""Reading and unpacking squashfs images."""

@@ -1,0 +1,116 @@
+"""The way back from squashfs: a tree for enroot and bwrap, or a tar stream for Docker."""
+
+import contextlib
+import os
+import stat
+import tarfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Callable, Dict, Iterator, List, Tuple
+
+from ..common.files import require_space
+from .reader import Image, Inode
+from .sqshformat import NONE
+
+_Entries = List[Tuple[bytes, Inode]]
+_FILES_PER_TASK = 64
+_MOST_THREADS = 8
+_TAR_TYPES = {
+    stat.S_IFDIR: tarfile.DIRTYPE,
+    stat.S_IFREG: tarfile.REGTYPE,
+    stat.S_IFLNK: tarfile.SYMTYPE,
+    stat.S_IFIFO: tarfile.FIFOTYPE,
+}
+
+
+def _sorted_entries(image: Image) -> Tuple[_Entries, _Entries, List[Tuple[bytes, Inode, bytes]]]:
+    """Entries without content; files, in the order in which they are cheapest to read; and hard links.
+
+    Devices and sockets are left out, since an ordinary user cannot make them.
+    """
+    bare: _Entries = []
+    files: _Entries = []
+    links = []
+    first_names: Dict[int, bytes] = {}
+    for path, node in image.walk():
+        if stat.S_IFMT(node.mode) not in _TAR_TYPES:
+            continue
+        first = path if stat.S_ISDIR(node.mode) else first_names.setdefault(node.number, path)
+        if first != path:
+            links.append((path, node, first))
+        else:
+            (files if stat.S_ISREG(node.mode) else bare).append((path, node))
+    files.sort(key=lambda entry: (entry[1].fragment, entry[1].start if entry[1].fragment == NONE else 0))
+    return bare, files, links
+
+
+def to_tree(image: Image, folder: Path, check: Callable[[], None] = lambda: None) -> None:
+    """Unpack into an empty folder. Everything is the caller's, who can read it and remove it.
+
+    `check` is called now and then, and may raise to end the work.
+    """
+    bare, files, links = _sorted_entries(image)
+    require_space(folder, sum(4096 + node.size for _, node in files), "the unpacked image")
+    root = os.fsencode(str(folder)) + b"/"
+    for path, node in bare:
+        if stat.S_ISDIR(node.mode):
+            os.mkdir(root + path, 0o700)
+        elif stat.S_ISLNK(node.mode):
+            os.symlink(node.target, root + path)
+        else:
+            os.mkfifo(root + path)
+
+    def write(batch: _Entries) -> None:
+        for path, node in batch:
+            with open(root + path, "xb") as stream:
+                stream.writelines(image.content(node))
+            _set_attributes(image, root + path, node)
+
+    with ThreadPoolExecutor(min(_MOST_THREADS, len(os.sched_getaffinity(0)))) as pool:
+        tasks = [pool.submit(write, files[at : at + _FILES_PER_TASK]) for at in range(0, len(files), _FILES_PER_TASK)]
+        try:
+            for task in tasks:
+                task.result()
+                check()
+        finally:
+            for task in tasks:
+                task.cancel()
+    for path, _, first in links:
+        os.link(root + first, root + path, follow_symlinks=False)
+    for path, node in [*bare, (b"", image.root)]:
+        _set_attributes(image, root + path, node)
+
+
+def _set_attributes(image: Image, path: bytes, node: Inode) -> None:
+    if not stat.S_ISLNK(node.mode):
+        for name, value in image.xattrs(node).items():
+            if name.startswith(b"user."):
+                with contextlib.suppress(OSError):  # not every file system has them
+                    os.setxattr(path, name, value)
+        os.chmod(path, stat.S_IMODE(node.mode) | (0o700 if stat.S_ISDIR(node.mode) else 0o400))
+    os.utime(path, (node.mtime, node.mtime), follow_symlinks=False)
+
+
+def to_tar(image: Image) -> Iterator[bytes]:
+    bare, files, links = _sorted_entries(image)
+    for path, node in bare:
+        yield _header(image, path, node, _TAR_TYPES[stat.S_IFMT(node.mode)], node.target)
+    for path, node in files:
+        yield _header(image, path, node, tarfile.REGTYPE, b"")
+        yield from image.content(node)
+        yield bytes(-node.size % tarfile.BLOCKSIZE)
+    for path, node, first in links:
+        yield _header(image, path, node, tarfile.LNKTYPE, first)
+    yield bytes(2 * tarfile.BLOCKSIZE)
+
+
+def _header(image: Image, path: bytes, node: Inode, kind: bytes, target: bytes) -> bytes:
+    member = tarfile.TarInfo(_text(path))
+    member.type, member.linkname, member.size = kind, _text(target), node.size if kind == tarfile.REGTYPE else 0
+    member.mode, member.uid, member.gid, member.mtime = stat.S_IMODE(node.mode), node.uid, node.gid, node.mtime
+    member.pax_headers = {"SCHILY.xattr." + _text(key): _text(value) for key, value in image.xattrs(node).items()}
+    return member.tobuf(tarfile.PAX_FORMAT, "utf-8", "surrogateescape")
+
+
+def _text(name: bytes) -> str:
+    return name.decode("utf-8", "surrogateescape")

@@ -1,0 +1,116 @@
+"""The table of `launch`'s flags: ours, mpirun's and horovodrun's."""
+
+from hvdctr.cli.options import DEFAULT_PORT
+from hvdctr.settings.flags import Flag, section
+from hvdctr.settings.horovod_flags import KNOBS
+
+PLACE = section(
+    "Where the job runs",
+    Flag("np", "-np -n --np --num-proc", "N", "How many ranks. Default: one for each slot."),
+    Flag("hosts", "-H --hosts -host --host", "HOSTS", "As in a:4,b:4. Default: the Slurm allocation, or this machine."),
+    Flag("hostfile", "-hostfile --hostfile -machinefile --machinefile", "FILE", "In Open MPI, MPICH or PBS style."),
+    Flag("port", "-p --port --ssh-port", "PORT", f"The workers' ssh port. Default: {DEFAULT_PORT}; with --image, any."),
+    Flag("workdir", "--workdir -wdir --wdir", "FOLDER", "Where ranks run. Default: the current folder."),
+    Flag("env", "-x --env", "NAME[=VALUE]", "Give the ranks a variable.", adds_up=True),
+    Flag("runtime", "--runtime", "NAME", "auto, docker, enroot, bwrap, or none: run mpirun in this container."),
+)
+OWN_WORKERS = section(
+    "Workers for this job alone",
+    Flag("image", "--image", "IMAGE", "Start workers from this image, and remove them afterwards."),
+    Flag("mount", "--mount", "SRC[:DST[:ro]]", "Mount a path of the host.", adds_up=True),
+    Flag("gpus", "--gpus", "COUNT", "How many GPUs on each host. Default: all."),
+    Flag("gpu-ids", "--gpu-ids", "IDS", "Which GPUs, as in 0,3."),
+    Flag(
+        "sync", "--sync", "", "Copy the current folder, less what git ignores, to hosts that lack it.", "", "--no-sync"
+    ),
+    Flag("sync-source", "--sync-source --syncSource", "URL", "Put this git repository at code/ITS-NAME."),
+    Flag("sync-branch", "--sync-branch --sync-commit", "REF", "Its branch, tag or commit. Default: its HEAD."),
+    Flag("collect", "--collect", "PATH", "Afterwards, bring this file or folder back from the hosts.", adds_up=True),
+)
+NAMED = section(
+    "Following the job later",
+    Flag("name", "--name", "NAME", "Keep a record and a log, for list, get, logs and delete."),
+    Flag("detach", "--detach", "", "Return once the job runs, and print its name."),
+    Flag("tensorboard", "--tensorboard", "", "Serve TensorBoard on the first host, while the job runs."),
+    Flag("logdir", "--logdir", "FOLDER", "Where TensorBoard looks. Default: logs."),
+)
+REACH = section(
+    "Reaching the hosts",
+    Flag("ssh-identity-file", "-i --ssh-identity-file", "FILE", "Log in to workers that are up with this key."),
+    Flag("ssh-dir", "--ssh-dir", "FOLDER", "Use the keys in this folder, often a shared one."),
+    Flag("ssh-config", "--ssh-config", "FILE", "Use this in place of ~/.ssh/config."),
+    Flag("start-timeout", "--start-timeout", "SECONDS", "For a login, a worker or mpirun to start. Default: 30."),
+    Flag("network-interfaces", "--network-interfaces --network-interface", "LIST", "Use only these names or subnets."),
+    Flag("port-range", "--port-range", "LOW-HIGH", "Between the hosts, use only these ports."),
+)
+FAULTS = section(
+    "Faults",
+    Flag("skip-check", "--skip-check", "NAME", "Turn one of the quick checks off; `all` for all.", adds_up=True),
+    Flag("audit", "--audit", "", "Watch the script's first steps for the faults that spoil convergence."),
+    Flag("stall-timeout", "--stall-timeout", "SECONDS", "End a job that has stalled. Default: only name the rank."),
+    Flag("host-timeout", "--host-timeout", "SECONDS", "After how long a silent host is lost. Default: 20."),
+    Flag("lease", "--lease", "SECONDS", "How long a job outlives a cut from this machine. Default: 600."),
+)
+MPIRUN = section(
+    "mpirun's",
+    Flag("mca", "-mca --mca", "KEY VALUE", "Set an Open MPI parameter. Yours win over ours.", adds_up=True),
+    Flag("bind-to", "-bind-to --bind-to", "WHAT", "Default: none."),
+    Flag("map-by", "-map-by --map-by", "WHAT", "Default: slot."),
+    Flag("mpi-args", "--mpi-args --binding-args", "WORDS", "More of mpirun's options, as one word.", adds_up=True),
+)
+LAUNCHER = section(
+    "The launcher",
+    Flag("launcher", "--launcher", "NAME", "mpirun, the default, or horovodrun: the image's own."),
+    Flag("gloo", "--gloo", "", "Use Gloo in place of MPI, through horovodrun.", "", "--mpi"),
+    Flag("jsrun", "--jsrun", "", "As --mpi: jsrun cannot start ranks in a worker."),
+)
+ELASTIC = section(
+    "Elastic jobs, which use Gloo",
+    Flag("min-np", "--min-np --min-num-proc", "N", "Go on for as long as this many ranks are left."),
+    Flag("max-np", "--max-np --max-num-proc", "N", "Use no more ranks than this."),
+    Flag("host-discovery-script", "--host-discovery-script", "FILE", "Prints the hosts. It is run here each second."),
+    Flag("slots-per-host", "--slots-per-host", "N", "For hosts that are printed without slots. Default: their GPUs."),
+    Flag("elastic-timeout", "--elastic-timeout", "SECONDS", "How long to wait for enough slots. Default: 600."),
+    Flag("reset-limit", "--reset-limit", "N", "Fail after this many changes of hosts."),
+    Flag("blacklist-cooldown-range", "--blacklist-cooldown-range", "MIN MAX", "Try a failed host again, in seconds."),
+)
+OUTPUT = section(
+    "Output",
+    Flag(
+        "output-filename", "--output-filename -output-filename", "FOLDER", "Also write FOLDER/rank.N/stdout and stderr."
+    ),
+    Flag(
+        "prefix-output-with-timestamp",
+        "-prefix-timestamp --prefix-output-with-timestamp --timestamp-output -timestamp-output",
+        "",
+        "Put the time on each line.",
+    ),
+    Flag("verbose", "--verbose", "", "Show the chosen network and mpirun's command line."),
+)
+HOROVODRUN = [
+    *(knob.flag for knob in KNOBS),
+    *section(
+        "horovodrun's other options",
+        Flag("tcp", "--tcp", "", "Use no RDMA: sets NCCL_IB_DISABLE, and keeps Open MPI to TCP."),
+        Flag("config-file", "--config-file", "FILE", "Read the tuning settings from horovodrun's YAML file."),
+        Flag("check-build", "-cb --check-build", "", "Run `horovodrun --check-build` on the first host."),
+    ),
+]
+COMMAND_LINE_ONLY = section(
+    "Other",
+    Flag(
+        "always",
+        "--disable-cache --allow-run-as-root -allow-run-as-root --tag-output -tag-output",
+        "",
+        "Accepted: it is always so.",
+    ),
+    Flag(
+        "job-file", "--job-file", "FILE", "Read these settings, and the command, from a YAML file. Flags override it."
+    ),
+    Flag("dry-run", "--dry-run", "", "Print the plan, and touch no host."),
+    Flag("json", "--json", "", "With --dry-run: print the plan as JSON."),
+    Flag("version", "-v --version", "", "Print hvdctr's version."),
+    Flag("help", "-h --help", "", "Show this message and exit."),
+)
+SETTINGS = [*PLACE, *OWN_WORKERS, *NAMED, *REACH, *FAULTS, *MPIRUN, *LAUNCHER, *ELASTIC, *OUTPUT, *HOROVODRUN]
+FLAGS = [*SETTINGS, *COMMAND_LINE_ONLY]

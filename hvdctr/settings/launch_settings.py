@@ -1,0 +1,249 @@
+"""From `launch`'s command line, and the files that it names, to what the user asks for."""
+
+import os
+import re
+import shlex
+import shutil
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import get_args
+
+from hvdctr.cli import options
+from hvdctr.cli.workers import worker_options
+from hvdctr.cluster import hostfiles, hosts
+from hvdctr.cluster.gitsource import Source
+from hvdctr.cluster.hosts import Host
+from hvdctr.cluster.network import Wishes
+from hvdctr.cluster.transport.srun import Allocation
+from hvdctr.cluster.transport.ssh import Ssh
+from hvdctr.core.errors import UsageError
+from hvdctr.launch import bundle
+from hvdctr.launch.checks import quick
+from hvdctr.launch.launchers import mpirun
+from hvdctr.launch.spec import Bench, Job, Launch, OwnWorkers, family_variables, mca_variables
+from hvdctr.remote.common.facts import in_container
+from hvdctr.runtimes.spec import Mount
+from hvdctr.settings import bench_flags, flags, horovod_flags, launcher_settings
+from hvdctr.settings.flags import Parsed, Scheduler, Use, one_of
+from hvdctr.settings.launch_flags import FLAGS, MPIRUN, OWN_WORKERS, PLACE
+
+# Bare, these mean the container's own values, which every rank has anyway.
+_CONTAINER_VARIABLES = ("PATH", "LD_LIBRARY_PATH")
+_LEASE_SECONDS = 600
+_OURS_ALONE = ("plm_rsh_agent", "plm_ssh_agent", "orte_rsh_agent", "plm")
+
+
+def with_files(given: Parsed, scheduler: Scheduler | None = None) -> Parsed:
+    """The command line wins over the job file, which wins over horovodrun's config file."""
+    if "job-file" in given or "config-file" in given:
+        from hvdctr.settings import job_files  # YAML is slow to load
+
+        if path := _path(given, "job-file"):
+            filed = job_files.job_file(path, scheduler)
+            for pair in ({"hosts", "hostfile", "host-discovery-script"}, {"gpus", "gpu-ids"}):  # ways to say one thing
+                if pair & given.given.keys():
+                    filed = replace(filed, given={key: uses for key, uses in filed.given.items() if key not in pair})
+            given = given.over(filed, FLAGS)
+        if path := _path(given, "config-file"):
+            given = given.over(job_files.horovod_config(path), FLAGS)
+    return given
+
+
+def read(given: Parsed) -> Launch:
+    given, job = _with_job(given)
+    job = launcher_settings.with_launcher(given, job)
+    if job.elastic and (job.audit or job.bench):
+        what = "a benchmark" if job.bench else "--audit"
+        raise UsageError(f"{what} needs ranks that stay the same", "leave out the elastic options")
+    targets = _hosts(given, job.ranks)
+    if job.elastic and len(targets) == 1:
+        raise UsageError("an elastic job needs two hosts or more", "name more, or give --host-discovery-script")
+    runtime = given.last("runtime", one_of(*get_args(options.RuntimeName))) or "auto"
+    own = _own_workers(given, runtime, job)
+    could_run_here = runtime == "auto" and not own and in_container() and bool(shutil.which(job.launcher))
+    in_place = runtime == "none" or (could_run_here and any(host.resolves_here() for host in targets[:1]))
+    timeout = (
+        given.number("start-timeout", 86400) or launcher_settings.seconds_in("HOROVOD_START_TIMEOUT") or Ssh.timeout
+    )
+    return Launch(
+        job=job,
+        hosts=tuple(targets[:1] if given.switch("check-build") else targets),
+        port=given.number("port", 65535) or (0 if own else options.DEFAULT_PORT),
+        in_place=in_place,
+        own_workers=own,
+        ssh=Ssh(
+            _path(given, "ssh-config"),
+            timeout,
+            given.number("host-timeout", 3600, least=4) or Ssh.host_timeout,
+            given.number("lease", 30 * 86400, least=5) or _LEASE_SECONDS,
+            Allocation.current(os.environ),
+        ),
+        ssh_dir=_path(given, "ssh-dir")
+        or (Path(usual) if (usual := os.environ.get(options.SSH_DIR_VARIABLE)) else None),
+        identity_file=_path(given, "ssh-identity-file"),
+    )
+
+
+def job_of(given: Parsed) -> Job:
+    """For a back end that finds the hosts itself."""
+    return _with_job(given)[1]
+
+
+def _with_job(given: Parsed) -> tuple[Parsed, Job]:
+    """Also gives the settings with those that mpirun's own options hold."""
+    given, passed_on = _with_mpi_args(given)
+    mca = mca_variables(os.environ) | dict(given.each("mca", _mca_pair))
+    given = _with_rsh_args(given, mca)
+    if not (name := given.text("bench")):
+        return given, _job(given, mca, passed_on)
+    if "plot" in given and not (given.switch("scaling") and (given.text("plot") or "").lower().endswith(".svg")):
+        raise UsageError("the plot is of the scaling, and is SVG", "write --scaling --plot NAME.svg")
+    url = given.text("sync-source")
+    command = bundle.command(name, bench_flags.settings(name, given, url and f"code/{Source(url).name}"))
+    files = {key: os.path.expanduser(text) for key in ("save", "plot") if (text := given.text(key))}
+    bench = Bench(name, given.switch("scaling"), bench_flags.limits(given), given.switch("json"), **files)
+    return given, replace(_job(replace(given, command=command), mca, passed_on), audit=False, bench=bench)
+
+
+def _path(given: Parsed, key: str) -> Path | None:
+    text = given.text(key)
+    return Path(os.path.expanduser(text)) if text else None
+
+
+def _words(text: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError:
+        raise ValueError("words whose quotes are closed") from None
+
+
+def _with_mpi_args(given: Parsed) -> tuple[Parsed, tuple[str, ...]]:
+    """What we know in --mpi-args is merged like any flag, since mpirun refuses repeats. The rest is passed on."""
+    known = [flag for flag in (*MPIRUN, *PLACE) if flag.key in ("mca", "bind-to", "map-by", "env", "workdir")]
+    counts = {spelling: len(flag.values.split()) for flag in known for spelling in flag.spellings.split()}
+    words = [word for each in given.each("mpi-args", _words) for word in each]
+    ours, passed_on = [], []
+    while words:
+        word = words.pop(0)
+        if word in counts:
+            ours += [word, *words[: counts[word]]]
+            del words[: counts[word]]
+        elif word in ("-N", "-npernode", "--npernode") and words:
+            ours += ["-map-by", f"ppr:{words.pop(0)}:node"]
+        elif word.lstrip("-") not in ("allow-run-as-root", "tag-output"):
+            passed_on.append(word)
+    return given.over(flags.parse(known, ours), FLAGS), tuple(passed_on)
+
+
+def _mca_pair(key: str, value: str) -> tuple[str, str]:
+    if not re.fullmatch(r"\w+", key, re.ASCII):
+        raise ValueError("a parameter's name and then its value, as in: -mca pml ob1")
+    return key, value
+
+
+def _with_rsh_args(given: Parsed, mca: dict[str, str]) -> Parsed:
+    """We do mpirun's logins ourselves. Of its own settings for them, only the port and the key still mean something."""
+    for key in _OURS_ALONE:
+        mca.pop(key, None)
+    line = " ".join(mca.pop(key, "") for key in ("plm_rsh_args", "plm_ssh_args"))
+    found = {
+        key: re.search(rf"(?<!\S)-{letter}\s*(\S+)", line)
+        for key, letter in (("port", "p"), ("ssh-identity-file", "i"))
+    }
+    return given.over(Parsed({key: [Use("plm_rsh_args", (each[1],))] for key, each in found.items() if each}), FLAGS)
+
+
+def _job(given: Parsed, mca: dict[str, str], passed_on: tuple[str, ...]) -> Job:
+    checking = given.switch("check-build")
+    command = ("horovodrun", "--check-build") if checking else given.command
+    if not command or not command[0]:
+        raise UsageError("there is no command to run", "put it last, as in: hvdctr launch -H a:2,b:2 python train.py")
+    if "hosts" in given and re.fullmatch(r",?[\w.@\[\]-]+:\d+(,.*)?", command[0]):
+        joined = ",".join(part.strip(",") for part in (*given.each("hosts", str), command[0]))
+        raise UsageError(f"{command[0]!r} stands where the command should", f"join hosts with commas: -H {joined}")
+    env = family_variables(os.environ) | horovod_flags.variables(given)
+    for each in given.each("env", lambda entry: options.variables([] if entry in _CONTAINER_VARIABLES else [entry])):
+        env |= each
+    names = " ".join(given.each("network-interfaces", str))
+    listed = given.each("skip-check", _check_names)
+    skipped = frozenset(name for each in listed for name in each)
+    ports = given.last("port-range", options.port_range)
+    mca = mca_variables(env) | mca
+    for key in (key for key, value in mca.items() if mpirun.reads(key) and re.search(r'["$`\\\n]', value)):
+        fact = f"the value of {key} holds a quote, a backslash, a $ or a line break"
+        raise UsageError(fact, "leave it out: mpirun hands this parameter to a shell on the other hosts")
+    return Job(
+        command=command,
+        ranks=1 if checking else given.number("np", 1_000_000),
+        env=env,
+        folder=options.current_folder(),
+        workdir=options.container_path(given.text("workdir")),
+        mca=mca,
+        bind_to=given.text("bind-to") or Job.bind_to,
+        map_by=given.text("map-by") or Job.map_by,
+        mpirun_options=passed_on,
+        network=Wishes(tuple(names.replace(",", " ").split()), ports, "network" not in skipped),
+        output_folder=_path(given, "output-filename"),
+        timestamps=given.switch("prefix-output-with-timestamp"),
+        verbose=given.switch("verbose"),
+        logdir=given.text("logdir") or Job.logdir,
+        tensorboard=given.switch("tensorboard"),
+        audit=given.switch("audit"),
+        skipped_checks=skipped,
+        stall_timeout=given.number("stall-timeout", 30 * 86400),
+    )
+
+
+def _check_names(text: str) -> Sequence[str]:
+    names = list(map(one_of("all", *quick.NAMES), text.replace(",", " ").split() or [""]))
+    return quick.NAMES if "all" in names else names
+
+
+def _hosts(given: Parsed, ranks: int | None) -> Sequence[Host]:
+    if "hosts" in given and "hostfile" in given:
+        raise UsageError("both -H and a hostfile name the hosts", "give one of them")
+    if "host-discovery-script" in given and not given.switch("check-build"):
+        if "hosts" in given or "hostfile" in given:
+            raise UsageError("both a list and a discovery script name the hosts", "give one of them")
+        return []
+    if "jsrun" in given and "hosts" not in given and "hostfile" not in given:
+        raise UsageError("with --jsrun, the hosts are not taken from LSF", 'add -hostfile "$LSB_DJOB_HOSTFILE"')
+    if "hosts" in given:
+        return hosts.merged(host for each in given.each("hosts", hosts.parse) for host in each)
+    if path := _path(given, "hostfile"):
+        return hostfiles.read(path)
+    return hostfiles.slurm_allocation(os.environ) or hosts.merged([replace(hosts.LOCAL, slots=ranks)])
+
+
+def _collected(text: str, folder: str) -> str:
+    path = os.path.relpath(os.path.join(folder, text), folder)
+    if not text or path.split("/")[0] == "..":
+        raise ValueError("a path inside the current folder")
+    return path
+
+
+def _own_workers(given: Parsed, runtime: str, job: Job) -> OwnWorkers | None:
+    image = given.text("image")
+    if not image:
+        for key in (flag.key for flag in OWN_WORKERS[1:] if given.text(flag.key) not in (None, flags.OFF)):
+            fix = "name an image with --image" + (
+                "" if key.startswith(("sync", "collect")) else ", or give it to start-worker"
+            )
+            raise UsageError(f"--{key} is for workers that launch starts itself", fix)
+        return None
+    if runtime == "none":
+        raise UsageError("--runtime none starts no image", "leave out --image, or choose another runtime")
+    mounts, count = given.each("mount", Mount.parse), given.number("gpus", hosts.MOST_SLOTS, least=0)
+    wishes = worker_options(runtime, mounts, [], job.workdir, count, given.text("gpu-ids"))
+    collect = given.each("collect", lambda text: _collected(text, options.current_folder()))
+    wishes = replace(wishes, network=job.network, for_one_job=True)
+    return OwnWorkers(image, wishes, given.switch("sync"), tuple(collect), source_of(given, job))
+
+
+def source_of(given: Parsed, job: Job) -> Source | None:
+    """Arena names the branch in a variable."""
+    url, ref = given.text("sync-source"), given.text("sync-branch")
+    if ref and not url:
+        raise UsageError("a branch is named, but no repository", "add --sync-source URL")
+    return Source(url, ref or job.env.get("GIT_SYNC_REV") or job.env.get("GIT_SYNC_BRANCH") or "HEAD") if url else None
