@@ -11,14 +11,14 @@ from hvdctr import runtimes
 from hvdctr.cluster.fleet import Fleet
 from hvdctr.cluster.hosts import LOCAL
 from hvdctr.cluster.keys import Keys
-from hvdctr.cluster.transport.ssh import Ssh
+from hvdctr.cluster.transport.ssh import ConnectOptions
 from hvdctr.cluster.workers.starter import Starter
 from hvdctr.cluster.workers.workerplan import WorkerOptions
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
 from hvdctr.images.resolve import resolve
 from hvdctr.launch.execute import run
-from hvdctr.launch.spec import Job
+from hvdctr.launch.spec import JobSpec
 from hvdctr.launch.workers import at_started
 from hvdctr.remote.common.facts import choose_runtime
 
@@ -39,7 +39,7 @@ class _Tee(io.BytesIO):
 
 
 def demo(image_name: str, runtime: str) -> Outcome:
-    ssh = Ssh()
+    ssh = ConnectOptions()
     ssh.command(LOCAL)  # refuse now, and not after the build, if there is no ssh
     runtime = choose_runtime(list(runtimes.AUTO_ORDER) if runtime == "auto" else [runtime])
     image = None if runtime == "none" else resolve(image_name)
@@ -52,7 +52,7 @@ def demo(image_name: str, runtime: str) -> Outcome:
         started = starter.start_all([replace(LOCAL, slots=1)] * RANKS, port=0)
         report.note(f"training on the workers at ports {' and '.join(str(each.worker.port) for each in started)}")
         streams = {"stdout": output, "stderr": sys.stderr.buffer}
-        job = Job(("python3", "-c", program))
+        job = JobSpec(("python3", "-c", program))
         run(job, at_started(started, job), keys.identity, ssh, streams)
     return Outcome(runtime, _checked_losses(output.getvalue().decode(errors="replace")))
 

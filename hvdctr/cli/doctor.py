@@ -12,7 +12,7 @@ from hvdctr.settings.flags import Flag, one_of
 from hvdctr.settings.launch_flags import FLAGS
 
 if TYPE_CHECKING:
-    from hvdctr.doctor.report import Chart
+    from hvdctr.doctor.report import Report
 
 _OWN = [
     Flag("deep", "--deep", "", "Also measure the links, and run an allreduce with a known answer.", "Options"),
@@ -30,26 +30,26 @@ def doctor(context: typer.Context) -> None:
         shown = [*_OWN, *flags.section("Options", *(flag for flag in FLAGS if flag.key in _SHOWN))]
         return print(f"Usage: hvdctr doctor [OPTIONS] [COMMAND...]\n\n  {doctor.__doc__}\n{flags.help_text(shown)}")
 
-    from hvdctr.doctor.run import Visit
+    from hvdctr.doctor.run import DoctorRun
     from hvdctr.launch import lifecycle
     from hvdctr.settings import launch_settings
 
     given = launch_settings.with_files(given)
     asked = lifecycle.with_hosts(launch_settings.read(replace(given, command=given.command or ("true",))))
     asked = replace(asked, job=replace(asked.job, elastic=None, output_folder=None, audit=False))
-    visit = Visit(asked, given.last("runtime", one_of(*get_args(options.RuntimeName))) or "auto", "deep" in given)
+    visit = DoctorRun(asked, given.last("runtime", one_of(*get_args(options.RuntimeName))) or "auto", "deep" in given)
     if asked.own_workers:
         visit.of_own_workers()
     elif "port" in given or asked.in_place or not all(host.is_local for host in asked.hosts):
         visit.of_running_workers(optional="port" not in given)
     else:
         visit.of_hosts()
-    chart = visit.chart.without(asked.job.skipped_checks)
+    chart = visit.result.without(asked.job.skipped_checks)
     (_print_json if "json" in given else _print_text)(chart)
     raise typer.Exit(any(each.refusal for each in chart.findings))
 
 
-def _print_json(chart: "Chart") -> None:
+def _print_json(chart: "Report") -> None:
     from hvdctr.launch.findings import grouped
 
     hosts = [
@@ -64,7 +64,7 @@ def _print_json(chart: "Chart") -> None:
     options.print_json({"ok": not any(each.refusal for each in chart.findings), **fields})
 
 
-def _print_text(chart: "Chart") -> None:
+def _print_text(chart: "Report") -> None:
     from hvdctr.doctor.deep import rate_text
     from hvdctr.launch.findings import grouped
 

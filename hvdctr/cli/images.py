@@ -141,18 +141,20 @@ def stage(
     """Make an image ready on hosts ahead of a job. They pass it on to each other."""
     from hvdctr.cluster import staging
     from hvdctr.cluster.hosts import LOCAL, parse
-    from hvdctr.cluster.network import Wishes
-    from hvdctr.cluster.transport.ssh import Ssh
+    from hvdctr.cluster.network import NetworkOptions
+    from hvdctr.cluster.transport.ssh import ConnectOptions
     from hvdctr.images.resolve import resolve
     from hvdctr.settings.flags import Parsed, Use
 
     targets = [LOCAL] if hosts is None else parse(hosts)
     given = Parsed({} if port_range is None else {"ports": [Use("--port-range", (port_range,))]})
-    wishes = Wishes(tuple(network_interfaces.replace(",", " ").split()), given.last("ports", options.port_range))
+    wishes = NetworkOptions(
+        tuple(network_interfaces.replace(",", " ").split()), given.last("ports", options.port_range)
+    )
     if dry_run:
         fields = {"hosts": [host.label for host in targets], "image": image, "runtime": runtime}
         return options.print_fields(fields, as_json)
-    staged = staging.stage(targets, Ssh(ssh_config), resolve(image), runtime, wishes)
+    staged = staging.stage(targets, ConnectOptions(ssh_config), resolve(image), runtime, wishes)
     rows = [{"host": each.connection.host, "runtime": each.node.runtime, "source": each.source} for each in staged]
     if as_json:
         return options.print_json({"hosts": rows})
@@ -190,13 +192,13 @@ def prune(
     """Empty the caches: packed layers, build steps, and staged images that no worker uses. Images are kept."""
     from hvdctr.cluster import staging
     from hvdctr.cluster.hosts import LOCAL, parse
-    from hvdctr.cluster.transport.ssh import Ssh
+    from hvdctr.cluster.transport.ssh import ConnectOptions
     from hvdctr.images import store
 
     targets = [LOCAL] if hosts is None else parse(hosts)
     if dry_run and hosts:
         return options.print_fields({"hosts": [host.label for host in targets]}, as_json)
-    results = staging.prune(targets, Ssh(ssh_config), dry_run)
+    results = staging.prune(targets, ConnectOptions(ssh_config), dry_run)
     for record in [] if hosts else [each for each in store.records() if each.is_gone]:
         results[0]["removed"].append(f"the record of {record.name}, whose file is gone")
         if not dry_run:

@@ -53,13 +53,13 @@ def distribute(
     from hvdctr.cluster import distribute as sending
     from hvdctr.cluster import keys
     from hvdctr.cluster.hosts import parse
-    from hvdctr.cluster.transport.ssh import Ssh
+    from hvdctr.cluster.transport.ssh import ConnectOptions
 
     targets = parse(hosts)
     if dry_run:
         fields = {"folder": str(ssh_dir or keys.default_folder()), "hosts": [host.label for host in targets]}
         return options.print_fields(fields, as_json)
-    changed = sending.distribute(keys.ensure(ssh_dir), targets, Ssh(ssh_config), force)
+    changed = sending.distribute(keys.ensure(ssh_dir), targets, ConnectOptions(ssh_config), force)
     if as_json:
         return options.print_json(
             {"hosts": [{"host": h.label, "changed": c} for h, c in zip(targets, changed, strict=True)]}

@@ -72,7 +72,7 @@ def start_worker(
     from hvdctr.cluster import keys
     from hvdctr.cluster.fleet import Fleet
     from hvdctr.cluster.hosts import LOCAL, parse
-    from hvdctr.cluster.transport.ssh import Ssh
+    from hvdctr.cluster.transport.ssh import ConnectOptions
     from hvdctr.cluster.workers.starter import Starter
     from hvdctr.images import resolve
     from hvdctr.remote.common import facts
@@ -91,7 +91,7 @@ def start_worker(
         fields = {"hosts": [host.label for host in targets], "port": port, "image": image, "runtime": runtime}
         fields |= {"mounts": [str(each) for each in wishes.mounts], "env": list(wishes.env)}
         return options.print_fields(fields | {"workdir": wishes.workdir or wishes.folder}, as_json)
-    with Fleet(Ssh(ssh_config, start_timeout)) as fleet:
+    with Fleet(ConnectOptions(ssh_config, start_timeout)) as fleet:
         starter = Starter(fleet, resolve.resolve(image) if image else None, keys.ensure(ssh_dir), wishes, foreground)
         started = starter.start_all(targets, port)
         _print_started(started, as_json)
@@ -137,14 +137,16 @@ def stop_worker(
 ) -> None:
     """Stop a worker, and everything that runs in it."""
     from hvdctr.cluster.hosts import LOCAL, parse
-    from hvdctr.cluster.transport.ssh import Ssh
+    from hvdctr.cluster.transport.ssh import ConnectOptions
     from hvdctr.cluster.workers import starter
 
     targets = [LOCAL] if hosts is None else parse(hosts)
     if dry_run:
         fields = {"hosts": [host.label for host in targets], "port": "all" if everything else port}
         return options.print_fields(fields, as_json)
-    stopped = list(zip(targets, starter.stop(targets, None if everything else port, Ssh(ssh_config)), strict=True))
+    stopped = list(
+        zip(targets, starter.stop(targets, None if everything else port, ConnectOptions(ssh_config)), strict=True)
+    )
     if as_json:
         return options.print_json({"stopped": [{"host": h.label, "port": p} for h, ports in stopped for p in ports]})
     for host, ports in stopped:

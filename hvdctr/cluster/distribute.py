@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from hvdctr.cluster.fleet import Fleet, on_each
 from hvdctr.cluster.hosts import Host
 from hvdctr.cluster.keys import Keys
-from hvdctr.cluster.transport.ssh import Ssh
+from hvdctr.cluster.transport.ssh import ConnectOptions
 from hvdctr.remote.host.keys import FORMAT, FORMAT_FILE
 
 
-def distribute(keys: Keys, hosts: Sequence[Host], ssh: Ssh, force: bool) -> list[bool]:
+def distribute(keys: Keys, hosts: Sequence[Host], ssh: ConnectOptions, force: bool) -> list[bool]:
     """For each host, whether its keys changed."""
     files = {FORMAT_FILE: FORMAT + "\n", **keys.worker_files()}
     with Fleet(ssh) as fleet:

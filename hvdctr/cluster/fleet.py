@@ -44,7 +44,7 @@ def on_each(
 class Fleet:
     """Owns connections, for the length of a `with` block."""
 
-    def __init__(self, client: ssh.Ssh) -> None:
+    def __init__(self, client: ssh.ConnectOptions) -> None:
         self.ssh = client
         self._connections: list[Direct] = []
         self.cleanup = contextlib.ExitStack()  # for what must last as long as they do

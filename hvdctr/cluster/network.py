@@ -37,7 +37,7 @@ class Network:
 
 
 @dataclass(frozen=True)
-class Wishes:
+class NetworkOptions:
     names: tuple[str, ...] = ()  # of interfaces and subnets; none means any
     port_range: tuple[int, int] | None = None
     tried: bool = True  # False: take the most promising network on trust
@@ -112,7 +112,10 @@ def _nearest(own: Interface, offered: Sequence[Interface]) -> Interface:
 
 
 def choose(
-    members: Sequence[Member], connections: Sequence[Connection], wishes: Wishes, logins: Sequence[int | None] = ()
+    members: Sequence[Member],
+    connections: Sequence[Connection],
+    wishes: NetworkOptions,
+    logins: Sequence[int | None] = (),
 ) -> Network:
     """The first candidate on which the members can really connect to each other, on ports that they pick.
 
@@ -140,7 +143,11 @@ def choose(
 
 class _Trial:
     def __init__(
-        self, members: Sequence[Member], connections: Sequence[Connection], wishes: Wishes, logins: Sequence[int | None]
+        self,
+        members: Sequence[Member],
+        connections: Sequence[Connection],
+        wishes: NetworkOptions,
+        logins: Sequence[int | None],
     ) -> None:
         self._members, self._connections, self._logins, self._range = members, connections, logins, wishes.port_range
         self._tokens = [secrets.token_hex(16) for _ in members]

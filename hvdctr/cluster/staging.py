@@ -9,9 +9,9 @@ from hvdctr import runtimes
 from hvdctr.cluster import network
 from hvdctr.cluster.fleet import Fleet, on_each
 from hvdctr.cluster.hosts import Host
-from hvdctr.cluster.network import Wishes
+from hvdctr.cluster.network import NetworkOptions
 from hvdctr.cluster.transport.connection import Connection
-from hvdctr.cluster.transport.ssh import Ssh
+from hvdctr.cluster.transport.ssh import ConnectOptions
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
 from hvdctr.images.config import oci_architecture
@@ -35,7 +35,7 @@ class Target:
 
 
 class Stager:
-    def __init__(self, image: LocalImage, wishes: Wishes) -> None:
+    def __init__(self, image: LocalImage, wishes: NetworkOptions) -> None:
         self.image = image
         self.digest = digest_of(str(image.path))
         self._size = image.path.stat().st_size
@@ -131,7 +131,9 @@ def survey(connection: Connection, runtime: str, paths: Sequence[str] = ()) -> t
     return Node.from_facts(found["node"]), found
 
 
-def stage(hosts: Sequence[Host], ssh: Ssh, image: LocalImage, runtime: str, wishes: Wishes) -> list[Target]:
+def stage(
+    hosts: Sequence[Host], ssh: ConnectOptions, image: LocalImage, runtime: str, wishes: NetworkOptions
+) -> list[Target]:
     stager = Stager(image, wishes)
     with Fleet(ssh) as fleet:
 
@@ -145,7 +147,7 @@ def stage(hosts: Sequence[Host], ssh: Ssh, image: LocalImage, runtime: str, wish
     return targets
 
 
-def prune(hosts: Sequence[Host], ssh: Ssh, dry_run: bool) -> list[dict[str, Any]]:
+def prune(hosts: Sequence[Host], ssh: ConnectOptions, dry_run: bool) -> list[dict[str, Any]]:
     """For each host: what was removed, what was in use, and the bytes freed."""
     with Fleet(ssh) as fleet:
         return on_each(

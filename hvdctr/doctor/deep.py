@@ -8,17 +8,17 @@ from dataclasses import replace
 
 from hvdctr.cluster.fleet import on_each
 from hvdctr.cluster.keys import KeyPair
-from hvdctr.cluster.network import Network, Wishes
+from hvdctr.cluster.network import Network, NetworkOptions
 from hvdctr.cluster.transport.connection import Connection
-from hvdctr.cluster.transport.ssh import Ssh
+from hvdctr.cluster.transport.ssh import ConnectOptions
 from hvdctr.core.errors import HvdctrError
-from hvdctr.doctor.report import Chart, Link
+from hvdctr.doctor.report import Link, Report
 from hvdctr.launch import bundle
 from hvdctr.launch.checks import quick
 from hvdctr.launch.execute import run
 from hvdctr.launch.findings import as_error, warning
-from hvdctr.launch.spec import Job
-from hvdctr.launch.workers import Site
+from hvdctr.launch.spec import JobSpec
+from hvdctr.launch.workers import Worker
 from hvdctr.workloads.reports import bench
 
 _SEND_SECONDS = 0.5
@@ -27,11 +27,11 @@ _STALL_SECONDS = 120
 _ONE_SUM = {"min_size": 4 << 20, "max_size": 4 << 20, "iterations": 1, "links": False, "seconds": 180}
 
 
-def measure_links(chart: Chart, connections: Sequence[Connection], chosen: Network, wishes: Wishes) -> None:
+def measure_links(result: Report, connections: Sequence[Connection], chosen: Network, wishes: NetworkOptions) -> None:
     """From each host to the next, as in a ring allreduce. No host takes part in two at once."""
     count, token = len(connections), secrets.token_hex(16)
     hosts = [each.host for each in connections]
-    with chart.trying("links", hosts):
+    with result.trying("links", hosts):
         on_each(connections, lambda each: each.call("common.network.stop_serving"))
         ports = on_each(
             connections, lambda each: each.call("common.links.answer", token=token, within=wishes.port_range)
@@ -46,26 +46,28 @@ def measure_links(chart: Chart, connections: Sequence[Connection], chosen: Netwo
             return Link(source.host, connections[target].host, found["round_trip"], found["bits_a_second"])
 
         for senders in (range(0, count - 1, 2), range(1, count - 1, 2), [count - 1]):
-            chart.links += on_each(senders, measure)
+            result.links += on_each(senders, measure)
         on_each(connections, lambda each: each.call("common.network.stop_serving"))
-        chart.links.sort(key=lambda link: hosts.index(link.source))
-        usual = statistics.median_high(link.bits_a_second for link in chart.links)
-        for link in (link for link in chart.links if link.bits_a_second < _SLOW * usual):
+        result.links.sort(key=lambda link: hosts.index(link.source))
+        usual = statistics.median_high(link.bits_a_second for link in result.links)
+        for link in (link for link in result.links if link.bits_a_second < _SLOW * usual):
             fact = f"it sends {rate_text(link.bits_a_second)} to {link.target}, where {rate_text(usual)} is usual"
             fix = "the slowest link sets the pace: compare the two interfaces' speeds (ethtool), and their cables"
-            chart.record("links", [], [warning(link.source, fact, fix)])
+            result.record("links", [], [warning(link.source, fact, fix)])
 
 
 def rate_text(bits: float) -> str:
     return f"{bits / 1e9:.1f} Gbit/s" if bits >= 1e9 else f"{bits / 1e6:.0f} Mbit/s"
 
 
-def allreduce(chart: Chart, job: Job, found: Sequence[Site], ranks: int, key: KeyPair | None, ssh: Ssh) -> None:
-    """This uses the sites up."""
+def allreduce(
+    result: Report, job: JobSpec, found: Sequence[Worker], ranks: int, key: KeyPair | None, ssh: ConnectOptions
+) -> None:
+    """This uses the workers up."""
     command = bundle.command("allreduce", _ONE_SUM)
     job = replace(job, command=command, skipped_checks=frozenset(quick.NAMES), stall_timeout=_STALL_SECONDS)
-    streams, hosts = {"stdout": io.BytesIO(), "stderr": io.BytesIO()}, [site.label for site in found]
-    with chart.trying("allreduce", hosts):
+    streams, hosts = {"stdout": io.BytesIO(), "stderr": io.BytesIO()}, [worker.label for worker in found]
+    with result.trying("allreduce", hosts):
         try:
             notes = run(job, found, key, ssh, streams)
         except HvdctrError as error:
@@ -76,4 +78,4 @@ def allreduce(chart: Chart, job: Job, found: Sequence[Site], ranks: int, key: Ke
             raise
         for each in bench.report("allreduce", notes, [ranks], {})[1]:
             raise as_error(each)
-        chart.record("allreduce", hosts, note=f"right on {ranks} ranks")
+        result.record("allreduce", hosts, note=f"right on {ranks} ranks")

@@ -18,7 +18,7 @@ class Link:
 
 
 @dataclass
-class Chart:
+class Report:
     notes: dict[str, dict[str, str]]  # by host, for each check that was made there: what it saw
     findings: list[Finding] = field(default_factory=list)
     links: list[Link] = field(default_factory=list)
@@ -54,6 +54,6 @@ class Chart:
         except HvdctrError as error:
             self.fail(check, error, hosts)
 
-    def without(self, checks: Collection[str]) -> "Chart":
+    def without(self, checks: Collection[str]) -> "Report":
         notes = {host: {k: v for k, v in made.items() if k not in checks} for host, made in self.notes.items()}
-        return Chart(notes, [each for each in self.findings if each.check not in checks], self.links)
+        return Report(notes, [each for each in self.findings if each.check not in checks], self.links)

@@ -10,14 +10,14 @@ from typing import BinaryIO
 from hvdctr.cluster import keys, sync
 from hvdctr.cluster.fleet import Fleet
 from hvdctr.cluster.hosts import LOCAL, Host
-from hvdctr.cluster.workers.login import Worker
+from hvdctr.cluster.workers.login import WorkerAddress
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
 from hvdctr.launch import placement, workers
 from hvdctr.launch.elastic import discovery
 from hvdctr.launch.execute import run
 from hvdctr.launch.spec import Launch, OwnWorkers, Running
-from hvdctr.launch.workers import Site
+from hvdctr.launch.workers import Worker
 from hvdctr.workloads.notes import Note
 
 
@@ -66,7 +66,7 @@ class OnRunning:
         self.key: keys.KeyPair | None = None
         self.commit: str | None = None
 
-    def reach(self, hosts: Sequence[Host]) -> list[Site]:
+    def reach(self, hosts: Sequence[Host]) -> list[Worker]:
         found = []
         if self._asked.in_place:
             local_first = hosts[0].resolves_here()
@@ -75,14 +75,16 @@ class OnRunning:
             hosts = hosts[local_first:]
         return found + (self._log_in(hosts) if hosts or self._asked.job.elastic else [])
 
-    def _log_in(self, hosts: Sequence[Host]) -> list[Site]:
+    def _log_in(self, hosts: Sequence[Host]) -> list[Worker]:
         asked = self._asked
         login_keys = keys.for_login(asked.ssh_dir, asked.identity_file)
         self.key = login_keys.identity
-        return workers.at_workers(self._fleet, [Worker(host, asked.port) for host in hosts], login_keys, asked.job)
+        return workers.at_workers(
+            self._fleet, [WorkerAddress(host, asked.port) for host in hosts], login_keys, asked.job
+        )
 
     @contextlib.contextmanager
-    def joining(self, host: Host) -> Iterator[Site]:
+    def joining(self, host: Host) -> Iterator[Worker]:
         with self._fleet.on_trial(host):
             yield self._log_in([host])[0]
 
@@ -109,7 +111,7 @@ class OnOwnWorkers:
         self._starter = Starter(fleet, resolve(own.image), job_keys, own.options, True, copied, code)
         self._started: list[Started] = []
 
-    def reach(self, hosts: Sequence[Host]) -> list[Site]:
+    def reach(self, hosts: Sequence[Host]) -> list[Worker]:
         started = self._starter.start_all(hosts, self._asked.port)
         self._started += started
         if lacking := [each.worker.host.label for each in started if not each.folder and not self._asked.job.workdir]:
@@ -119,7 +121,7 @@ class OnOwnWorkers:
         return workers.at_started(started, self._asked.job)
 
     @contextlib.contextmanager
-    def joining(self, host: Host) -> Iterator[Site]:
+    def joining(self, host: Host) -> Iterator[Worker]:
         try:
             with self._fleet.on_trial(host):
                 yield self.reach([host])[0]

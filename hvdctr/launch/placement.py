@@ -9,7 +9,7 @@ from hvdctr.core import report
 from hvdctr.core.errors import UsageError
 
 if TYPE_CHECKING:
-    from hvdctr.launch.spec import Job
+    from hvdctr.launch.spec import JobSpec
 
 IDLE_FIX = "raise -np, or give the first hosts fewer slots"
 
@@ -53,7 +53,7 @@ def idle(placements: Sequence[Placement], map_by: str) -> tuple[str, ...]:
     return tuple(each.host for each in placements if each.slots and not each.ranks and is_foreseeable(map_by))
 
 
-def warn_of_idle(placements: Sequence[Placement], job: "Job") -> None:
+def warn_of_idle(placements: Sequence[Placement], job: "JobSpec") -> None:
     """An elastic job uses all slots, whatever it starts with."""
     if not job.elastic and "idle" not in job.skipped_checks and (hosts := idle(placements, job.map_by)):
         report.warn(f"-np {sum(len(each.ranks) for each in placements)} leaves {', '.join(hosts)} idle", IDLE_FIX)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
-class Ground:
+class Topology:
     """What was found and chosen on the hosts. The primary is first."""
 
     slots: tuple[int, ...]

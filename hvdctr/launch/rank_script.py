@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from hvdctr.core.shell import exports
 from hvdctr.launch import bundle
 from hvdctr.launch.launchers import mpirun
-from hvdctr.launch.spec import Job
+from hvdctr.launch.spec import JobSpec
 from hvdctr.workloads import notes
 
 _WORKLOADS = f"""\
@@ -19,7 +19,7 @@ export PYTHONPATH="$HVDCTR_JOB/{bundle.FILE}${{PYTHONPATH:+:$PYTHONPATH}}" {note
 """
 
 
-def script(job: Job, workdir: str, interface: str, defaults: Mapping[str, str], prologue: str = "") -> str:
+def script(job: JobSpec, workdir: str, interface: str, defaults: Mapping[str, str], prologue: str = "") -> str:
     family = "HOROVOD" if job.gloo else "OMPI_COMM_WORLD"
     # horovodrun names one interface for all hosts. Each is told its own.
     own = {"HOROVOD_GLOO_IFACE": interface} if job.gloo else {}

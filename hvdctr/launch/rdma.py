@@ -2,17 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 
-from hvdctr.launch.spec import Job
-from hvdctr.launch.workers import Site
+from hvdctr.launch.spec import JobSpec
+from hvdctr.launch.workers import Worker
 
 
-def uses_rdma(job: Job, sites: Sequence[Site]) -> bool:
+def uses_rdma(job: JobSpec, workers: Sequence[Worker]) -> bool:
     """All hosts do, or none: NCCL chooses on each by itself, and hangs if they differ (NVIDIA/nccl#234)."""
-    return all(site.found.has_rdma and not forgoes_rdma(job, site) for site in sites if site.slots)
+    return all(worker.facts.has_rdma and not forgoes_rdma(job, worker) for worker in workers if worker.slots)
 
 
-def forgoes_rdma(job: Job, site: Site) -> bool:
-    return given(job, site).get("NCCL_IB_DISABLE") == "1"
+def forgoes_rdma(job: JobSpec, worker: Worker) -> bool:
+    return given(job, worker).get("NCCL_IB_DISABLE") == "1"
 
 
 def nccl_defaults(variables: Mapping[str, str]) -> dict[str, str]:
@@ -24,17 +24,17 @@ def nccl_defaults(variables: Mapping[str, str]) -> dict[str, str]:
     return found
 
 
-def defaults(job: Job, site: Site, interface: str, rdma: bool) -> dict[str, str]:
+def defaults(job: JobSpec, worker: Worker, interface: str, rdma: bool) -> dict[str, str]:
     """For a host's ranks: the variables that neither the user nor the container has set."""
-    theirs, found = given(job, site), {}
-    if site.found.has_rdma and rdma:  # UCX would also try every other interface, docker0 included
-        found["UCX_NET_DEVICES"] = ",".join([*site.found.rdma_ports, interface])
-    elif site.found.has_rdma:
+    theirs, found = given(job, worker), {}
+    if worker.facts.has_rdma and rdma:  # UCX would also try every other interface, docker0 included
+        found["UCX_NET_DEVICES"] = ",".join([*worker.facts.rdma_ports, interface])
+    elif worker.facts.has_rdma:
         found["NCCL_IB_DISABLE"] = "1"
     found |= nccl_defaults(found | theirs)
     return {name: value for name, value in found.items() if name not in theirs}
 
 
-def given(job: Job, site: Site) -> dict[str, str]:
+def given(job: JobSpec, worker: Worker) -> dict[str, str]:
     """The user's variables, over those that the container was asked for."""
-    return {**site.found.variables, **job.env}
+    return {**worker.facts.variables, **job.env}

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from hvdctr.cluster.gitsource import Source
 from hvdctr.cluster.hosts import Host
-from hvdctr.cluster.network import Wishes
-from hvdctr.cluster.transport.ssh import Ssh
+from hvdctr.cluster.network import NetworkOptions
+from hvdctr.cluster.transport.ssh import ConnectOptions
 from hvdctr.cluster.workers.workerplan import WorkerOptions
 from hvdctr.launch import bundle
 from hvdctr.launch.placement import Placement
@@ -43,7 +43,7 @@ class Bench:
 
 
 @dataclass(frozen=True)
-class Job:
+class JobSpec:
     command: tuple[str, ...]
     ranks: int | None = None  # None: one for each slot
     env: Mapping[str, str] = field(default_factory=dict)
@@ -56,7 +56,7 @@ class Job:
     bind_to: str = "none"
     map_by: str = "slot"
     mpirun_options: tuple[str, ...] = ()
-    network: Wishes = field(default_factory=Wishes)
+    network: NetworkOptions = field(default_factory=NetworkOptions)
     output_folder: Path | None = None
     timestamps: bool = False
     verbose: bool = False
@@ -113,10 +113,10 @@ class OwnWorkers:
 
 @dataclass(frozen=True)
 class Launch:
-    job: Job
+    job: JobSpec
     hosts: tuple[Host, ...]
     port: int  # 0: any free one
-    ssh: Ssh
+    ssh: ConnectOptions
     in_place: bool = False
     own_workers: OwnWorkers | None = None
     ssh_dir: Path | None = None

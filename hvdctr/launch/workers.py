@@ -13,15 +13,15 @@ from hvdctr.cluster.network import Member
 from hvdctr.cluster.transport import connection
 from hvdctr.cluster.transport.connection import Connection
 from hvdctr.cluster.workers import login
-from hvdctr.cluster.workers.login import Worker
-from hvdctr.launch.spec import Job
+from hvdctr.cluster.workers.login import WorkerAddress
+from hvdctr.launch.spec import JobSpec
 
 if TYPE_CHECKING:
     from hvdctr.cluster.workers.starter import Started
 
 
 @dataclass(frozen=True)
-class Card:
+class GpuFacts:
     """A GPU. Its memory is in MiB, and 0 where the driver does not say."""
 
     index: str
@@ -33,7 +33,7 @@ class Card:
 
 
 @dataclass(frozen=True)
-class Found:
+class ContainerFacts:
     """A container, as hvdctr.remote.job.container saw it from inside."""
 
     user: str
@@ -49,7 +49,7 @@ class Found:
     script: str | None  # a digest of the job's script
     runnable: bool  # the command's first word
     program_is_file: bool
-    gpus: Sequence[Card]
+    gpus: Sequence[GpuFacts]
     gpu_problem: str | None  # what nvidia-smi says as it fails
     rdma_devices: bool
     rdma_ports: Sequence[str]  # its host's that are up, as in mlx5_0:1
@@ -65,46 +65,46 @@ class Found:
 
 
 @dataclass(frozen=True)
-class Site:
+class Worker:
     host: Host
     connection: Connection
     slots: int
     port: int | None  # None for the container that we are in
     host_keys: tuple[str, ...]
     member: Member
-    found: Found
+    facts: ContainerFacts
 
     @property
     def label(self) -> str:
         return self.connection.host
 
 
-def at_workers(fleet: Fleet, workers: Sequence[Worker], keys: Keys, job: Job) -> list[Site]:
-    def reach(worker: Worker) -> Site:
+def at_workers(fleet: Fleet, workers: Sequence[WorkerAddress], keys: Keys, job: JobSpec) -> list[Worker]:
+    def reach(worker: WorkerAddress) -> Worker:
         return _in_worker(worker, login.log_in(fleet, worker, keys), job)
 
     return on_each(workers, reach)
 
 
-def at_started(started: Sequence["Started"], job: Job) -> list[Site]:
+def at_started(started: Sequence["Started"], job: JobSpec) -> list[Worker]:
     """Over the connections that they were started with."""
 
-    def reach(each: "Started") -> Site:
+    def reach(each: "Started") -> Worker:
         assert each.login
         return _in_worker(each.worker, each.login, job)
 
     return on_each(started, reach)
 
 
-def _in_worker(worker: Worker, made: login.Login, job: Job) -> Site:
+def _in_worker(worker: WorkerAddress, made: login.Login, job: JobSpec) -> Worker:
     return _survey(made.connection, worker.host, worker.port, made.host_keys, job)
 
 
-def in_place(fleet: Fleet, host: Host, job: Job) -> Site:
+def in_place(fleet: Fleet, host: Host, job: JobSpec) -> Worker:
     return _survey(fleet.open(host.label, connection.local_command()), host, None, (), job)
 
 
-def _survey(link: Connection, host: Host, port: int | None, host_keys: tuple[str, ...], job: Job) -> Site:
+def _survey(link: Connection, host: Host, port: int | None, host_keys: tuple[str, ...], job: JobSpec) -> Worker:
     fields = link.call(
         "job.container.survey",
         in_place=port is None,
@@ -116,6 +116,6 @@ def _survey(link: Connection, host: Host, port: int | None, host_keys: tuple[str
         visible=job.env.get("CUDA_VISIBLE_DEVICES"),
     )
     member = network.member(link.host, fields.pop("network"))
-    fields |= {"gpus": [Card(**each) for each in fields["gpus"]], "clock": fields["clock"] - time.time()}
+    fields |= {"gpus": [GpuFacts(**each) for each in fields["gpus"]], "clock": fields["clock"] - time.time()}
     slots = (len(fields["gpus"]) or host.slots_without_gpus) if host.slots is None else host.slots
-    return Site(host, link, slots, port, host_keys, member, Found(**fields))
+    return Worker(host, link, slots, port, host_keys, member, ContainerFacts(**fields))

@@ -14,14 +14,14 @@ from hvdctr.cli.workers import worker_options
 from hvdctr.cluster import hostfiles, hosts
 from hvdctr.cluster.gitsource import Source
 from hvdctr.cluster.hosts import Host
-from hvdctr.cluster.network import Wishes
+from hvdctr.cluster.network import NetworkOptions
 from hvdctr.cluster.transport.srun import Allocation
-from hvdctr.cluster.transport.ssh import Ssh
+from hvdctr.cluster.transport.ssh import ConnectOptions
 from hvdctr.core.errors import UsageError
 from hvdctr.launch import bundle
 from hvdctr.launch.checks import quick
 from hvdctr.launch.launchers import mpirun
-from hvdctr.launch.spec import Bench, Job, Launch, OwnWorkers, family_variables, mca_variables
+from hvdctr.launch.spec import Bench, JobSpec, Launch, OwnWorkers, family_variables, mca_variables
 from hvdctr.remote.common.facts import in_container
 from hvdctr.runtimes.spec import Mount
 from hvdctr.settings import bench_flags, flags, horovod_flags, launcher_settings
@@ -64,7 +64,9 @@ def read(given: Parsed) -> Launch:
     could_run_here = runtime == "auto" and not own and in_container() and bool(shutil.which(job.launcher))
     in_place = runtime == "none" or (could_run_here and any(host.resolves_here() for host in targets[:1]))
     timeout = (
-        given.number("start-timeout", 86400) or launcher_settings.seconds_in("HOROVOD_START_TIMEOUT") or Ssh.timeout
+        given.number("start-timeout", 86400)
+        or launcher_settings.seconds_in("HOROVOD_START_TIMEOUT")
+        or ConnectOptions.timeout
     )
     return Launch(
         job=job,
@@ -72,10 +74,10 @@ def read(given: Parsed) -> Launch:
         port=given.number("port", 65535) or (0 if own else options.DEFAULT_PORT),
         in_place=in_place,
         own_workers=own,
-        ssh=Ssh(
+        ssh=ConnectOptions(
             _path(given, "ssh-config"),
             timeout,
-            given.number("host-timeout", 3600, least=4) or Ssh.host_timeout,
+            given.number("host-timeout", 3600, least=4) or ConnectOptions.host_timeout,
             given.number("lease", 30 * 86400, least=5) or _LEASE_SECONDS,
             Allocation.current(os.environ),
         ),
@@ -85,12 +87,12 @@ def read(given: Parsed) -> Launch:
     )
 
 
-def job_of(given: Parsed) -> Job:
+def job_of(given: Parsed) -> JobSpec:
     """For a back end that finds the hosts itself."""
     return _with_job(given)[1]
 
 
-def _with_job(given: Parsed) -> tuple[Parsed, Job]:
+def _with_job(given: Parsed) -> tuple[Parsed, JobSpec]:
     """Also gives the settings with those that mpirun's own options hold."""
     given, passed_on = _with_mpi_args(given)
     mca = mca_variables(os.environ) | dict(given.each("mca", _mca_pair))
@@ -154,7 +156,7 @@ def _with_rsh_args(given: Parsed, mca: dict[str, str]) -> Parsed:
     return given.over(Parsed({key: [Use("plm_rsh_args", (each[1],))] for key, each in found.items() if each}), FLAGS)
 
 
-def _job(given: Parsed, mca: dict[str, str], passed_on: tuple[str, ...]) -> Job:
+def _job(given: Parsed, mca: dict[str, str], passed_on: tuple[str, ...]) -> JobSpec:
     checking = given.switch("check-build")
     command = ("horovodrun", "--check-build") if checking else given.command
     if not command or not command[0]:
@@ -173,21 +175,21 @@ def _job(given: Parsed, mca: dict[str, str], passed_on: tuple[str, ...]) -> Job:
     for key in (key for key, value in mca.items() if mpirun.reads(key) and re.search(r'["$`\\\n]', value)):
         fact = f"the value of {key} holds a quote, a backslash, a $ or a line break"
         raise UsageError(fact, "leave it out: mpirun hands this parameter to a shell on the other hosts")
-    return Job(
+    return JobSpec(
         command=command,
         ranks=1 if checking else given.number("np", 1_000_000),
         env=env,
         folder=options.current_folder(),
         workdir=options.container_path(given.text("workdir")),
         mca=mca,
-        bind_to=given.text("bind-to") or Job.bind_to,
-        map_by=given.text("map-by") or Job.map_by,
+        bind_to=given.text("bind-to") or JobSpec.bind_to,
+        map_by=given.text("map-by") or JobSpec.map_by,
         mpirun_options=passed_on,
-        network=Wishes(tuple(names.replace(",", " ").split()), ports, "network" not in skipped),
+        network=NetworkOptions(tuple(names.replace(",", " ").split()), ports, "network" not in skipped),
         output_folder=_path(given, "output-filename"),
         timestamps=given.switch("prefix-output-with-timestamp"),
         verbose=given.switch("verbose"),
-        logdir=given.text("logdir") or Job.logdir,
+        logdir=given.text("logdir") or JobSpec.logdir,
         tensorboard=given.switch("tensorboard"),
         audit=given.switch("audit"),
         skipped_checks=skipped,
@@ -223,7 +225,7 @@ def _collected(text: str, folder: str) -> str:
     return path
 
 
-def _own_workers(given: Parsed, runtime: str, job: Job) -> OwnWorkers | None:
+def _own_workers(given: Parsed, runtime: str, job: JobSpec) -> OwnWorkers | None:
     image = given.text("image")
     if not image:
         for key in (flag.key for flag in OWN_WORKERS[1:] if given.text(flag.key) not in (None, flags.OFF)):
@@ -241,7 +243,7 @@ def _own_workers(given: Parsed, runtime: str, job: Job) -> OwnWorkers | None:
     return OwnWorkers(image, wishes, given.switch("sync"), tuple(collect), source_of(given, job))
 
 
-def source_of(given: Parsed, job: Job) -> Source | None:
+def source_of(given: Parsed, job: JobSpec) -> Source | None:
     """Arena names the branch in a variable."""
     url, ref = given.text("sync-source"), given.text("sync-branch")
     if ref and not url:

@@ -7,14 +7,14 @@ from dataclasses import replace
 from hvdctr.cluster.hosts import MOST_SLOTS
 from hvdctr.core import report
 from hvdctr.core.errors import UsageError
-from hvdctr.launch.spec import Elastic, Job
+from hvdctr.launch.spec import Elastic, JobSpec
 from hvdctr.settings.flags import Parsed, Use, one_of, whole_number
 from hvdctr.settings.launch_flags import ELASTIC
 
 _MOST = 1_000_000
 
 
-def with_launcher(given: Parsed, job: Job) -> Job:
+def with_launcher(given: Parsed, job: JobSpec) -> JobSpec:
     launcher = given.last("launcher", one_of("mpirun", "horovodrun"))
     if given.switch("check-build"):
         return job
@@ -31,7 +31,7 @@ def with_launcher(given: Parsed, job: Job) -> Job:
         raise UsageError(f"{what} cannot be kept to a range of ports", "leave out --port-range, or use MPI")
     if unused := [f"--{key}" for key in ("mca", "bind-to", "map-by", "mpi-args") if key in given]:
         report.warn(f"{what} does not use {', '.join(unused)}")
-    return replace(job, launcher="horovodrun", gloo=True, elastic=elastic, map_by=Job.map_by)
+    return replace(job, launcher="horovodrun", gloo=True, elastic=elastic, map_by=JobSpec.map_by)
 
 
 def _cooldown(low: str, high: str) -> tuple[int, int]:

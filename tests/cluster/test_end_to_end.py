@@ -45,8 +45,8 @@ def test_the_agent_runs_on_python_3_6(cluster, login, start):
     start("-H b", cwd="work/données")
 
     assert login.hvdctr("launch -H b cat note", cwd="work/données").stdout == "[0] trouvé\n"
-    keeper = next(iter(cluster["b"].running("keeper.py")))
-    assert cluster["b"].path(f"/proc/{keeper}/exe").readlink().name == "python3.6"
+    reaper = next(iter(cluster["b"].running("reaper.py")))
+    assert cluster["b"].path(f"/proc/{reaper}/exe").readlink().name == "python3.6"
 
 
 @pytest.fixture

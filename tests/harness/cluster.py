@@ -24,7 +24,7 @@ HOME = f"/home/{USER}"
 PATH = "/run/host/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 SUBNET = "10.213.7"
 # Words in the command line of anything that hvdctr starts.
-OURS = ("hvdctr", "keeper.py", "orted", "prted", "mpirun", "sleep", "allreduce.py", "trouble.py", "training.py")
+OURS = ("hvdctr", "reaper.py", "orted", "prted", "mpirun", "sleep", "allreduce.py", "trouble.py", "training.py")
 # What a host on the machine's own network needs in order to reach the package mirrors.
 NETWORK_VARIABLES = ("http_proxy", "https_proxy", "no_proxy", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "PIP_INDEX_URL")
 

@@ -6,26 +6,26 @@ from types import SimpleNamespace
 import pytest
 
 from hvdctr.cluster.hosts import Host
-from hvdctr.cluster.network import Interface, Member, Wishes
+from hvdctr.cluster.network import Interface, Member, NetworkOptions
 from hvdctr.launch import rdma
 from hvdctr.launch.checks import quick
 from hvdctr.launch.launchers import mpirun
-from hvdctr.launch.spec import Elastic, Job
-from hvdctr.launch.workers import Card, Found, Site
+from hvdctr.launch.spec import Elastic, JobSpec
+from hvdctr.launch.workers import ContainerFacts, GpuFacts, Worker
 
 NGC = {"HVDCTR_WORKER": "12345", "CUDA_DRIVER_VERSION": "560.35"}
 
 
-def site(number, driver="570.86", **changes):
+def worker(number, driver="570.86", **changes):
     found = dict.fromkeys(("in_container", "has_workdir", "runnable", "program_is_file", "rdma_devices"), True)
     found["rdma_ports"] = ["mlx5_0:1", "mlx5_1:1"]
     found |= dict.fromkeys(("script", "gpu_problem", "memlock")) | {"user": "me", "name": f"n{number}", "clock": 0}
     found |= {"variables": NGC, "packages": {}, "open_mpi": 4, "excluding": (), "start_folder": "/"}
     found |= {"programs": {name: f"/bin/{name}" for name in ("mpirun", "horovodrun", "ssh")}, "shared_memory": 1 << 40}
-    found["gpus"] = [Card(str(at), f"GPU-{number}{at}", 0, 80000, driver, "H100") for at in range(8)]
+    found["gpus"] = [GpuFacts(str(at), f"GPU-{number}{at}", 0, 80000, driver, "H100") for at in range(8)]
     label, address = found["name"], IPv4Interface(f"10.0.0.{number}/24")
     member = Member(label, label, (Interface("eth0", address, 0),))
-    return Site(Host(label), SimpleNamespace(host=label), 8, 12345, (), member, Found(**found | changes))
+    return Worker(Host(label), SimpleNamespace(host=label), 8, 12345, (), member, ContainerFacts(**found | changes))
 
 
 @pytest.mark.parametrize(
@@ -36,16 +36,18 @@ def site(number, driver="570.86", **changes):
         ({}, {"allowed_cpus": 8}, "the job may use only 8 processors to feed 8 GPUs"),
         ({}, {"driver": "535.1", "variables": NGC | {"_CUDA_COMPAT_STATUS": "CUDA Driver OK"}}, None),
         ({}, {"driver": "535.1", "variables": NGC | {"_CUDA_COMPAT_STATUS": "No"}}, "its NVIDIA driver is 535.1"),
-        ({"network": Wishes(port_range=(2000, 2099))}, {}, "--port-range does not hold for NCCL"),
+        ({"network": NetworkOptions(port_range=(2000, 2099))}, {}, "--port-range does not hold for NCCL"),
         ({}, {"packages": {"horovod": "0.19.5"}}, None),
         ({"launcher": "horovodrun"}, {"packages": {"horovod": "0.19.5"}}, "its horovodrun is of Horovod 0.19.5"),
         ({"launcher": "horovodrun", "elastic": Elastic(cooldown=(1, 2))}, {"packages": {"horovod": "0.22.0"}}, "its h"),
     ],
 )
 def test_what_is_found_on_gpu_hosts(job, changes, start):
-    scene = quick.Scene(Job(("true",), **job), [site(1, **changes), site(2, **changes)], {"n1": 8, "n2": 8})
+    context = quick.CheckContext(
+        JobSpec(("true",), **job), [worker(1, **changes), worker(2, **changes)], {"n1": 8, "n2": 8}
+    )
 
-    assert {each.fact[: len(start or "")] for each in quick.judge(scene)} == ({start} if start else set())
+    assert {each.fact[: len(start or "")] for each in quick.judge(context)} == ({start} if start else set())
 
 
 @pytest.mark.parametrize(
@@ -59,7 +61,7 @@ def test_what_is_found_on_gpu_hosts(job, changes, start):
     ],
 )
 def test_with_rdma_ucx_is_left_unless_tcp_is_asked_for(job, pml):
-    assert mpirun.merged(Job(("true",), **job), {}, rdma=True, hosts=2).get("pml") == pml
+    assert mpirun.merged(JobSpec(("true",), **job), {}, rdma=True, hosts=2).get("pml") == pml
 
 
 @pytest.mark.parametrize(
@@ -74,8 +76,8 @@ def test_with_rdma_ucx_is_left_unless_tcp_is_asked_for(job, pml):
     ],
 )
 def test_what_nccl_and_ucx_are_told_beside_another_host(env, other, expected):
-    job, sites = Job(("true",), env=env), [site(1), site(2, **other)]
+    job, workers = JobSpec(("true",), env=env), [worker(1), worker(2, **other)]
 
-    found = rdma.defaults(job, sites[0], "eth0", rdma.uses_rdma(job, sites))
+    found = rdma.defaults(job, workers[0], "eth0", rdma.uses_rdma(job, workers))
 
     assert found == expected | {"NCCL_CUMEM_HOST_ENABLE": "0"}

@@ -9,8 +9,8 @@ from hvdctr.core.errors import HvdctrError
 from hvdctr.launch.monitor import causes, tracebacks
 from hvdctr.launch.monitor.ranks import End, Rank, Ranks
 from hvdctr.launch.monitor.stalls import Stalls
-from hvdctr.launch.output.dedup import Folder
-from hvdctr.launch.spec import Job
+from hvdctr.launch.output.dedup import Dedup
+from hvdctr.launch.spec import JobSpec
 from hvdctr.workloads.reports.wording import numbered
 from tests.harness.cluster import REPOSITORY
 
@@ -38,7 +38,10 @@ def test_any_words_are_read_and_no_byte_of_an_own_error_is_lost(capsys):
     pieces = [*RAISED.splitlines(keepends=True), b"\n", b"\xff", b"\r", b"Missing ranks:", b"\n1!: [a]", b"x" * 400]
     for _ in range(2000):
         words, shown = chance.choices(pieces, k=chance.randint(0, 12)), []
-        folder, stalls = Folder(lambda _, data, shown=shown: shown.append(data), True), Stalls(Job(("x",)), Ranks({}))
+        folder, stalls = (
+            Dedup(lambda _, data, shown=shown: shown.append(data), True),
+            Stalls(JobSpec(("x",)), Ranks({})),
+        )
         for piece in words:
             folder.feed((0, "stderr"), piece)
         folder.finish(explained=True)
@@ -90,7 +93,7 @@ def test_ranks_are_listed_in_spans():
     ],
 )
 def test_which_word_is_the_script(line, script):
-    assert Job(tuple(line.split())).script == script
+    assert JobSpec(tuple(line.split())).script == script
 
 
 def test_each_documented_fault_has_a_test():

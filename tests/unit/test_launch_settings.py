@@ -8,7 +8,7 @@ import pytest
 from hvdctr.core.errors import HvdctrError
 from hvdctr.launch import placement, rank_script
 from hvdctr.launch.launchers import mpirun
-from hvdctr.launch.plan import Ground
+from hvdctr.launch.plan import Topology
 from hvdctr.launch.spec import Elastic
 from hvdctr.settings import flags, launch_settings
 from hvdctr.settings.launch_flags import FLAGS
@@ -86,7 +86,7 @@ def test_the_users_mca_settings_win_and_none_is_repeated(read, monkeypatch):
     line = "-mca btl ^openib -mca btl_tcp_if_exclude lo --mpi-args='-mca pml ucx --report-bindings -bind-to core' true"
     job = read(line).job
 
-    argv = mpirun.start(job, Ground((1, 1), 2, "10.0.0.0/24", "eth0")).argv
+    argv = mpirun.start(job, Topology((1, 1), 2, "10.0.0.0/24", "eth0")).argv
 
     pairs = [(argv[at + 1], argv[at + 2]) for at, word in enumerate(argv) if word == "--mca"]
     assert len(dict(pairs)) == len(pairs)

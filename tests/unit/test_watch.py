@@ -9,13 +9,13 @@ import pytest
 
 from hvdctr.cluster.hosts import Host
 from hvdctr.cluster.transport.connection import Connection
-from hvdctr.cluster.transport.ssh import Ssh
+from hvdctr.cluster.transport.ssh import ConnectOptions
 from hvdctr.core.errors import HvdctrError
-from hvdctr.launch.elastic.membership import Roster, Seat
+from hvdctr.launch.elastic.membership import Membership, Participant
 from hvdctr.launch.monitor import hosts as watching
-from hvdctr.launch.monitor.job import Inquest
+from hvdctr.launch.monitor.job import Monitor
 from hvdctr.launch.output.printer import Printer
-from hvdctr.launch.spec import Elastic, Job
+from hvdctr.launch.spec import Elastic, JobSpec
 from tests.harness.cluster import eventually
 
 LOST_C = {"event": "lost", "index": 2}
@@ -55,17 +55,17 @@ class Scripted(Connection):
 
 
 def seat_of(connection, index):
-    site = SimpleNamespace(connection=connection, label=connection.host, host=connection.host)
-    return Seat(site, SimpleNamespace(index=index), 1)
+    worker = SimpleNamespace(connection=connection, label=connection.host, host=connection.host)
+    return Participant(worker, SimpleNamespace(index=index), 1)
 
 
 def follow(connections, elastic, **settings):
     """With so short a lease, a host that is never told to end fails the test instead of hanging it."""
-    job = Job(command=("true",), elastic=Elastic() if elastic else None, **settings)
+    job = JobSpec(command=("true",), elastic=Elastic() if elastic else None, **settings)
     seats = [seat_of(each, index) for index, each in enumerate(connections)]
-    roster = Roster(job.elastic, seats, None, lambda _: {}) if elastic else None
-    inquest = Inquest(job, Printer({"stdout": io.BytesIO(), "stderr": io.BytesIO()}), bytes, {})
-    watching.watch(seats, inquest, roster, Ssh(host_timeout=3, lease=3), 60)
+    membership = Membership(job.elastic, seats, None, lambda _: {}) if elastic else None
+    monitor = Monitor(job, Printer({"stdout": io.BytesIO(), "stderr": io.BytesIO()}), bytes, {})
+    watching.watch(seats, monitor, membership, ConnectOptions(host_timeout=3, lease=3), 60)
 
 
 @pytest.fixture(autouse=True)
@@ -126,10 +126,10 @@ def test_a_host_that_leaves_the_list_and_returns_while_it_joins_is_admitted_once
         done.wait(10)
         return seat_of(Scripted(host.label), index)
 
-    roster = Roster(Elastic(), [seat_of(Scripted("a"), 0)], join, lambda _: {})
+    membership = Membership(Elastic(), [seat_of(Scripted("a"), 0)], join, lambda _: {})
     for hosts in (listed, {}, listed):
-        roster._adopt(hosts)
+        membership._adopt(hosts)
     done.set()
 
-    eventually(roster.changes)
+    eventually(membership.changes)
     assert joins == ["c"]

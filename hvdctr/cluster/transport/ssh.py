@@ -26,7 +26,7 @@ _OURS = {
 
 
 @dataclass(frozen=True)
-class Ssh:
+class ConnectOptions:
     config: Path | None = None
     timeout: float = 30.0  # for a login, and for a worker to start
     host_timeout: int = 20  # after which a silent host is lost

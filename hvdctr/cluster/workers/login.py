@@ -24,7 +24,7 @@ class NoWorker(HvdctrError):
 
 
 @dataclass(frozen=True)
-class Worker:
+class WorkerAddress:
     host: Host
     port: int
 
@@ -35,7 +35,7 @@ class Login:
     host_keys: tuple[str, ...]  # the ones that were trusted, each as "TYPE BASE64"
 
 
-def log_in(fleet: Fleet, worker: Worker, keys: Keys) -> Login:
+def log_in(fleet: Fleet, worker: WorkerAddress, keys: Keys) -> Login:
     """With keys that the user chose, a host key other than ours is pinned on first use: a stock sshd has its own."""
     pin = folders.state() / "pins" / urllib.parse.quote(f"{worker.host.name.lower()}:{worker.port}", safe=":")
     pinned = pin.read_text().splitlines() if keys.chosen and pin.exists() else None
@@ -59,7 +59,7 @@ def log_in(fleet: Fleet, worker: Worker, keys: Keys) -> Login:
         raise _explain(worker, failure.detail, None if pinned is None else pin) from None
 
 
-def _attempt(fleet: Fleet, worker: Worker, keys: Keys, trusted: list[str]) -> Login:
+def _attempt(fleet: Fleet, worker: WorkerAddress, keys: Keys, trusted: list[str]) -> Login:
     """With no trusted key, any is accepted. The key is copied, since ssh refuses one that others may read."""
     assert keys.identity
     assert trusted or keys.chosen
@@ -90,7 +90,7 @@ def _attempt(fleet: Fleet, worker: Worker, keys: Keys, trusted: list[str]) -> Lo
     return Login(connection, tuple(known))
 
 
-def _explain(worker: Worker, said: str, pin: Path | None) -> HvdctrError:
+def _explain(worker: WorkerAddress, said: str, pin: Path | None) -> HvdctrError:
     host, port = worker.host, worker.port
     where = "" if host.is_local else f" -H {host.label}"
     start, stop = (f"`hvdctr {verb}-worker{where} --port {port}`" for verb in ("start", "stop"))

@@ -11,9 +11,9 @@ from hvdctr.cluster.staging import Stager, Target, survey
 from hvdctr.cluster.sync import Copy
 from hvdctr.cluster.transport.connection import Connection
 from hvdctr.cluster.transport.relayed import Relayed
-from hvdctr.cluster.transport.ssh import Ssh
+from hvdctr.cluster.transport.ssh import ConnectOptions
 from hvdctr.cluster.workers import workerplan
-from hvdctr.cluster.workers.login import Login, Worker, log_in
+from hvdctr.cluster.workers.login import Login, WorkerAddress, log_in
 from hvdctr.cluster.workers.workerplan import Contents, Layout, LentSsh, WorkerOptions
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
@@ -52,7 +52,7 @@ _CAUSES = {
 
 @dataclass(frozen=True)
 class Started:
-    worker: Worker
+    worker: WorkerAddress
     runtime: str
     fresh: bool  # False if it was running already
     connection: Connection  # to its host
@@ -118,7 +118,7 @@ class Starter:
                 connection.call("host.mountpoints.make", path=point)
         settings = workerplan.settings(options, node, layout, self._stager.digest if self._stager else "", self._keys)
         if port and (running := connection.call("host.workers.look", port=port)):
-            self._require_same(Worker(host, port), running, settings)
+            self._require_same(WorkerAddress(host, port), running, settings)
         target = self._stager.look(connection, node) if self._stager else None
         lent = LentSsh(**connection.call("host.openssh.lend", names=self._to_lend)) if self._to_lend else None
         folder = copy if lacking else options.folder
@@ -131,7 +131,7 @@ class Starter:
             root = self._stager.install(place.target)
             contents = Contents(root, info.config, place.lent, info.digest or f"sha256:{self._stager.digest}")
         claim = connection.call("host.workers.claim", port=port, within=self._options.network.port_range)
-        worker = Worker(place.host, claim["port"])
+        worker = WorkerAddress(place.host, claim["port"])
         if claim["running"]:
             self._require_same(worker, claim["running"], place.settings)
         else:
@@ -145,13 +145,13 @@ class Starter:
             login = Login(Relayed(connection, worker.port, self._fleet.ssh.timeout), (keys.host.bare_public,))
         return Started(worker, place.node.runtime, not claim["running"], connection, place.folder, login)
 
-    def _require_same(self, worker: Worker, running: dict[str, str], wanted: dict[str, str]) -> None:
+    def _require_same(self, worker: WorkerAddress, running: dict[str, str], wanted: dict[str, str]) -> None:
         where = "" if worker.host.is_local else f" -H {worker.host.label}"
         fix = f"stop it with `hvdctr stop-worker{where} --port {worker.port}`, or choose another port"
         if differing := [name for name, value in wanted.items() if running.get(name, value) != value]:
             raise HvdctrError(f"the worker that runs on port {worker.port} differs in: {', '.join(differing)}", fix)
 
-    def _launch(self, place: _Surveyed, worker: Worker, contents: Contents, keys: Keys) -> None:
+    def _launch(self, place: _Surveyed, worker: WorkerAddress, contents: Contents, keys: Keys) -> None:
         assert keys.identity
         node, layout, folder = place.node, place.layout, f"{place.run_folder}/workers/{worker.port}"
         key_files = keys.worker_files() | {AUTHORIZED: keys.identity.public}
@@ -185,7 +185,7 @@ class Starter:
                     fact = f"{worker.host.label}: Docker may not lift the memlock limit, which RDMA needs"
                     report.warn(fact, "have the daemon started with LimitMEMLOCK=infinity")
 
-    def _try_login(self, connection: Connection, worker: Worker, keys: Keys) -> Login:
+    def _try_login(self, connection: Connection, worker: WorkerAddress, keys: Keys) -> Login:
         try:
             return log_in(self._fleet, worker, replace(keys, chosen=False))
         except HvdctrError as error:
@@ -202,7 +202,7 @@ def _explained(error: HvdctrError) -> HvdctrError:
     return error
 
 
-def stop(hosts: Sequence[Host], port: int | None, ssh: Ssh) -> list[list[int]]:
+def stop(hosts: Sequence[Host], port: int | None, ssh: ConnectOptions) -> list[list[int]]:
     """Stop the workers on a port, or with None all of the user's. For each host, the ports that had one."""
     with Fleet(ssh) as fleet:
         return on_each(hosts, lambda host: fleet.to_host(host).call("host.workers.stop", port=port))

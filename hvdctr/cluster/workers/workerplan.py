@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from hvdctr import runtimes
 from hvdctr.cluster.keys import Keys, fingerprint
-from hvdctr.cluster.network import Wishes
+from hvdctr.cluster.network import NetworkOptions
 from hvdctr.cluster.transport.connection import remote_command
 from hvdctr.core.errors import HvdctrError
 from hvdctr.core.shell import exports
@@ -44,7 +44,7 @@ class WorkerOptions:
     workdir: str | None = None  # where logins start; by default that folder, or else the image's
     gpu_count: int | None = None
     gpu_ids: tuple[str, ...] | None = None
-    network: Wishes = field(default_factory=Wishes)  # for a free port, and for passing the image on
+    network: NetworkOptions = field(default_factory=NetworkOptions)  # for a free port, and for passing the image on
     for_one_job: bool = False  # then it starts an agent, which is reached through its host's
 
     @property

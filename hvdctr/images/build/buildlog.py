@@ -12,7 +12,7 @@ from pathlib import Path
 
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
-from hvdctr.remote.common.reaping import hold_lifeline, keeper_command
+from hvdctr.remote.common.reaping import hold_lifeline, reaper_command
 
 _TAIL_LINES = 25
 
@@ -47,19 +47,19 @@ class BuildLog:
             raise HvdctrError(f"{what} failed with status {status}", fix, detail=self.tail)
 
     def run(self, argv: Sequence[str], env: Mapping[str, str]) -> int:
-        """Run a program under a keeper, so that no daemon that a package starts outlives the build."""
+        """Run a program under a reaper, so that no daemon that a package starts outlives the build."""
         with tempfile.TemporaryDirectory(prefix="hvdctr-build-") as name:
             lifeline = Path(name, "lifeline")
-            command = keeper_command(Path(name), "step", argv=argv, env=dict(env), cwd="/", lifeline=str(lifeline))
+            command = reaper_command(Path(name), "step", argv=argv, env=dict(env), cwd="/", lifeline=str(lifeline))
             with hold_lifeline(lifeline) as held:
                 pipe, merged, nothing = subprocess.PIPE, subprocess.STDOUT, subprocess.DEVNULL
-                keeper = subprocess.Popen(command, stdin=nothing, stdout=pipe, stderr=merged, start_new_session=True)
-                assert keeper.stdout
+                reaper = subprocess.Popen(command, stdin=nothing, stdout=pipe, stderr=merged, start_new_session=True)
+                assert reaper.stdout
                 try:
-                    while output := os.read(keeper.stdout.fileno(), 1 << 16):
+                    while output := os.read(reaper.stdout.fileno(), 1 << 16):
                         self.write(output)
                 finally:
                     held.close()
-                    keeper.stdout.close()
-                    keeper.wait()
-            return keeper.returncode
+                    reaper.stdout.close()
+                    reaper.wait()
+            return reaper.returncode

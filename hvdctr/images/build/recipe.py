@@ -96,7 +96,7 @@ class Recipe:
 
 
 def bundled() -> dict[str, Path]:
-    package = Path(__file__).parents[1]
+    package = Path(__file__).parents[2]
     folder = package / "containers" if (package / "containers").is_dir() else package.parent / "containers"
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 

@@ -35,7 +35,7 @@ class Files(Protocol):
     def chunks(self, name: str) -> Iterator[bytes]: ...
 
 
-class Folder:
+class Dedup:
     def __init__(self, path: Path) -> None:
         self._root = path.resolve()
 
@@ -111,7 +111,7 @@ def opened(image: reference.FileImage, platform: Platform | None) -> Iterator[So
     with contextlib.ExitStack() as stack:
         files: Files
         if path.is_dir():
-            files = Folder(path)
+            files = Dedup(path)
         elif not path.is_file():  # a pipe, as in `docker save x | hvdctr import /dev/stdin`
             files = stack.enter_context(spooled(file_chunks(path), str(path), 0, limits.STREAM_BYTES))
         elif compression_of((stream := stack.enter_context(path.open("rb"))).read(16)):

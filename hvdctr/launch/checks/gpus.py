@@ -5,25 +5,25 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from hvdctr.launch.findings import Finding, refusal, warning
-from hvdctr.launch.workers import Site
+from hvdctr.launch.workers import Worker
 from hvdctr.workloads.reports.wording import counted
 
 _NEARLY_FULL = 0.75
 _LEAST_CPUS = 2  # for each rank: Horovod's own thread keeps one busy
 
 
-def judge(sites: Sequence[Site], ranks: Mapping[str, int]) -> Iterator[Finding]:
-    for site in (site for site in sites if site.found.gpu_problem):
+def judge(workers: Sequence[Worker], ranks: Mapping[str, int]) -> Iterator[Finding]:
+    for worker in (worker for worker in workers if worker.facts.gpu_problem):
         fix = "start the worker again; if nvidia-smi fails on the host too, have the driver mended"
-        yield Finding((site.label,), "nvidia-smi fails in the container", fix, True, site.found.gpu_problem or "")
-    sites = [site for site in sites if not site.found.gpu_problem]
-    if not any(site.found.gpus for site in sites):
+        yield Finding((worker.label,), "nvidia-smi fails in the container", fix, True, worker.facts.gpu_problem or "")
+    workers = [worker for worker in workers if not worker.facts.gpu_problem]
+    if not any(worker.facts.gpus for worker in workers):
         return
-    used = {site.label: site.found.gpus[: ranks[site.label]] for site in sites}
+    used = {worker.label: worker.facts.gpus[: ranks[worker.label]] for worker in workers}
     models = collections.Counter(card.model for cards in used.values() for card in cards if card.model)
     owners: dict[str, str] = {}
-    for site in sites:
-        host, cards = site.label, used[site.label]
+    for worker in workers:
+        host, cards = worker.label, used[worker.label]
         if len(cards) < ranks[host]:
             fact = f"it is to run {counted(ranks[host], 'rank')}, and its container sees {counted(len(cards), 'GPU')}"
             yield refusal(
@@ -38,23 +38,23 @@ def judge(sites: Sequence[Site], ranks: Mapping[str, int]) -> Iterator[Finding]:
             if card.model and card.model != (usual := models.most_common(1)[0][0]):
                 fact = f"it has a {card.model} among the job's {usual} GPUs, and the slower sets the pace"
                 yield warning(host, fact, "keep to one model, with -H or --gpu-ids")
-        if site.found.lacks_uvm:
+        if worker.facts.lacks_uvm:
             yield refusal(host, "CUDA cannot start without /dev/nvidia-uvm", "have root run: nvidia-modprobe -u -c=0")
-        if (cpus := site.found.allowed_cpus) and cpus < _LEAST_CPUS * ranks[host]:
+        if (cpus := worker.facts.allowed_cpus) and cpus < _LEAST_CPUS * ranks[host]:
             fact = f"the job may use only {counted(cpus, 'processor')} to feed {counted(ranks[host], 'GPU')}"
             yield warning(host, fact, "give it more: under Slurm, with --cpus-per-gpu 8 or --exclusive")
-        yield from _driver(site)
+        yield from _driver(worker)
 
 
-def _driver(site: Site) -> Iterator[Finding]:
+def _driver(worker: Worker) -> Iterator[Finding]:
     """Only a warning: data-centre GPUs run on some older drivers, through the image's compatibility library."""
-    wanted, verdict = (site.found.variables.get(name, "") for name in ("CUDA_DRIVER_VERSION", "_CUDA_COMPAT_STATUS"))
-    for have in {card.driver for card in site.found.gpus}:
+    wanted, verdict = (worker.facts.variables.get(name, "") for name in ("CUDA_DRIVER_VERSION", "_CUDA_COMPAT_STATUS"))
+    for have in {card.driver for card in worker.facts.gpus}:
         if 0 < _branch(have) < _branch(wanted) and verdict != "CUDA Driver OK":  # NGC's own trial of that library
             fact = f"its NVIDIA driver is {have}, and the image was built for {wanted}" + f" ({verdict})" * bool(
                 verdict
             )
-            yield warning(site.label, fact, "if CUDA fails to start, have the driver upgraded, or use an older image")
+            yield warning(worker.label, fact, "if CUDA fails to start, have the driver upgraded, or use an older image")
 
 
 def _branch(version: str) -> int:

@@ -11,8 +11,8 @@ from hvdctr.core.report import size_text
 from hvdctr.launch import rdma
 from hvdctr.launch.checks import gpus
 from hvdctr.launch.findings import Finding, refusal, warning
-from hvdctr.launch.spec import Job
-from hvdctr.launch.workers import Site
+from hvdctr.launch.spec import JobSpec
+from hvdctr.launch.workers import Worker
 from hvdctr.remote.common.files import is_within
 
 _LEAST_SHARED_MEMORY = 256_000_000
@@ -21,14 +21,14 @@ _MOST_CLOCK_SECONDS = 60
 
 
 @dataclass(frozen=True)
-class Scene:
-    job: Job
-    sites: Sequence[Site]  # the primary is first
+class CheckContext:
+    job: JobSpec
+    workers: Sequence[Worker]  # the primary is first
     ranks: Mapping[str, int]  # how many each host runs
 
     @functools.cached_property
-    def working(self) -> list[Site]:
-        return [site for site in self.sites if self.ranks[site.label]]
+    def working(self) -> list[Worker]:
+        return [worker for worker in self.workers if self.ranks[worker.label]]
 
 
 def _odd_ones(values: Mapping[str, str | None]) -> Iterator[tuple[str, str, str, str]]:
@@ -39,69 +39,73 @@ def _odd_ones(values: Mapping[str, str | None]) -> Iterator[tuple[str, str, str,
         yield from ((host, value, example, usual) for host, value in known.items() if value != usual)
 
 
-def _names(scene: Scene) -> Iterator[Finding]:
+def _names(context: CheckContext) -> Iterator[Finding]:
     """Open MPI crashes if two hosts have one name up to the first dot. Lone ranks on one machine come to no harm."""
-    first: dict[str, Site] = {}
-    for site in [] if scene.job.gloo else scene.working:
-        name = site.found.name if site.found.name.replace(".", "").isdigit() else site.found.name.partition(".")[0]
-        other = first.setdefault(name, site)
-        if site.member.stack != other.member.stack:
+    first: dict[str, Worker] = {}
+    for worker in [] if context.job.gloo else context.working:
+        name = (
+            worker.facts.name if worker.facts.name.replace(".", "").isdigit() else worker.facts.name.partition(".")[0]
+        )
+        other = first.setdefault(name, worker)
+        if worker.member.stack != other.member.stack:
             fact = f"it has the same host name as {other.label}, {name}, and Open MPI would confuse them"
-            yield refusal(site.label, fact, "have one renamed, or use --gloo")
-        elif other is not site and scene.ranks[site.label] + scene.ranks[other.label] > 2:
-            yield refusal(site.label, f"it is the same machine as {other.label}", "name it once, with all its slots")
+            yield refusal(worker.label, fact, "have one renamed, or use --gloo")
+        elif other is not worker and context.ranks[worker.label] + context.ranks[other.label] > 2:
+            yield refusal(worker.label, f"it is the same machine as {other.label}", "name it once, with all its slots")
 
 
-def _is_stranger(site: Site) -> bool:
-    return site.port is not None and "HVDCTR_WORKER" not in site.found.variables
+def _is_stranger(worker: Worker) -> bool:
+    return worker.port is not None and "HVDCTR_WORKER" not in worker.facts.variables
 
 
-def _container(scene: Scene) -> Iterator[Finding]:
-    for site in scene.sites:
-        if _is_stranger(site) and not site.found.in_container:
-            fact = f"the sshd on port {site.port} is the host's own, and not a container's"
-            yield refusal(site.label, fact, "give the worker's port with -p, or name an --image")
+def _container(context: CheckContext) -> Iterator[Finding]:
+    for worker in context.workers:
+        if _is_stranger(worker) and not worker.facts.in_container:
+            fact = f"the sshd on port {worker.port} is the host's own, and not a container's"
+            yield refusal(worker.label, fact, "give the worker's port with -p, or name an --image")
 
 
-def _programs(scene: Scene) -> Iterator[Finding]:
-    job, primary = scene.job, scene.sites[0]
-    for site in scene.sites:
-        if job.gloo or site.found.programs["mpirun"]:
+def _programs(context: CheckContext) -> Iterator[Finding]:
+    job, primary = context.job, context.workers[0]
+    for worker in context.workers:
+        if job.gloo or worker.facts.programs["mpirun"]:
             continue
-        if _is_stranger(site):
-            fact = f"a login on port {site.port} finds no mpirun: that may be the host's own sshd"
-            yield refusal(site.label, fact, "give the worker's port with -p, or use an image with Open MPI")
+        if _is_stranger(worker):
+            fact = f"a login on port {worker.port} finds no mpirun: that may be the host's own sshd"
+            yield refusal(worker.label, fact, "give the worker's port with -p, or use an image with Open MPI")
         else:
-            yield refusal(site.label, "there is no mpirun on the container's PATH", "use an image with Open MPI")
+            yield refusal(worker.label, "there is no mpirun on the container's PATH", "use an image with Open MPI")
     program = job.command[0]
-    for site in scene.working:
-        if not site.found.runnable and (site.found.script or program != job.script):  # else the script check says so
+    for worker in context.working:
+        if not worker.facts.runnable and (
+            worker.facts.script or program != job.script
+        ):  # else the script check says so
             fix = "check its spelling; it must be in the image, or in a folder that the worker has mounted"
-            if site.found.program_is_file:
+            if worker.facts.program_is_file:
                 fix = f"put its interpreter first (python {program}), or make it executable and write ./{program}"
-            yield refusal(site.label, f"the worker cannot run {program!r}", fix)
-    if job.launcher == "horovodrun" and not primary.found.programs["horovodrun"]:
+            yield refusal(worker.label, f"the worker cannot run {program!r}", fix)
+    if job.launcher == "horovodrun" and not primary.facts.programs["horovodrun"]:
         yield refusal(primary.label, "there is no horovodrun on the container's PATH", "use an image with Horovod")
-    elif job.launcher == "horovodrun" and (version := primary.found.packages.get("horovod")):
+    elif job.launcher == "horovodrun" and (version := primary.facts.packages.get("horovod")):
         least = 24 if job.elastic and job.elastic.cooldown else 20
         if (found := re.match(r"0\.(\d+)", version)) and int(found[1]) < least:
             fact = f"its horovodrun is of Horovod {version}, and this job needs 0.{least} or later"
             yield refusal(primary.label, fact, "use a newer image, or leave out the options that need horovodrun")
-    if len(scene.sites) > 1 and not primary.found.programs["ssh"]:
+    if len(context.workers) > 1 and not primary.facts.programs["ssh"]:
         fix = "install openssh-client in it, or use --image or start-worker, which lend it the host's"
         yield refusal(primary.label, "the container has no ssh client, with which to reach the others", fix)
 
 
-def _image(scene: Scene) -> Iterator[Finding]:
+def _image(context: CheckContext) -> Iterator[Finding]:
     """Our workers know their image's digest. Other containers are compared by what matters to a job."""
     traits = {
-        site.label: {
-            "digest": site.found.variables.get("HVDCTR_IMAGE", "")[:19],
-            "NGC build": site.found.variables.get("NVIDIA_BUILD_ID"),
-            "Open MPI": site.found.programs["mpirun"] and str(site.found.open_mpi),
-            **site.found.packages,
+        worker.label: {
+            "digest": worker.facts.variables.get("HVDCTR_IMAGE", "")[:19],
+            "NGC build": worker.facts.variables.get("NVIDIA_BUILD_ID"),
+            "Open MPI": worker.facts.programs["mpirun"] and str(worker.facts.open_mpi),
+            **worker.facts.packages,
         }
-        for site in scene.sites
+        for worker in context.workers
     }
     fix = "start all workers from one image: `hvdctr start-worker -H` and `launch --image` send each host the same"
     told = set()
@@ -112,12 +116,15 @@ def _image(scene: Scene) -> Iterator[Finding]:
             told.add(host)
 
 
-def _mounts(scene: Scene) -> Iterator[Finding]:
+def _mounts(context: CheckContext) -> Iterator[Finding]:
     """A worker's own working folder is left out: the script check covers that."""
-    ours = [site for site in scene.working if "HVDCTR_MOUNTS" in site.found.variables]
-    mounts = {site.label: site.found.variables["HVDCTR_MOUNTS"].splitlines() for site in ours}
+    ours = [worker for worker in context.working if "HVDCTR_MOUNTS" in worker.facts.variables]
+    mounts = {worker.label: worker.facts.variables["HVDCTR_MOUNTS"].splitlines() for worker in ours}
     owners = {
-        path: site.label for site in reversed(ours) for path in mounts[site.label] if path != site.found.start_folder
+        path: worker.label
+        for worker in reversed(ours)
+        for path in mounts[worker.label]
+        if path != worker.facts.start_folder
     }
     for host, paths in mounts.items():
         for path, owner in owners.items():
@@ -126,81 +133,83 @@ def _mounts(scene: Scene) -> Iterator[Finding]:
                 yield refusal(host, fact, f"stop it, and start it again with --mount {path}")
 
 
-def _script(scene: Scene) -> Iterator[Finding]:
-    script, folder = scene.job.script, scene.job.workdir or scene.job.folder
-    for site in scene.working:
-        if not script or site.found.script:
+def _script(context: CheckContext) -> Iterator[Finding]:
+    script, folder = context.job.script, context.job.workdir or context.job.folder
+    for worker in context.working:
+        if not script or worker.facts.script:
             continue
         if script.startswith("/"):
-            yield refusal(site.label, f"the container cannot read {script}", "put it on that host, and --mount it")
-        elif site.found.has_workdir:
+            yield refusal(worker.label, f"the container cannot read {script}", "put it on that host, and --mount it")
+        elif worker.facts.has_workdir:
             fix = "check its spelling and its mode, or copy it to that host"
-            yield refusal(site.label, f"the container cannot read {script} in {folder}", fix)
+            yield refusal(worker.label, f"the container cannot read {script} in {folder}", fix)
         else:
             fact = f"there is no {script}, since the container does not see {folder}"
-            yield refusal(site.label, fact, "use --image with --sync, or start the worker from that folder")
-    for host, _, other, _ in _odd_ones({site.label: site.found.script for site in scene.working}):
+            yield refusal(worker.label, fact, "use --image with --sync, or start the worker from that folder")
+    for host, _, other, _ in _odd_ones({worker.label: worker.facts.script for worker in context.working}):
         yield warning(host, f"its {script} differs from {other}'s", "copy the same version to all hosts")
 
 
-def _gpus(scene: Scene) -> Iterator[Finding]:
-    return gpus.judge(scene.working, scene.ranks)
+def _gpus(context: CheckContext) -> Iterator[Finding]:
+    return gpus.judge(context.working, context.ranks)
 
 
-def _shared_memory(scene: Scene) -> Iterator[Finding]:
-    for site in scene.working:
-        if site.found.shared_memory < _LEAST_SHARED_MEMORY:
-            fact = f"/dev/shm has only {size_text(site.found.shared_memory)} free, and ranks may die of a bus error"
+def _shared_memory(context: CheckContext) -> Iterator[Finding]:
+    for worker in context.working:
+        if worker.facts.shared_memory < _LEAST_SHARED_MEMORY:
+            fact = f"/dev/shm has only {size_text(worker.facts.shared_memory)} free, and ranks may die of a bus error"
             fix = "start the container with --ipc=host or --shm-size=1g; if it has the host's, make room in that"
-            yield warning(site.label, fact, fix)
+            yield warning(worker.label, fact, fix)
 
 
-def _rdma(scene: Scene) -> Iterator[Finding]:
-    if len(scene.working) < 2 or any(rdma.forgoes_rdma(scene.job, site) for site in scene.working):
+def _rdma(context: CheckContext) -> Iterator[Finding]:
+    if len(context.working) < 2 or any(rdma.forgoes_rdma(context.job, worker) for worker in context.working):
         return
-    able = next((site for site in scene.working if site.found.has_rdma), None)
-    for site in scene.working:
-        found = site.found
+    able = next((worker for worker in context.working if worker.facts.has_rdma), None)
+    for worker in context.working:
+        found = worker.facts
         if found.rdma_ports and not found.rdma_devices:
             fact = "the host has RDMA cards, but the container has no /dev/infiniband, so the job falls back on TCP"
             fix = "start it with --device=/dev/infiniband --cap-add=IPC_LOCK; on the host, ib_uverbs must be loaded"
-            yield warning(site.label, fact, fix)
+            yield warning(worker.label, fact, fix)
         elif able and not found.rdma_ports:
             fact = f"it has no RDMA port that is up, as {able.label} has, so the job falls back on TCP"
-            yield warning(site.label, fact, "see what `ibstat` says there, or leave it out; --tcp accepts this")
+            yield warning(worker.label, fact, "see what `ibstat` says there, or leave it out; --tcp accepts this")
         elif found.has_rdma and found.memlock is not None and found.memlock < _LEAST_MEMLOCK:
             fact = f"the memlock limit is {size_text(found.memlock)}, which is too low for RDMA"
             fix = "have it set to unlimited in /etc/security/limits.conf; for Docker, pass --ulimit memlock=-1"
-            yield warning(site.label, fact, fix)
+            yield warning(worker.label, fact, fix)
 
 
-def _nccl(scene: Scene) -> Iterator[Finding]:
+def _nccl(context: CheckContext) -> Iterator[Finding]:
     """NCCL reads a list of prefixes. `=` before it asks for whole names, and `^` for all others, loopback included."""
     fix = "unset it: hvdctr tells each host's NCCL the interface of the job's network"
-    if len({site.member.stack for site in scene.working}) < 2:
+    if len({worker.member.stack for worker in context.working}) < 2:
         return
-    owners = collections.Counter(ip for site in scene.working for ip in {x.address.ip for x in site.member.interfaces})
-    for site in scene.working:
-        if site.found.gpus and scene.job.network.port_range:
+    owners = collections.Counter(
+        ip for worker in context.working for ip in {x.address.ip for x in worker.member.interfaces}
+    )
+    for worker in context.working:
+        if worker.facts.gpus and context.job.network.port_range:
             fact = "--port-range does not hold for NCCL, which takes any port"
             yield warning(
-                site.label, fact, "if the job hangs, have net.ipv4.ip_local_port_range opened between the hosts"
+                worker.label, fact, "if the job hangs, have net.ipv4.ip_local_port_range opened between the hosts"
             )
-        if not (value := rdma.given(scene.job, site).get("NCCL_SOCKET_IFNAME")):
+        if not (value := rdma.given(context.job, worker).get("NCCL_SOCKET_IFNAME")):
             continue
         listed = value.removeprefix("^")
         entries = [entry.partition(":")[0] for entry in listed.removeprefix("=").split(",") if entry]
         eligible = [
             each
-            for each in site.member.interfaces
+            for each in worker.member.interfaces
             if value.startswith("^")
             != any(each.name == entry if listed.startswith("=") else each.name.startswith(entry) for entry in entries)
         ]
         if useless := [each.name for each in eligible if owners[each.address.ip] > 1]:
             fact = f"NCCL_SOCKET_IFNAME={value} lets NCCL choose {' or '.join(useless)}, which reaches no other host"
-            yield warning(site.label, fact, fix)
-        elif not eligible and site.found.gpus:
-            yield warning(site.label, f"NCCL_SOCKET_IFNAME={value} matches none of its interfaces", fix)
+            yield warning(worker.label, fact, fix)
+        elif not eligible and worker.facts.gpus:
+            yield warning(worker.label, f"NCCL_SOCKET_IFNAME={value} matches none of its interfaces", fix)
 
 
 def clock_findings(ahead: Mapping[str, float]) -> Iterator[Finding]:
@@ -212,11 +221,11 @@ def clock_findings(ahead: Mapping[str, float]) -> Iterator[Finding]:
             yield warning(host, f"{fact}, which muddles logs and checkpoints", "have it keep time with NTP or chrony")
 
 
-def _clocks(scene: Scene) -> Iterator[Finding]:
-    return clock_findings({site.label: site.found.clock for site in scene.sites})
+def _clocks(context: CheckContext) -> Iterator[Finding]:
+    return clock_findings({worker.label: worker.facts.clock for worker in context.workers})
 
 
-CHECKS: Mapping[str, Callable[[Scene], Iterator[Finding]]] = {
+CHECKS: Mapping[str, Callable[[CheckContext], Iterator[Finding]]] = {
     "container": _container,
     "programs": _programs,
     "names": _names,
@@ -232,13 +241,13 @@ CHECKS: Mapping[str, Callable[[Scene], Iterator[Finding]]] = {
 NAMES = (*CHECKS, "idle", "network")  # the last two are made while the job is laid out
 
 
-def judge(scene: Scene) -> list[Finding]:
+def judge(context: CheckContext) -> list[Finding]:
     """Nothing more is said of a host that proves to be no container."""
     found = [
         replace(finding, check=name)
         for name, check in CHECKS.items()
-        if name not in scene.job.skipped_checks
-        for finding in check(scene)
+        if name not in context.job.skipped_checks
+        for finding in check(context)
     ]
     bare = {each.hosts for each in found if each.check == "container"}
     return [each for each in found if each.check == "container" or each.hosts not in bare]

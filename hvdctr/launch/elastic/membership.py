@@ -14,32 +14,32 @@ from hvdctr.launch.elastic import discovery
 from hvdctr.launch.launchers import horovodrun
 from hvdctr.launch.launchers.rsh import Peer
 from hvdctr.launch.spec import Elastic
-from hvdctr.launch.workers import Site
+from hvdctr.launch.workers import Worker
 
 _RETRY_SECONDS = 30.0
 
 
 @dataclass
-class Seat:
-    site: Site
+class Participant:
+    worker: Worker
     peer: Peer
     slots: int  # 0 while the host is not listed
 
 
-class Roster:
+class Membership:
     """A thread follows the list and prepares new hosts. Only `changes`, in the watcher's thread, talks to the job."""
 
     def __init__(
         self,
         elastic: Elastic,
-        seats: Sequence[Seat],
-        join: Callable[[Host, int], Seat],
+        seats: Sequence[Participant],
+        join: Callable[[Host, int], Participant],
         login_files: Callable[[Sequence[Peer]], dict[str, str]],
     ) -> None:
         self._elastic, self._join, self._login_files = elastic, join, login_files
-        self._primary = seats[0].site.connection
-        self._first = [seat.site.host for seat in seats if seat.slots]
-        self._seats = {seat.site.label: seat for seat in seats}
+        self._primary = seats[0].worker.connection
+        self._first = [seat.worker.host for seat in seats if seat.slots]
+        self._seats = {seat.worker.label: seat for seat in seats}
         self._next_index = len(seats)
         self._told = {seat.peer.index: seat.slots for seat in seats}
         self._barred_until: dict[str, float] = {}
@@ -62,7 +62,7 @@ class Roster:
             self._seats.pop(connection.host, None)
             self._barred_until[connection.host] = time.monotonic() + cooldown[0] if cooldown else float("inf")
 
-    def changes(self) -> list[Seat]:
+    def changes(self) -> list[Participant]:
         """Tell the job what has changed. Returns the hosts that are new to it."""
         with self._lock:
             seats = list(self._seats.values())
@@ -72,7 +72,7 @@ class Roster:
             files = self._login_files([seat.peer for seat in seats])
             with contextlib.suppress(HvdctrError):  # receiving will tell
                 for seat in (seat for seat in seats if slots[seat.peer.index] > before.get(seat.peer.index, 0)):
-                    seat.site.connection.send({"slots": slots[seat.peer.index]})
+                    seat.worker.connection.send({"slots": slots[seat.peer.index]})
                 self._primary.send({"files": files | {horovodrun.HOSTS_FILE: horovodrun.host_lines(slots)}})
         return [seat for seat in seats if seat.peer.index not in before]
 
@@ -89,7 +89,7 @@ class Roster:
     def _adopt(self, listed: dict[str, Host]) -> None:
         with self._lock:
             for label, seat in self._seats.items():
-                seat.slots = (listed[label].slots or seat.site.slots) if label in listed else 0
+                seat.slots = (listed[label].slots or seat.worker.slots) if label in listed else 0
             now = time.monotonic()
             self._barred_until = {key: at for key, at in self._barred_until.items() if key in listed and at > now}
             known = {*self._seats, *self._barred_until, *self._joining}

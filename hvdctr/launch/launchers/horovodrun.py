@@ -9,8 +9,8 @@ from collections.abc import Mapping
 
 from hvdctr.core.shell import exports
 from hvdctr.launch.launchers import mpirun, rsh
-from hvdctr.launch.plan import Ground, Start
-from hvdctr.launch.spec import Job
+from hvdctr.launch.plan import Start, Topology
+from hvdctr.launch.spec import JobSpec
 
 HOSTS_FILE = "hosts"
 _NEEDED = (
@@ -25,22 +25,29 @@ _GIVEN_TO_A_RANK = (
 _SSH = '#!/bin/sh\nfor line; do :; done\nexec /bin/sh -c "exec env ${line#*; }"\n'
 
 
-def start(job: Job, ground: Ground) -> Start:
-    argv = ["horovodrun", "--disable-cache", "-np", str(ground.ranks), *["--verbose"] * job.verbose]
+def start(job: JobSpec, topology: Topology) -> Start:
+    argv = ["horovodrun", "--disable-cache", "-np", str(topology.ranks), *["--verbose"] * job.verbose]
     files = {"bin/ssh": _SSH}
     settings, prologue = {}, ""
     if job.gloo:
-        argv += ["--gloo", "--network-interface", ground.interface, *_gloo_hosts(job, ground), "/bin/sh", "gloo-rank"]
-        files |= {"gloo-rank": _gloo_rank(job), HOSTS_FILE: host_lines(dict(enumerate(ground.slots)))}
+        argv += [
+            "--gloo",
+            "--network-interface",
+            topology.interface,
+            *_gloo_hosts(job, topology),
+            "/bin/sh",
+            "gloo-rank",
+        ]
+        files |= {"gloo-rank": _gloo_rank(job), HOSTS_FILE: host_lines(dict(enumerate(topology.slots)))}
     else:
-        parameters = mpirun.settings(job, ground)
+        parameters = mpirun.settings(job, topology)
         settings = {f"OMPI_MCA_{key}": value for key, value in parameters.items()}
         prologue = _mpi_prologue(settings)
-        argv += ["--mpi", "-H", mpirun.host_list(ground.slots), f"--binding-args={shlex.join(mpirun.placing(job))}"]
-        argv += ["--network-interface", ground.subnet] if len(ground.slots) > 1 else []
+        argv += ["--mpi", "-H", mpirun.host_list(topology.slots), f"--binding-args={shlex.join(mpirun.placing(job))}"]
+        argv += ["--network-interface", topology.subnet] if len(topology.slots) > 1 else []
         options = list(job.mpirun_options)
         for key, value in parameters.items():
-            if ground.open_mpi >= 5 and not key.startswith(("pml", "btl")):  # its runtime overlooks OMPI_MCA_
+            if topology.open_mpi >= 5 and not key.startswith(("pml", "btl")):  # its runtime overlooks OMPI_MCA_
                 options += ["--mca", key, value]
         argv += [f"--mpi-args={shlex.join(options)}"] if options else []
         argv += ["/bin/sh", "-c", '. "${HVDCTR_JOB:-$HVDCTR_PRIMARY_JOB}/rank"']
@@ -59,17 +66,17 @@ def host_lines(slots: Mapping[int, int]) -> str:
     return "".join(f"{rsh.alias(index)}:{count}\n" for index, count in slots.items() if count)
 
 
-def _gloo_hosts(job: Job, ground: Ground) -> list[str]:
+def _gloo_hosts(job: JobSpec, topology: Topology) -> list[str]:
     elastic = job.elastic
     if not elastic:
-        return ["-H", ",".join(host_lines(dict(enumerate(ground.slots))).split())]
+        return ["-H", ",".join(host_lines(dict(enumerate(topology.slots))).split())]
     argv = ["--host-discovery-script", f"cat {HOSTS_FILE}", "--elastic-timeout", str(elastic.timeout)]
     for flag, value in (("min-np", elastic.least), ("max-np", elastic.most), ("reset-limit", elastic.reset_limit)):
         argv += [] if value is None else [f"--{flag}", str(value)]
     return argv + (["--blacklist-cooldown-range", *map(str, elastic.cooldown)] if elastic.cooldown else [])
 
 
-def _gloo_rank(job: Job) -> str:
+def _gloo_rank(job: JobSpec) -> str:
     """Runs on the primary, once for each rank."""
     names = _GIVEN_TO_A_RANK.split() + ["ELASTIC"] * bool(job.elastic)
     variables = " ".join(f"HOROVOD_{name}=$HOROVOD_{name}" for name in names)

@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping, Sequence
 
 from hvdctr.launch.launchers import rsh
-from hvdctr.launch.plan import Ground, Start
-from hvdctr.launch.spec import Job
+from hvdctr.launch.plan import Start, Topology
+from hvdctr.launch.spec import JobSpec
 
 RANK_COMMAND = ("/bin/sh", "-c", '. "$HVDCTR_JOB/rank"')
 # The parameters that mpirun or its daemons read, and those that we set too. The rest go to the ranks alone, since
@@ -20,10 +20,10 @@ def reads(key: str) -> bool:
     return bool(_FOR_MPIRUN.fullmatch(key))
 
 
-def start(job: Job, ground: Ground) -> Start:
-    argv = ["mpirun", "--allow-run-as-root", "-np", str(ground.ranks), "-H", host_list(ground.slots)]
+def start(job: JobSpec, topology: Topology) -> Start:
+    argv = ["mpirun", "--allow-run-as-root", "-np", str(topology.ranks), "-H", host_list(topology.slots)]
     argv += placing(job)
-    for key, value in settings(job, ground).items():
+    for key, value in settings(job, topology).items():
         argv += ["--mca", key, value]
     return Start((*argv, *job.mpirun_options, *RANK_COMMAND))
 
@@ -32,29 +32,29 @@ def host_list(slots: Sequence[int]) -> str:
     return ",".join(f"{rsh.alias(at) if at else 'localhost'}:{count}" for at, count in enumerate(slots) if count)
 
 
-def placing(job: Job) -> list[str]:
+def placing(job: JobSpec) -> list[str]:
     return ["--bind-to", job.bind_to, "--map-by", job.map_by, "--wdir", "/"]
 
 
-def settings(job: Job, ground: Ground) -> dict[str, str]:
+def settings(job: JobSpec, topology: Topology) -> dict[str, str]:
     """Ours and the user's, merged by key: mpirun refuses a repeated key, and an include list beside an exclude list."""
     ours = {}
     for layer in ("oob", "btl"):
-        if layer in ground.excluding:  # a file's list can be replaced, but not removed
-            ours[f"{layer}_tcp_if_exclude"] = ",".join(ground.other_interfaces)
+        if layer in topology.excluding:  # a file's list can be replaced, but not removed
+            ours[f"{layer}_tcp_if_exclude"] = ",".join(topology.other_interfaces)
         elif f"{layer}_tcp_if_exclude" not in job.mca:
-            ours[f"{layer}_tcp_if_include"] = ground.subnet
-    if ground.open_mpi >= 5 and ground.subnet.startswith("127."):  # its daemons refuse to be kept to loopback
+            ours[f"{layer}_tcp_if_include"] = topology.subnet
+    if topology.open_mpi >= 5 and topology.subnet.startswith("127."):  # its daemons refuse to be kept to loopback
         ours.pop("oob_tcp_if_include", None)
-    if job.network.port_range and ground.control_port:
+    if job.network.port_range and topology.control_port:
         low, high = job.network.port_range
         # Given a range, mpirun would listen on all of it, and leave no port for ranks or for other jobs.
-        ours["oob_tcp_dynamic_ipv4_ports"] = str(ground.control_port)
+        ours["oob_tcp_dynamic_ipv4_ports"] = str(topology.control_port)
         ours |= {"btl_tcp_port_min_v4": str(low), "btl_tcp_port_range_v4": str(high - low + 1)}
-    return merged(job, ours, ground.rdma, len(ground.slots)) | {"plm_rsh_agent": "/bin/sh rsh"}
+    return merged(job, ours, topology.rdma, len(topology.slots)) | {"plm_rsh_agent": "/bin/sh rsh"}
 
 
-def merged(job: Job, ours: Mapping[str, str], rdma: bool, hosts: int) -> dict[str, str]:
+def merged(job: JobSpec, ours: Mapping[str, str], rdma: bool, hosts: int) -> dict[str, str]:
     """With the parameters that every job has, wherever it runs, and the user's."""
     # UCX would overlook a wish for TCP, be it --tcp or a list of transports.
     wants_tcp = job.env.get("NCCL_IB_DISABLE") == "1" or not job.mca.get("btl", "^").startswith("^")
@@ -68,6 +68,6 @@ def merged(job: Job, ours: Mapping[str, str], rdma: bool, hosts: int) -> dict[st
     return {"if_base_do_not_resolve": "1", **ours, **transports, **theirs, **fixed}
 
 
-def ranks_variables(job: Job) -> dict[str, str]:
+def ranks_variables(job: JobSpec) -> dict[str, str]:
     """The user's parameters that mpirun does not read."""
     return {f"OMPI_MCA_{key}": value for key, value in job.mca.items() if not reads(key)}

@@ -22,7 +22,7 @@ class Peer:
     port: int
     user: str
     host_keys: tuple[str, ...]
-    command: str  # runs the line that it reads, under the job's keeper
+    command: str  # runs the line that it reads, under the job's reaper
 
     @property
     def alias(self) -> str:

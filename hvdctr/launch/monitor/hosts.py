@@ -7,11 +7,11 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-from hvdctr.cluster.transport.ssh import Ssh
+from hvdctr.cluster.transport.ssh import ConnectOptions
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
-from hvdctr.launch.elastic.membership import Roster, Seat
-from hvdctr.launch.monitor.job import Inquest
+from hvdctr.launch.elastic.membership import Membership, Participant
+from hvdctr.launch.monitor.job import Monitor
 from hvdctr.launch.output.printer import HOLD_SECONDS
 
 _WIND_DOWN_SECONDS = 15.0  # for a worker to confirm the end
@@ -21,23 +21,40 @@ _REVIEWS_TO_BE_SURE = 20
 _HOST_FIX = "see that it is up and that its link is; then start again, from a checkpoint"
 
 
-def watch(seats: Sequence[Seat], inquest: Inquest, roster: Roster | None, ssh: Ssh, start_seconds: float) -> None:
+def watch(
+    seats: Sequence[Participant],
+    monitor: Monitor,
+    membership: Membership | None,
+    ssh: ConnectOptions,
+    start_seconds: float,
+) -> None:
     """Until the job has ended everywhere. The primary is first. A job that fails raises its first cause."""
     with selectors.PollSelector() as selector:
-        _Watch(selector, seats[0], inquest, roster, ssh).run(seats, start_seconds)
+        _Watch(selector, seats[0], monitor, membership, ssh).run(seats, start_seconds)
 
 
-def _silence(seat: Seat) -> float:
-    return time.monotonic() - seat.site.connection.heard
+def _silence(seat: Participant) -> float:
+    return time.monotonic() - seat.worker.connection.heard
 
 
 class _Watch:
     def __init__(
-        self, selector: selectors.BaseSelector, primary: Seat, inquest: Inquest, roster: Roster | None, ssh: Ssh
+        self,
+        selector: selectors.BaseSelector,
+        primary: Participant,
+        monitor: Monitor,
+        membership: Membership | None,
+        ssh: ConnectOptions,
     ) -> None:
-        self._selector, self._primary, self._inquest, self._roster, self._ssh = selector, primary, inquest, roster, ssh
-        self._seats: dict[int, Seat] = {}
-        self._live: dict[int, Seat] = {}
+        self._selector, self._primary, self._monitor, self._membership, self._ssh = (
+            selector,
+            primary,
+            monitor,
+            membership,
+            ssh,
+        )
+        self._seats: dict[int, Participant] = {}
+        self._live: dict[int, Participant] = {}
         self._unheard: set[int] = set()
         self._broken: set[int] = set()  # hosts whose connection has failed
         self._cuts: set[frozenset[int]] = set()  # pairs of hosts that have lost each other
@@ -48,7 +65,7 @@ class _Watch:
         self._beginless = 0
         self._deadline: float | None = None
 
-    def run(self, seats: Sequence[Seat], start_seconds: float) -> None:
+    def run(self, seats: Sequence[Participant], start_seconds: float) -> None:
         started = time.monotonic()
         with _on_ctrl_c(self._interrupt):
             self._add(seats)
@@ -62,21 +79,21 @@ class _Watch:
                         self._require_a_rank(start_seconds)
                     next_review = time.monotonic() + HOLD_SECONDS / 4
         if self._interrupted:
-            self._inquest.close()
+            self._monitor.close()
             raise KeyboardInterrupt
-        self._inquest.conclude(1 if self._status is None else self._status, self._lost, self._primary.site.label)
+        self._monitor.conclude(1 if self._status is None else self._status, self._lost, self._primary.worker.label)
 
-    def _add(self, seats: Sequence[Seat]) -> None:
+    def _add(self, seats: Sequence[Participant]) -> None:
         for seat in seats:
             self._seats[seat.peer.index] = self._live[seat.peer.index] = seat
-            self._selector.register(seat.site.connection.fileno(), selectors.EVENT_READ, seat)
+            self._selector.register(seat.worker.connection.fileno(), selectors.EVENT_READ, seat)
 
-    def _remove(self, seat: Seat) -> None:
+    def _remove(self, seat: Participant) -> None:
         if self._live.pop(seat.peer.index, None):
-            self._selector.unregister(seat.site.connection.fileno())
+            self._selector.unregister(seat.worker.connection.fileno())
 
-    def _read(self, seat: Seat) -> None:
-        connection = seat.site.connection
+    def _read(self, seat: Participant) -> None:
+        connection = seat.worker.connection
         connection.fill()
         while seat.peer.index in self._live:
             try:
@@ -96,12 +113,12 @@ class _Watch:
             elif message["event"] == "lost":
                 self._note_cut(seat.peer.index, message["index"])
             else:
-                self._inquest.take(seat.site.label, message, data)
+                self._monitor.take(seat.worker.label, message, data)
                 self._deadline = self._deadline and time.monotonic() + _WIND_DOWN_SECONDS
         return None
 
     def _note_cut(self, witness: int, other: int) -> None:
-        if other in self._seats and not (self._roster and max(witness, other) not in self._live):
+        if other in self._seats and not (self._membership and max(witness, other) not in self._live):
             self._cuts.add(frozenset((witness, other)))
             self._blame_at = self._blame_at or time.monotonic() + _GATHER_SECONDS
 
@@ -113,31 +130,31 @@ class _Watch:
         gone = [at for at in involved if at in quiet | self._broken]
         fact = f"the host was lost: it has not answered the others for {seconds} s, nor this machine"
         for index in gone:
-            if not (self._roster and index in self._broken):  # which the job has lost already
-                hosts = self._labels([index] if self._roster else gone)
+            if not (self._membership and index in self._broken):  # which the job has lost already
+                hosts = self._labels([index] if self._membership else gone)
                 self._abandon(self._seats[index], HvdctrError(fact, _HOST_FIX, hosts))
-        if gone and not self._roster:
+        if gone and not self._membership:
             return
         cuts = {cut for cut in cuts if cut.isdisjoint(gone)}
-        for index in map(max, cuts) if self._roster else [max(frozenset.intersection(*cuts) or involved)]:
+        for index in map(max, cuts) if self._membership else [max(frozenset.intersection(*cuts) or involved)]:
             others = sorted({other for cut in cuts if index in cut for other in cut} - {index})
             fact = f"its link to {self._labels(others)} has been down for {seconds} s, though the hosts are up"
             fix = "look at the cable, the switch and the firewalls between them; --host-timeout allows longer cuts"
             self._abandon(self._seats[index], HvdctrError(fact, fix, self._labels([index])))
 
-    def _abandon(self, seat: Seat, error: HvdctrError) -> None:
+    def _abandon(self, seat: Participant, error: HvdctrError) -> None:
         silent = seat.peer.index in self._live and _silence(seat) > _MISSED_BEATS_SECONDS
-        if silent or self._roster:
+        if silent or self._membership:
             self._remove(seat)
-            seat.site.connection.close(0)
+            seat.worker.connection.close(0)
         self._lose(seat, error)
 
-    def _lose(self, seat: Seat, error: HvdctrError) -> None:
-        if self._roster and seat is not self._primary:
+    def _lose(self, seat: Participant, error: HvdctrError) -> None:
+        if self._membership and seat is not self._primary:
             if not self._deadline:
                 report.warn(f"{error}; the job goes on without it")
-                self._roster.lose(seat.site.connection)
-        elif self._status != 0 and (self._roster or not self._blame_at):
+                self._membership.lose(seat.worker.connection)
+        elif self._status != 0 and (self._membership or not self._blame_at):
             self._lost = self._lost or error
             self._wind_down()
 
@@ -145,11 +162,11 @@ class _Watch:
         if self._blame_at and (time.monotonic() > self._blame_at or not self._live):
             self._blame()
         over = self._primary.peer.index not in self._live and not self._blame_at  # it ended while cuts were gathered
-        if not self._deadline and (over or self._interrupted or self._inquest.stalled):
+        if not self._deadline and (over or self._interrupted or self._monitor.stalled):
             self._wind_down()
-        if self._roster and not self._deadline:
-            self._add(self._roster.changes())
-        self._inquest.tick(ending=bool(self._deadline))
+        if self._membership and not self._deadline:
+            self._add(self._membership.changes())
+        self._monitor.tick(ending=bool(self._deadline))
         late = self._deadline is not None and time.monotonic() > self._deadline
         for seat in list(self._live.values()):
             if late or _silence(seat) > self._ssh.host_timeout:
@@ -161,14 +178,14 @@ class _Watch:
 
     def _require_a_rank(self, seconds: float) -> None:
         """mpirun waits for ever for a daemon that cannot call back, and starts no rank until all have."""
-        if self._inquest.has_begun or self._deadline or self._blame_at:
+        if self._monitor.has_begun or self._deadline or self._blame_at:
             return
         heard = all(_silence(seat) < _MISSED_BEATS_SECONDS for seat in self._live.values())
         self._beginless = self._beginless + 1 if heard else 0  # a rank's report may be among what a cut held up
         if self._beginless > _REVIEWS_TO_BE_SURE:
             fix = "run `hvdctr doctor --deep`, and see that no -mca names a wrong network; or raise --start-timeout"
             fact = f"no rank has started within {seconds:.0f} s: the other hosts' daemons may be unable to call back"
-            self._lose(self._primary, HvdctrError(fact, fix, self._primary.site.label))
+            self._lose(self._primary, HvdctrError(fact, fix, self._primary.worker.label))
 
     def _mind_silence(self) -> None:
         """While the hosts still hear each other, the cut may be at our end, and the job is left to run."""
@@ -187,7 +204,7 @@ class _Watch:
 
     def _give_up_on_stragglers(self, late: bool) -> None:
         for seat in list(self._live.values()):
-            label, seconds = seat.site.label, _silence(seat)
+            label, seconds = seat.worker.label, _silence(seat)
             if not late and seconds < self._ssh.host_timeout:
                 continue
             if seconds > _MISSED_BEATS_SECONDS and self._status != 0 and not self._interrupted:
@@ -196,15 +213,15 @@ class _Watch:
             else:
                 report.warn(f"{label} has not confirmed that the job has ended there")
                 self._remove(seat)
-                seat.site.connection.close(0)
+                seat.worker.connection.close(0)
 
     def _labels(self, indexes: Sequence[int]) -> str:
-        return ", ".join(self._seats[index].site.label for index in indexes)
+        return ", ".join(self._seats[index].worker.label for index in indexes)
 
     def _wind_down(self) -> None:
         self._deadline = self._deadline or time.monotonic() + _WIND_DOWN_SECONDS
         for seat in self._live.values():
-            seat.site.connection.hang_up()
+            seat.worker.connection.hang_up()
 
     def _interrupt(self) -> None:
         if self._interrupted:

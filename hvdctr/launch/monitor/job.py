@@ -8,25 +8,25 @@ from hvdctr.core.errors import HvdctrError
 from hvdctr.launch.monitor import causes
 from hvdctr.launch.monitor.ranks import End, Ranks
 from hvdctr.launch.monitor.stalls import Stalls
-from hvdctr.launch.output.dedup import Folder
+from hvdctr.launch.output.dedup import Dedup
 from hvdctr.launch.output.printer import Printer
-from hvdctr.launch.spec import Job
+from hvdctr.launch.spec import JobSpec
 from hvdctr.remote.common import wire
 from hvdctr.workloads import notes
 from hvdctr.workloads.reports.audit import Audit
 from hvdctr.workloads.reports.wording import numbered
 
 
-class Inquest:
+class Monitor:
     def __init__(
-        self, job: Job, printer: Printer, reword: Callable[[bytes], bytes], planned: Mapping[int, str]
+        self, job: JobSpec, printer: Printer, reword: Callable[[bytes], bytes], planned: Mapping[int, str]
     ) -> None:
         """`planned` has each rank's host."""
         self._job, self._printer, self._reword = job, printer, reword
         self._launchers_words = b""
         self._ranks = Ranks(planned)
         self._stalls = Stalls(job, self._ranks)
-        self._folder = Folder(printer.feed, enabled=not job.verbose and not job.elastic)  # whose ranks recover
+        self._folder = Dedup(printer.feed, enabled=not job.verbose and not job.elastic)  # whose ranks recover
         self._failing = False
         self._reader, self._audit = notes.Reader(), Audit(len(planned)) if job.audit else None
         self.notes: list[notes.Note] = []  # of one of our workloads

@@ -8,14 +8,14 @@ from hvdctr.cluster.fleet import on_each
 from hvdctr.cluster.network import Network, peers_of
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
-from hvdctr.launch.spec import Job
-from hvdctr.launch.workers import Site
+from hvdctr.launch.spec import JobSpec
+from hvdctr.launch.workers import Worker
 
 
-class Lookout:
+class Liveness:
     """Between the pairs on which the network was tried. An elastic job's hosts watch only the primary."""
 
-    def __init__(self, job: Job, used: Sequence[Site], chosen: Network, seconds: int) -> None:
+    def __init__(self, job: JobSpec, used: Sequence[Worker], chosen: Network, seconds: int) -> None:
         self._job, self._count, self._token, self._seconds = job, len(used), secrets.token_hex(16), seconds
 
         def listen(index: int) -> dict[str, Any]:
@@ -32,11 +32,11 @@ class Lookout:
         listeners = 0 if chosen.subnet.is_loopback else 1 if job.elastic else len(used) - 1
         self._listening = on_each(range(listeners), listen)
 
-    def add(self, site: Site, index: int) -> None:
+    def add(self, worker: Worker, index: int) -> None:
         wanted = [0] if self._job.elastic else peers_of(index, self._count)
         try:
             if peers := [self._listening[other] for other in wanted if other < min(index, len(self._listening))]:
-                site.connection.call(
+                worker.connection.call(
                     "job.liveness.join", peers=peers, token=self._token, index=index, seconds=self._seconds
                 )
         except HvdctrError as error:

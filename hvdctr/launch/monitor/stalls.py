@@ -13,7 +13,7 @@ from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
 from hvdctr.launch.monitor import tracebacks
 from hvdctr.launch.monitor.ranks import Ranks
-from hvdctr.launch.spec import Job
+from hvdctr.launch.spec import JobSpec
 from hvdctr.workloads.reports.wording import numbered
 
 _REPORT = re.compile(rb"(?:Missing|Stalled) ranks:((?:\n\d{1,9}!?: \[.*\])+)")
@@ -34,7 +34,7 @@ _LEFT_SECONDS = 15  # more than it takes to learn that the others have left MPI 
 
 
 class Stalls:
-    def __init__(self, job: Job, ranks: Ranks) -> None:
+    def __init__(self, job: JobSpec, ranks: Ranks) -> None:
         self._job, self._ranks = job, ranks
         self._states: dict[int, tuple[str, float]] = {}
         self._begun: set[int] = set()

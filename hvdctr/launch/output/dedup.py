@@ -30,7 +30,7 @@ class _Held:
     last: float
 
 
-class Folder:
+class Dedup:
     """Holds a rank's words back from the start of an error, until it is clear whose that is.
 
     mpirun's own words are held too, since they only repeat a cause that is known, and at length. Nothing is dropped

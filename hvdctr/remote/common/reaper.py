@@ -1,14 +1,14 @@
 """Runs one command, and sees to it that nothing the command started outlives it.
 
-    python3 keeper.py SETTINGS.json
+    python3 reaper.py SETTINGS.json
 
-The keeper is a subreaper, so daemons such as orted stay its descendants. It ends them all when the command exits,
+The reaper is a subreaper, so daemons such as orted stay its descendants. It ends them all when the command exits,
 when it gets SIGTERM, or when its lifeline is cut. It is started as a file of its own and imports nothing of ours.
 
 Settings: argv, env and cwd of the command, and optionally
-  lifeline  a FIFO; the keeper ends everything once nobody has it open for writing
+  lifeline  a FIFO; the reaper ends everything once nobody has it open for writing
   linger    wait for the command's descendants too, for a command that puts itself in the background
-  tether    end everything once nobody reads the keeper's output, as when its ssh login has gone
+  tether    end everything once nobody reads the reaper's output, as when its ssh login has gone
   stop      a command that ends what is no descendant: a Docker container
   record    a file that is to hold the command's process identity
   remove    folders to remove if the lifeline was cut, since their owner may be dead
@@ -84,7 +84,7 @@ def signal_all(pids: List[int], number: int) -> None:
             os.kill(pid, number)
 
 
-class _Keeper:
+class _Reaper:
     def __init__(self, settings: Dict[str, Any]) -> None:
         self.settings = settings
         self.child = 0
@@ -177,7 +177,7 @@ def main(settings_path: str) -> int:
     # RDMA pins its buffers, and a login's soft limit is often far below the hard one.
     hard = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
     resource.setrlimit(resource.RLIMIT_MEMLOCK, (hard, hard))
-    return _Keeper(settings).run()
+    return _Reaper(settings).run()
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Setting up a keeper (see keeper.py) for a command."""
+"""Setting up a reaper (see reaper.py) for a command."""
 
 import json
 import os
@@ -9,17 +9,17 @@ from typing import Any, BinaryIO, List
 from . import reaper
 from .files import write_private
 
-# How long a keeper may take to end everything: its grace time, the kill, and a stop command.
+# How long a reaper may take to end everything: its grace time, the kill, and a stop command.
 STOP_SECONDS = 30.0
 
 
-def keeper_command(folder: Path, name: str, **settings: Any) -> List[str]:
-    """Write the keeper and its settings into a private folder, and return the command that runs them."""
+def reaper_command(folder: Path, name: str, **settings: Any) -> List[str]:
+    """Write the reaper and its settings into a private folder, and return the command that runs them."""
     loader: Any = reaper.__spec__.loader  # on a node, the source is in memory only
     source = loader.get_source(reaper.__name__)
-    files = {"keeper.py": source, f"{name}.json": json.dumps(settings, ensure_ascii=False)}
+    files = {"reaper.py": source, f"{name}.json": json.dumps(settings, ensure_ascii=False)}
     write_private(folder, files)
-    return [sys.executable, "-I", "-S", str(folder / "keeper.py"), str(folder / f"{name}.json")]
+    return [sys.executable, "-I", "-S", str(folder / "reaper.py"), str(folder / f"{name}.json")]
 
 
 def hold_lifeline(path: Path) -> BinaryIO:

@@ -111,7 +111,7 @@ def _assemble(session: Session, copies: Dict[str, str], scripts: Dict[str, str])
         for name, text in scripts.items():
             if not (folder / name).exists():
                 write_file(folder / name, text.encode(), 0o755)
-    guard = os.open(str(folder), os.O_RDONLY)  # systemd-tmpfiles spares a locked folder; the worker's keeper holds it
+    guard = os.open(str(folder), os.O_RDONLY)  # systemd-tmpfiles spares a locked folder; the worker's reaper holds it
     with contextlib.suppress(OSError):
         fcntl.flock(guard, fcntl.LOCK_SH)
     session.state.setdefault("held", []).append(guard)

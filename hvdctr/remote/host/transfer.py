@@ -59,7 +59,7 @@ def receive_folder(session: Session, entries: List[Dict[str, Any]]) -> str:
     require_space(parent, sum(entry.get("size", 0) for entry in entries), "the copy of your folder")
     root = Path(tempfile.mkdtemp(dir=str(parent)))
     session.cleanup.callback(remove_tree, root)
-    session.state.setdefault("copies", []).append(str(root))  # for the worker's keeper, should we be killed
+    session.state.setdefault("copies", []).append(str(root))  # for the worker's reaper, should we be killed
     incoming = session.upload()
     for entry in entries:
         path = root / entry["name"]

@@ -1,6 +1,6 @@
 """Starting and stopping workers on this node.
 
-A worker's folder is RUN/workers/PORT. It holds the record, the keeper and the log, and in `shared` the files that the
+A worker's folder is RUN/workers/PORT. It holds the record, the reaper and the log, and in `shared` the files that the
 container sees.
 """
 
@@ -19,7 +19,7 @@ from typing import Any, ContextManager, Dict, List, Optional
 from ..common import etc_hosts, folders, network, reaper
 from ..common.errors import HvdctrError
 from ..common.files import locked, remove_tree, write_private
-from ..common.reaping import STOP_SECONDS, hold_lifeline, keeper_command
+from ..common.reaping import STOP_SECONDS, hold_lifeline, reaper_command
 from ..common.session import Session
 from . import mountpoints
 
@@ -136,7 +136,7 @@ def start(
 
 
 def _spawn(session: Session, folder: Path, command: Dict[str, Any], tied: bool) -> "subprocess.Popen[bytes]":
-    argv = keeper_command(
+    argv = reaper_command(
         folder,
         "worker",
         argv=command["argv"],
@@ -225,7 +225,7 @@ def _stop(port: int) -> bool:
     orphan = None
     with contextlib.suppress(FileNotFoundError):
         orphan = reaper.live_pid((folder / "child").read_text())
-    if orphan:  # its keeper was killed
+    if orphan:  # its reaper was killed
         _end(port, [orphan, *reaper.descendants(orphan)], signal.SIGKILL)
     if record and record["stop"] and not pid:
         subprocess.call(record["stop"], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)

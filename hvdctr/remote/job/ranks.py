@@ -39,7 +39,7 @@ class Output:
         return len(data)
 
 
-class Seats:
+class LocalRanks:
     def __init__(self, session: Session, folder: Path) -> None:
         self._session, self._folder = session, folder
         self.outputs: List[Output] = []

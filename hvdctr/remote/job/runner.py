@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any, Dict, List, Optional
 
 from ..common.files import remove_tree, write_file, write_private
-from ..common.reaping import STOP_SECONDS, hold_lifeline, keeper_command
+from ..common.reaping import STOP_SECONDS, hold_lifeline, reaper_command
 from ..common.session import Session
 from . import liveness
-from .ranks import Output, Seats
+from .ranks import LocalRanks, Output
 
 # Under any of these, mpirun would ask the scheduler to start its daemons, and the container has no srun.
 _SCHEDULER_PREFIXES = ("SLURM_", "PBS_", "LSB_", "PE_HOSTFILE")
@@ -34,7 +34,7 @@ class _Job:
         self.folder = self._private_folder(None)
         self.shared_memory = self._private_folder("/dev/shm" if os.access("/dev/shm", os.W_OK) else None)
         self.lifeline = session.cleanup.enter_context(hold_lifeline(self.folder / "lifeline"))
-        self.seats = Seats(session, self.folder)
+        self.seats = LocalRanks(session, self.folder)
         self.launcher: Optional[subprocess.Popen[bytes]] = None
         self._flood_until = 0.0
         session.cleanup.callback(self._end, False)
@@ -54,8 +54,8 @@ class _Job:
             TMPDIR=str(self.folder),  # so that Open MPI's session files go when the job does
         )
 
-    def keeper(self, name: str, argv: List[str], inherits: str = ".*", **how: bool) -> List[str]:
-        return keeper_command(
+    def reaper(self, name: str, argv: List[str], inherits: str = ".*", **how: bool) -> List[str]:
+        return reaper_command(
             self.folder,
             name,
             argv=argv,
@@ -71,7 +71,7 @@ class _Job:
         if start:
             read_end, write_end = os.pipe()
             self.seats.outputs.append(Output(read_end, "stderr", None))
-            command = self.keeper("launcher", start["argv"], start["inherits"])
+            command = self.reaper("launcher", start["argv"], start["inherits"])
             self.launcher = subprocess.Popen(command, stdout=write_end, stderr=write_end, start_new_session=True)
             threading.Thread(target=_close_after, args=(self.launcher, ending), daemon=True).start()
         incoming, losses = self.session.incoming, liveness.losses(self.session)
@@ -125,7 +125,7 @@ class _Job:
         """End the job's processes on this worker, and wait until they have gone."""
         if self.lifeline.closed:
             return
-        # The keeper is the lifeline's last reader. It removes the FIFO before it exits, so keep a handle on that.
+        # The reaper is the lifeline's last reader. It removes the FIFO before it exits, so keep a handle on that.
         lifeline = f"/proc/self/fd/{os.open(f'/proc/self/fd/{self.lifeline.fileno()}', os.O_PATH)}"
         self.lifeline.close()
         deadline = time.monotonic() + STOP_SECONDS
@@ -164,7 +164,7 @@ def prepare(session: Session, slots: int, rank_script: str, daemon: bool, worklo
     if workloads:
         write_file(job.folder / "workloads.zip", base64.b64decode(workloads))
         job.seats.open_notes()
-    command = job.keeper("login", ["/bin/sh", "-s"], linger=daemon, tether=not daemon)
+    command = job.reaper("login", ["/bin/sh", "-s"], linger=daemon, tether=not daemon)
     return "exec " + " ".join(map(shlex.quote, command))
 
 

@@ -23,7 +23,7 @@ def start(session: Session, logdir: str, path: str, within: Optional[List[int]])
     port, job = network.free_port(session, within), session.state["job"]
     session.state["environment"]["HVDCTR_BOARD_PATH"] = path
     argv = ["python3", "-c", _MAIN, "--logdir", os.path.abspath(logdir), "--host", "0.0.0.0", "--port", str(port)]
-    command = job.keeper("board", argv)
+    command = job.reaper("board", argv)
     del session.state["environment"]["HVDCTR_BOARD_PATH"]
     subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, start_new_session=True)
     return port

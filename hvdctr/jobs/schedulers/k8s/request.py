@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from hvdctr.cluster.gitsource import Source
-from hvdctr.launch.spec import Job
+from hvdctr.launch.spec import JobSpec
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Volume:
 class Request:
     name: str
     image: str
-    job: Job
+    job: JobSpec
     id: str = field(default_factory=lambda: f"x{secrets.token_hex(8)}")  # a name may pass to a colleague's job
     workers: int = 1
     slots: int = 1
