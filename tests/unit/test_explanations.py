@@ -97,7 +97,7 @@ def test_which_word_is_the_script(line, script):
 
 
 def test_each_documented_fault_has_a_test():
-    rows = re.findall(r"(?m)^\| (\d+) \|", (REPOSITORY / "docs/faults.md").read_text())
+    rows = re.findall(r"(?m)^\| (\d+) \|", (REPOSITORY / "tests/faults.md").read_text())
     tests = "".join(path.read_text() for path in (REPOSITORY / "tests").rglob("test_*.py"))
 
     assert set(rows) == set(", ".join(re.findall(r"(?m)^@pytest.mark.fault\((.*)\)", tests)).split(", "))
