@@ -120,7 +120,7 @@ def tensorboard(
     if record.backend == "k8s":
         from hvdctr.jobs.schedulers.k8s.tensorboard import reach
     else:
-        from hvdctr.jobs.tensorboard import reach
+        from hvdctr.jobs.schedulers.tensorboard import reach
 
     reach(record, logdir, port)
 

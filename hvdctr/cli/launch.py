@@ -44,9 +44,9 @@ def carry_out(given: flags.Parsed) -> None:
     elif "json" in given:
         raise UsageError("a job's output is not JSON", "use --json together with --dry-run")
     if "name" in given or given.switch("detach"):
-        from hvdctr.cli import named_launch
+        from hvdctr.jobs.schedulers import ssh
 
-        return named_launch.launch(given, asked, run)
+        return ssh.launch(given, asked, run)
     supervisor.split()
     run(asked)
     return None

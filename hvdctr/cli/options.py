@@ -10,7 +10,7 @@ import typer
 
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError, UsageError
-from hvdctr.core.shell import VARIABLE_NAME
+from hvdctr.remote.common.shell import VARIABLE_NAME
 from hvdctr.settings.flags import whole_number
 from hvdctr.workloads.reports.wording import table
 

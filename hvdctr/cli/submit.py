@@ -15,7 +15,7 @@ app = typer.Typer(help="Submit a job to Slurm or Kubernetes.", no_args_is_help=T
 
 
 def _add(name: str, scheduler: str) -> None:
-    module = f"hvdctr.cli.submit_{scheduler}"
+    module = f"hvdctr.settings.{scheduler}_settings"
 
     def submit(context: typer.Context) -> None:
         importlib.import_module(module).submit(context.args)

@@ -13,7 +13,7 @@ from hvdctr.core.errors import UsageError
 if TYPE_CHECKING:
     from hvdctr.cluster.workers.starter import Started
     from hvdctr.cluster.workers.workerplan import WorkerOptions
-    from hvdctr.runtimes.spec import Mount
+    from hvdctr.runtimes.base import Mount
 
 
 def worker_options(
@@ -76,7 +76,7 @@ def start_worker(
     from hvdctr.cluster.workers.starter import Starter
     from hvdctr.images import resolve
     from hvdctr.remote.common import facts
-    from hvdctr.runtimes.spec import Mount
+    from hvdctr.runtimes.base import Mount
 
     targets = [LOCAL] if hosts is None else parse(hosts)
     all_here = all(host.is_local for host in targets)

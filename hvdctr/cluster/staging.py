@@ -20,7 +20,7 @@ from hvdctr.images.sources.source import file_chunks
 from hvdctr.images.store import LocalImage
 from hvdctr.remote.host.images import digest_of
 from hvdctr.remote.squashfs.reader import Image
-from hvdctr.runtimes.spec import Node
+from hvdctr.runtimes.base import Node
 
 
 @dataclass

@@ -9,8 +9,8 @@ import re
 import shlex
 
 from hvdctr.core.errors import HvdctrError
-from hvdctr.core.shell import VARIABLE_NAME
 from hvdctr.images.config import ImageConfig, ImageInfo
+from hvdctr.remote.common.shell import VARIABLE_NAME
 from hvdctr.remote.squashfs.reader import Image
 
 FORMAT = 1

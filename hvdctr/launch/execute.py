@@ -20,18 +20,19 @@ from hvdctr.cluster.network import Interface, Network
 from hvdctr.cluster.transport.ssh import ConnectOptions
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
-from hvdctr.launch import bundle, findings, placement, rank_script, rdma
+from hvdctr.launch import bundle, findings, placement, rdma
 from hvdctr.launch.checks import quick
 from hvdctr.launch.elastic.membership import Membership, Participant
 from hvdctr.launch.launchers import horovodrun, mpirun, rsh
 from hvdctr.launch.monitor.hosts import watch
-from hvdctr.launch.monitor.job import Monitor
 from hvdctr.launch.monitor.liveness import Liveness
-from hvdctr.launch.output.printer import Printer
 from hvdctr.launch.placement import Placement
 from hvdctr.launch.plan import Topology
 from hvdctr.launch.spec import JobSpec, Running
 from hvdctr.launch.workers import Worker
+from hvdctr.remote.job import rank_script
+from hvdctr.remote.monitor.job import Monitor
+from hvdctr.remote.monitor.printer import Printer
 from hvdctr.workloads.notes import Note
 
 _LOOK_SECONDS = 5.0  # between an agent's looks at the state of its ranks

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from hvdctr.runtimes import bwrap, docker, enroot, none
-from hvdctr.runtimes.spec import Command, ContainerSpec, Node
+from hvdctr.runtimes.base import Command, ContainerSpec, Node
 
 _RUNTIMES: dict[str, Callable[[ContainerSpec, Node], Command]] = {
     "docker": docker.command,

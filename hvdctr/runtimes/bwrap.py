@@ -2,9 +2,9 @@
 
 import os
 
+from hvdctr.runtimes.base import Command, ContainerSpec, Mount, Node
 from hvdctr.runtimes.common import account_files, cuda_env, etc_mounts
 from hvdctr.runtimes.seccomp import pretend_root_filter
-from hvdctr.runtimes.spec import Command, ContainerSpec, Mount, Node
 
 _DRIVER = "/usr/local/nvidia"  # where NVIDIA's images already look
 

@@ -1,6 +1,6 @@
 """What several runtimes set up in the same way."""
 
-from hvdctr.runtimes.spec import ContainerSpec, Mount
+from hvdctr.runtimes.base import ContainerSpec, Mount
 
 DISABLE_REQUIRE = "NVIDIA_DISABLE_REQUIRE"  # the hook then overlooks what the image demands of the driver
 

@@ -1,7 +1,7 @@
 """Docker, through its command: nodes have no SDK."""
 
+from hvdctr.runtimes.base import Command, ContainerSpec, Node
 from hvdctr.runtimes.common import account_files, etc_mounts, nvidia_hook_env
-from hvdctr.runtimes.spec import Command, ContainerSpec, Node
 
 _STACK_BYTES = 64 << 20  # what NGC images recommend
 

@@ -5,8 +5,8 @@ import re
 import shlex
 from collections.abc import Iterable
 
+from hvdctr.runtimes.base import Command, ContainerSpec, Mount, Node
 from hvdctr.runtimes.common import account_files, cuda_env, nvidia_hook_env
-from hvdctr.runtimes.spec import Command, ContainerSpec, Mount, Node
 
 _BUILD_MOUNTS = """\
 /proc /proc none x-create=dir,rbind

@@ -1,7 +1,7 @@
 """No runtime: we are inside the container already."""
 
+from hvdctr.runtimes.base import Command, ContainerSpec, Node
 from hvdctr.runtimes.common import cuda_env
-from hvdctr.runtimes.spec import Command, ContainerSpec, Node
 
 
 def command(spec: ContainerSpec, node: Node) -> Command:

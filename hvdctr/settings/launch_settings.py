@@ -23,7 +23,7 @@ from hvdctr.launch.checks import quick
 from hvdctr.launch.launchers import mpirun
 from hvdctr.launch.spec import Bench, JobSpec, Launch, OwnWorkers, family_variables, mca_variables
 from hvdctr.remote.common.facts import in_container
-from hvdctr.runtimes.spec import Mount
+from hvdctr.runtimes.base import Mount
 from hvdctr.settings import bench_flags, flags, horovod_flags, launcher_settings
 from hvdctr.settings.flags import Parsed, Scheduler, Use, one_of
 from hvdctr.settings.launch_flags import FLAGS, MPIRUN, OWN_WORKERS, PLACE

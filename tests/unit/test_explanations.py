@@ -6,11 +6,11 @@ import re
 import pytest
 
 from hvdctr.core.errors import HvdctrError
-from hvdctr.launch.monitor import causes, tracebacks
-from hvdctr.launch.monitor.ranks import End, Rank, Ranks
-from hvdctr.launch.monitor.stalls import Stalls
-from hvdctr.launch.output.dedup import Dedup
 from hvdctr.launch.spec import JobSpec
+from hvdctr.remote.monitor import causes, tracebacks
+from hvdctr.remote.monitor.dedup import Dedup
+from hvdctr.remote.monitor.ranks import End, Rank, Ranks
+from hvdctr.remote.monitor.stalls import Stalls
 from hvdctr.workloads.reports.wording import numbered
 from tests.harness.cluster import REPOSITORY
 

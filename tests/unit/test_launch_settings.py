@@ -6,10 +6,11 @@ import shlex
 import pytest
 
 from hvdctr.core.errors import HvdctrError
-from hvdctr.launch import placement, rank_script
+from hvdctr.launch import placement
 from hvdctr.launch.launchers import mpirun
 from hvdctr.launch.plan import Topology
 from hvdctr.launch.spec import Elastic
+from hvdctr.remote.job import rank_script
 from hvdctr.settings import flags, launch_settings
 from hvdctr.settings.launch_flags import FLAGS
 

@@ -1,7 +1,7 @@
 import io
 import random
 
-from hvdctr.launch.output.printer import Printer
+from hvdctr.remote.monitor.printer import Printer
 
 
 def printed(*actions):

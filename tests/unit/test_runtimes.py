@@ -8,7 +8,7 @@ from hvdctr.cluster.workers.workerplan import WorkerOptions, choose_gpus
 from hvdctr.core.errors import UsageError
 from hvdctr.remote.common import facts
 from hvdctr.runtimes import command_for
-from hvdctr.runtimes.spec import ContainerSpec, Gpu, Mount, Node
+from hvdctr.runtimes.base import ContainerSpec, Gpu, Mount, Node
 
 GPUS = (Gpu(0, "GPU-a"), Gpu(1, "GPU-b"))
 NGC = ContainerSpec("w", "/trees/ngc", ("true",), "/s", image_env={"NVIDIA_VISIBLE_DEVICES": "all", "PATH": "/bin"})

@@ -13,9 +13,9 @@ from hvdctr.cluster.transport.ssh import ConnectOptions
 from hvdctr.core.errors import HvdctrError
 from hvdctr.launch.elastic.membership import Membership, Participant
 from hvdctr.launch.monitor import hosts as watching
-from hvdctr.launch.monitor.job import Monitor
-from hvdctr.launch.output.printer import Printer
 from hvdctr.launch.spec import Elastic, JobSpec
+from hvdctr.remote.monitor.job import Monitor
+from hvdctr.remote.monitor.printer import Printer
 from tests.harness.cluster import eventually
 
 LOST_C = {"event": "lost", "index": 2}

@@ -19,7 +19,7 @@ from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
 from hvdctr.images.store import LocalImage
 from hvdctr.remote.host.keys import AUTHORIZED
-from hvdctr.runtimes.spec import Node
+from hvdctr.runtimes.base import Node
 
 _TREE_LOCKED = "Could not acquire rootfs lock"
 # What a runtime or sshd says as it fails, and what that means.

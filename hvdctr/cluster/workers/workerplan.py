@@ -11,15 +11,15 @@ from hvdctr.cluster.keys import Keys, fingerprint
 from hvdctr.cluster.network import NetworkOptions
 from hvdctr.cluster.transport.connection import remote_command
 from hvdctr.core.errors import HvdctrError
-from hvdctr.core.shell import exports
 from hvdctr.images.config import ImageConfig
 from hvdctr.remote.common import etc_hosts, facts
 from hvdctr.remote.common.files import is_within
 from hvdctr.remote.common.folders import SHARED
+from hvdctr.remote.common.shell import exports
 from hvdctr.remote.host import openssh, relay
 from hvdctr.remote.host.keys import AUTHORIZED, HOST_KEY
+from hvdctr.runtimes.base import Command, ContainerSpec, Gpu, Mount, Node
 from hvdctr.runtimes.common import DISABLE_REQUIRE
-from hvdctr.runtimes.spec import Command, ContainerSpec, Gpu, Mount, Node
 
 NO_SSHD = "hvdctr-no-sshd"
 # Mounting the current folder there would hide the image's own.

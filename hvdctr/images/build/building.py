@@ -18,7 +18,7 @@ from hvdctr.images.sources.reference import DaemonImage, FileImage, Reference, R
 from hvdctr.images.sources.source import Layer, Source, tar_of
 from hvdctr.images.store import Record
 from hvdctr.remote.common import facts
-from hvdctr.runtimes.spec import Node
+from hvdctr.runtimes.base import Node
 
 _ROOTLESS = {"auto": ["enroot", "bwrap"], "rootless": ["enroot", "bwrap"], "enroot": ["enroot"], "bwrap": ["bwrap"]}
 

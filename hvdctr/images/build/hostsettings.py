@@ -4,8 +4,8 @@ import os
 import ssl
 from pathlib import Path
 
-from hvdctr.core.shell import exports
 from hvdctr.images.build.steps import WORK_FOLDER
+from hvdctr.remote.common.shell import exports
 
 _PROXIES = ("http_proxy", "https_proxy", "ftp_proxy", "all_proxy", "no_proxy")
 _PIP = ("PIP_INDEX_URL", "PIP_EXTRA_INDEX_URL", "PIP_TRUSTED_HOST", "PIP_DEFAULT_TIMEOUT")

@@ -11,8 +11,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator, mo
 
 from hvdctr.core import yamlfiles
 from hvdctr.core.errors import HvdctrError, UsageError
-from hvdctr.core.shell import VARIABLE_NAME
 from hvdctr.core.yamlfiles import Section
+from hvdctr.remote.common.shell import VARIABLE_NAME
 
 FORMAT = 1
 _MOST_STEPS = 100

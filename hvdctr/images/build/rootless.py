@@ -24,7 +24,7 @@ from hvdctr.remote.common.files import atomic_file, remove_tree, write_private
 from hvdctr.remote.host.images import digest_of
 from hvdctr.remote.squashfs import unpack
 from hvdctr.remote.squashfs.reader import Image
-from hvdctr.runtimes.spec import ContainerSpec, Mount, Node
+from hvdctr.runtimes.base import ContainerSpec, Mount, Node
 
 # What the runtimes make in the tree as mount points and locks.
 _RUNTIME_PATHS = frozenset({WORK_FOLDER.lstrip("/"), ".lock", "etc/hosts", "etc/resolv.conf"})

@@ -10,7 +10,7 @@ from hvdctr.core.errors import HvdctrError
 from hvdctr.core.parallel import run_all
 from hvdctr.jobs.records import Record, load_all
 
-_MODULES = {"ssh": "supervised", "slurm": "schedulers.slurm.scheduler", "k8s": "schedulers.k8s.backend"}
+_MODULES = {"ssh": "schedulers.supervised", "slurm": "schedulers.slurm.scheduler", "k8s": "schedulers.k8s.status"}
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ it needs in order to run, and each rank takes its own container's. Its `ssh` is 
 import shlex
 from collections.abc import Mapping
 
-from hvdctr.core.shell import exports
 from hvdctr.launch.launchers import mpirun, rsh
 from hvdctr.launch.plan import Start, Topology
 from hvdctr.launch.spec import JobSpec
+from hvdctr.remote.common.shell import exports
 
 HOSTS_FILE = "hosts"
 _NEEDED = (

@@ -11,8 +11,8 @@ from hvdctr.cluster.transport.ssh import ConnectOptions
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
 from hvdctr.launch.elastic.membership import Membership, Participant
-from hvdctr.launch.monitor.job import Monitor
-from hvdctr.launch.output.printer import HOLD_SECONDS
+from hvdctr.remote.monitor.job import Monitor
+from hvdctr.remote.monitor.printer import HOLD_SECONDS
 
 _WIND_DOWN_SECONDS = 15.0  # for a worker to confirm the end
 _MISSED_BEATS_SECONDS = 3.0

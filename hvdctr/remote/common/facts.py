@@ -168,7 +168,7 @@ def _driver_files() -> Dict[str, str]:
 
 
 def node(runtimes: List[str]) -> Dict[str, Any]:
-    """The fields of hvdctr.runtimes.spec.Node."""
+    """The fields of hvdctr.runtimes.base.Node."""
     runtime = choose_runtime(runtimes)
     found, gpu_problem = gpus()
     if found and lacks_uvm():

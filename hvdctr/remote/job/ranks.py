@@ -1,7 +1,7 @@
 """This worker's ranks, as its agent sees them: their output, their state and their ends.
 
 They write to the agent directly, since mpirun's --tag-output drops lines when many short ones come at once.
-hvdctr.launch.rank_script has the script at the other end of these files.
+hvdctr.remote.job.rank_script has the script at the other end of these files.
 """
 
 import contextlib

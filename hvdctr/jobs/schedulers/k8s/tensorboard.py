@@ -9,22 +9,22 @@ import time
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
 from hvdctr.jobs.records import Record
-from hvdctr.jobs.schedulers.k8s import backend, manifests
+from hvdctr.jobs.schedulers.k8s import manifests, status
 from hvdctr.jobs.schedulers.k8s.api import Api, reference_to
 from hvdctr.remote.common.files import is_within
 from hvdctr.remote.pod import BOARD_PORT
 
 
 def reach(record: Record, logdir: str | None, port: int) -> None:
-    api = backend.api_of(record)
+    api = status.api_of(record)
     with contextlib.ExitStack() as undo:
         server = undo.enter_context(socket.create_server(("127.0.0.1", port)))
         if record.details["has_board"] and not logdir and _is_pending(record):
             report.note(f"waiting for {record.name} to start; `hvdctr get {record.name}` tells why it has not")
             while _is_pending(record):
                 time.sleep(1)
-        first = backend.first_worker_among(backend.pods(api, record))
-        if first and not logdir and backend.describe(record).record.tensorboard:
+        first = status.first_worker_among(status.pods(api, record))
+        if first and not logdir and status.describe(record).record.tensorboard:
             pod = first["metadata"]["name"]
         else:
             pod = _start_another(api, record, logdir or record.logdir or ".", undo)
@@ -35,15 +35,15 @@ def reach(record: Record, logdir: str | None, port: int) -> None:
 
 
 def _is_pending(record: Record) -> bool:
-    return backend.describe(record).record.state == "pending"
+    return status.describe(record).record.state == "pending"
 
 
 def _start_another(api: Api, record: Record, logdir: str, undo: contextlib.ExitStack) -> str:
-    if not (main := backend.main_object(api, record)):
+    if not (main := status.main_object(api, record)):
         raise HvdctrError(
             f"{record.name} is no longer on the cluster", f"remove its record: hvdctr delete {record.name}"
         )
-    template = backend.worker_template(main)
+    template = status.worker_template(main)
     lasting = {each["name"] for each in template["spec"]["volumes"] if not each.keys() & {"emptyDir", "secret"}}
     mounts = [
         each["mountPath"] for each in template["spec"]["containers"][0]["volumeMounts"] if each["name"] in lasting
@@ -58,7 +58,7 @@ def _start_another(api: Api, record: Record, logdir: str, undo: contextlib.ExitS
     undo.callback(api.delete, "Pod", name)
     told = None
     while (pod := api.read("Pod", name)) and pod["status"]["phase"] == "Pending":
-        if (said := backend.trouble(pod) or f"waiting for {name}") != told:
+        if (said := status.trouble(pod) or f"waiting for {name}") != told:
             report.note(told := said)
         time.sleep(0.5)
     if not pod or pod["status"]["phase"] != "Running":

@@ -11,8 +11,9 @@ from dataclasses import replace
 from hvdctr.cluster.transport.srun import Unanswered, ask
 from hvdctr.core.errors import HvdctrError, UsageError
 from hvdctr.jobs import logs as log_files
-from hvdctr.jobs import records, supervised
+from hvdctr.jobs import records
 from hvdctr.jobs.records import ENDED, Record
+from hvdctr.jobs.schedulers import supervised
 from hvdctr.jobs.schedulers.base import Status
 from hvdctr.remote.common import folders
 from hvdctr.remote.common.files import write_file

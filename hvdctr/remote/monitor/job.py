@@ -5,13 +5,13 @@ from collections.abc import Callable, Mapping
 
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
-from hvdctr.launch.monitor import causes
-from hvdctr.launch.monitor.ranks import End, Ranks
-from hvdctr.launch.monitor.stalls import Stalls
-from hvdctr.launch.output.dedup import Dedup
-from hvdctr.launch.output.printer import Printer
 from hvdctr.launch.spec import JobSpec
 from hvdctr.remote.common import wire
+from hvdctr.remote.monitor import causes
+from hvdctr.remote.monitor.dedup import Dedup
+from hvdctr.remote.monitor.printer import Printer
+from hvdctr.remote.monitor.ranks import End, Ranks
+from hvdctr.remote.monitor.stalls import Stalls
 from hvdctr.workloads import notes
 from hvdctr.workloads.reports.audit import Audit
 from hvdctr.workloads.reports.wording import numbered

@@ -11,9 +11,9 @@ from collections.abc import Collection
 
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
-from hvdctr.launch.monitor import tracebacks
-from hvdctr.launch.monitor.ranks import Ranks
 from hvdctr.launch.spec import JobSpec
+from hvdctr.remote.monitor import tracebacks
+from hvdctr.remote.monitor.ranks import Ranks
 from hvdctr.workloads.reports.wording import numbered
 
 _REPORT = re.compile(rb"(?:Missing|Stalled) ranks:((?:\n\d{1,9}!?: \[.*\])+)")

@@ -8,10 +8,10 @@ import posixpath
 import shlex
 from collections.abc import Mapping
 
-from hvdctr.core.shell import exports
 from hvdctr.launch import bundle
 from hvdctr.launch.launchers import mpirun
 from hvdctr.launch.spec import JobSpec
+from hvdctr.remote.common.shell import exports
 from hvdctr.workloads import notes
 
 _WORKLOADS = f"""\

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from hvdctr.cli import named_launch
 from hvdctr.cluster.hosts import MOST_HOSTS
 from hvdctr.core import report
 from hvdctr.core.errors import UsageError
+from hvdctr.jobs.schedulers import ssh
 from hvdctr.jobs.schedulers.slurm import scheduler
 from hvdctr.remote.common.folders import HOME_VARIABLE
 from hvdctr.settings import bench_flags, flags, launch_settings, submit_line
@@ -69,7 +69,7 @@ def submit(words: Sequence[str]) -> None:
     asked = launch_settings.read(given)  # so that a mistake shows now, and not after hours in the queue
     own = asked.own_workers
     assert own
-    record = named_launch.new_record(given, asked, "slurm")
+    record = ssh.new_record(given, asked, "slurm")
     options = _sbatch_options(given, own.options.gpu_count or 0)
     fixed, files = {}, {}
     if "dry-run" not in given:  # here, since the nodes may have no network

@@ -4,7 +4,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from hvdctr.launch.monitor import tracebacks
+from hvdctr.remote.monitor import tracebacks
 
 _LAST_WORDS = 1 << 15
 _TRACEBACK_SECONDS = 1.5

@@ -18,7 +18,7 @@ from hvdctr.jobs import records
 from hvdctr.jobs.schedulers.k8s import manifests
 from hvdctr.jobs.schedulers.k8s.request import Request, Volume
 from hvdctr.launch import placement
-from hvdctr.runtimes.spec import Mount
+from hvdctr.runtimes.base import Mount
 from hvdctr.settings import flags, launch_settings, submit_line
 from hvdctr.settings.flags import Flag, Parsed, Scheduler, one_of
 
@@ -98,7 +98,7 @@ def submit(words: Sequence[str]) -> None:
             report.note("no cluster is asked, so this is the form without the MPI Operator; see also --kind mpijob")
         return print(_as_yaml(manifests.build(asked, kind, None), given.text("namespace")), end="")
 
-    from hvdctr.jobs.schedulers.k8s import backend
+    from hvdctr.jobs.schedulers.k8s import status
     from hvdctr.jobs.schedulers.k8s.api import Api
 
     named = given.text("kubeconfig") or os.environ.get("KUBECONFIG")
@@ -106,7 +106,7 @@ def submit(words: Sequence[str]) -> None:
         os.path.abspath(os.path.expanduser(each)) for each in named.split(os.pathsep)
     )
     api = Api(kubeconfig or None, given.text("context"), given.text("namespace"))
-    backend.submit(api, replace(asked, source=asked.source and asked.source.pinned()), kind, kubeconfig or None)
+    status.submit(api, replace(asked, source=asked.source and asked.source.pinned()), kind, kubeconfig or None)
     report.note(f"it is in the namespace {api.namespace}; `hvdctr logs -f {asked.name}` follows it")
     return print(asked.name)
 

@@ -6,8 +6,9 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from hvdctr.core import report
-from hvdctr.jobs import records, supervised
+from hvdctr.jobs import records
 from hvdctr.jobs.records import Record
+from hvdctr.jobs.schedulers import supervised
 from hvdctr.launch import lifecycle
 from hvdctr.launch.output import supervisor
 from hvdctr.launch.spec import Launch, Running

@@ -5,9 +5,9 @@ import signal
 from collections.abc import Collection
 
 from hvdctr.core.errors import HvdctrError
-from hvdctr.launch.monitor import tracebacks
-from hvdctr.launch.monitor.ranks import Rank, Ranks
-from hvdctr.launch.output.dedup import FOLLOWING, TIMED_OUT
+from hvdctr.remote.monitor import tracebacks
+from hvdctr.remote.monitor.dedup import FOLLOWING, TIMED_OUT
+from hvdctr.remote.monitor.ranks import Rank, Ranks
 
 _RECENT_SECONDS = 30.0  # an older traceback, of a rank that went on, was an error that it handled
 _LAST_LINES = 5

@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from hvdctr.launch.monitor import tracebacks
-from hvdctr.launch.output.printer import Writer
+from hvdctr.remote.monitor import tracebacks
+from hvdctr.remote.monitor.printer import Writer
 
 # What a rank says when another is silent, and when another has gone.
 TIMED_OUT = re.compile(rb"gloo/[^\n]*(?:Wait timeout|Timed out waiting)|Wait timeout after \d+ seconds for key")
