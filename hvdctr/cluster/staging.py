@@ -16,7 +16,7 @@ from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
 from hvdctr.images.config import oci_architecture
 from hvdctr.images.software import missing_ssh_programs
-from hvdctr.images.sources.source import file_chunks
+from hvdctr.images.source import file_chunks
 from hvdctr.images.store import LocalImage
 from hvdctr.remote.host.images import digest_of
 from hvdctr.remote.squashfs.reader import Image

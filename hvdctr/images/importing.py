@@ -7,10 +7,10 @@ from pathlib import Path
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
 from hvdctr.images import store
+from hvdctr.images.source import Source
 from hvdctr.images.sources import opening
 from hvdctr.images.sources.manifests import Platform
 from hvdctr.images.sources.reference import DaemonImage, Reference
-from hvdctr.images.sources.source import Source
 from hvdctr.images.squashfs.convert import convert
 from hvdctr.images.store import Record
 from hvdctr.remote.common.files import locked

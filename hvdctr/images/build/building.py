@@ -12,10 +12,10 @@ from hvdctr.images.build.buildlog import BuildLog
 from hvdctr.images.build.recipe import Recipe
 from hvdctr.images.config import DEFAULT_PATH, ImageConfig, ImageInfo, oci_architecture
 from hvdctr.images.importing import caches_in_use, check_output, write_image
+from hvdctr.images.source import Layer, Source, tar_of
 from hvdctr.images.sources import daemon, opening, reference
 from hvdctr.images.sources.manifests import digest_of
 from hvdctr.images.sources.reference import DaemonImage, FileImage, Reference, RegistryImage
-from hvdctr.images.sources.source import Layer, Source, tar_of
 from hvdctr.images.store import Record
 from hvdctr.remote.common import facts
 from hvdctr.runtimes.base import Node

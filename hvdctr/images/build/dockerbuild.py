@@ -23,9 +23,9 @@ from hvdctr.images.build.buildlog import BuildLog
 from hvdctr.images.build.rootless import workspace
 from hvdctr.images.build.steps import WORK_FOLDER, PlannedStep
 from hvdctr.images.config import ImageConfig
+from hvdctr.images.source import Source, add_texts
 from hvdctr.images.sources import daemon, opening
 from hvdctr.images.sources.reference import DaemonImage, Reference, RegistryImage
-from hvdctr.images.sources.source import Source, add_texts
 from hvdctr.images.squashfs.convert import convert
 from hvdctr.remote.host.images import docker_import
 from hvdctr.remote.host.prune import BUILD_REPOSITORY

@@ -17,7 +17,7 @@ from hvdctr.images.build import hostsettings, treediff
 from hvdctr.images.build.buildlog import BuildLog
 from hvdctr.images.build.steps import WORK_FOLDER, PlannedStep
 from hvdctr.images.config import ImageInfo
-from hvdctr.images.sources.source import Layer, Source, file_chunks
+from hvdctr.images.source import Layer, Source, file_chunks
 from hvdctr.images.squashfs.convert import convert
 from hvdctr.remote.common import folders
 from hvdctr.remote.common.files import atomic_file, remove_tree, write_private

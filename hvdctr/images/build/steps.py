@@ -14,7 +14,7 @@ from pathlib import Path
 from hvdctr.core.errors import HvdctrError
 from hvdctr.images.build.recipe import Copy, Recipe, Step
 from hvdctr.images.config import ImageConfig
-from hvdctr.images.sources.source import file_chunks
+from hvdctr.images.source import file_chunks
 from hvdctr.remote.common.shell import exports
 
 # Holds a step's script, the files that it copies and the host's network settings. It is gone before a layer is made.

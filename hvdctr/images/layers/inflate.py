@@ -9,7 +9,7 @@ from typing import Any
 import zstandard
 from isal import igzip_lib
 
-from hvdctr.images.sources.source import CHUNK
+from hvdctr.images.source import CHUNK
 
 _SNIFF = 10
 _ERRORS: Any = (igzip_lib.IsalError, zstandard.ZstdError, lzma.LZMAError)

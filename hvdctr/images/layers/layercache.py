@@ -17,7 +17,7 @@ from hvdctr.images.layers import segment
 from hvdctr.images.layers.compress import Compressor
 from hvdctr.images.layers.inflate import Damaged, inflated
 from hvdctr.images.layers.segment import DamagedSegment, Segment
-from hvdctr.images.sources.source import Layer
+from hvdctr.images.source import Layer
 from hvdctr.remote.common import folders
 from hvdctr.remote.common.files import atomic_file
 

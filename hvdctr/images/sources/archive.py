@@ -17,9 +17,9 @@ from hvdctr.core.errors import HvdctrError
 from hvdctr.images import limits
 from hvdctr.images.layers import layercache
 from hvdctr.images.layers.inflate import Damaged, compression_of, inflated
+from hvdctr.images.source import CHUNK, Layer, Source, file_chunks
 from hvdctr.images.sources import manifests, reference
 from hvdctr.images.sources.manifests import Configuration, Descriptor, Document, Platform
-from hvdctr.images.sources.source import CHUNK, Layer, Source, file_chunks
 from hvdctr.remote.common.files import require_space
 
 _MOST_LINKS = 16

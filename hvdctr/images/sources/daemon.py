@@ -15,10 +15,10 @@ import requests.exceptions
 
 from hvdctr.core.errors import HvdctrError
 from hvdctr.images import limits
+from hvdctr.images.source import CHUNK, Layer, Source
 from hvdctr.images.sources import archive, credentials, manifests
 from hvdctr.images.sources.manifests import Configuration, Platform
 from hvdctr.images.sources.reference import DaemonImage, RegistryImage
-from hvdctr.images.sources.source import CHUNK, Layer, Source
 
 _SILENT_SECONDS = 3600  # the daemon says nothing while it saves or commits a large image
 

@@ -12,8 +12,8 @@ from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError, UsageError
 from hvdctr.images import limits
 from hvdctr.images.config import ImageConfig, ImageInfo, oci_architecture
+from hvdctr.images.source import Layer, Source
 from hvdctr.images.sources.reference import DIGEST
-from hvdctr.images.sources.source import Layer, Source
 
 MEDIA_TYPES = (
     "application/vnd.oci.image.index.v1+json",

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from hvdctr.images import etcfiles
+from hvdctr.images.source import Layer, Source
 from hvdctr.images.sources.manifests import Platform
 from hvdctr.images.sources.reference import DaemonImage, Reference, RegistryImage
-from hvdctr.images.sources.source import Layer, Source
 from hvdctr.remote.host.images import digest_of
 from hvdctr.remote.squashfs import sqshformat, unpack
 from hvdctr.remote.squashfs.reader import Image

@@ -11,10 +11,10 @@ from functools import cached_property
 import httpx
 
 from hvdctr.core.errors import HvdctrError
+from hvdctr.images.source import CHUNK, Source
 from hvdctr.images.sources import credentials, manifests, proxies, transfer
 from hvdctr.images.sources.manifests import Descriptor, Platform
 from hvdctr.images.sources.reference import DIGEST, NGC, RegistryImage
-from hvdctr.images.sources.source import CHUNK, Source
 from hvdctr.images.sources.transfer import Passing
 
 

@@ -16,7 +16,7 @@ from hvdctr.images.layers.compress import COMPRESSORS, Compressor
 from hvdctr.images.layers.layercache import LayerCache, blamed_on
 from hvdctr.images.layers.merge import Tree
 from hvdctr.images.layers.segment import DamagedSegment, Segment
-from hvdctr.images.sources.source import Layer, Source, tar_of
+from hvdctr.images.source import Layer, Source, tar_of
 from hvdctr.images.squashfs import writer
 from hvdctr.remote.common.files import atomic_file, require_space
 
