@@ -1,5 +1,4 @@
 import json
-import re
 import shutil
 import signal
 from pathlib import Path
@@ -25,16 +24,22 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):
-    parser.addoption("--all", action="store_true", help="also run the tests in tests/thorough.txt")
+    parser.addoption("--all", action="store_true", help="also run the tests that are marked thorough")
+
+
+def is_thorough(item):
+    """A marker with keywords holds only for the cases in which each named parameter has one of the listed values."""
+    return any(
+        all(item.callspec.params[name] in values for name, values in marker.kwargs.items())
+        for marker in item.iter_markers("thorough")
+    )
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--all"):
-        lines = Path(__file__).with_name("thorough.txt").read_text().splitlines()
-        thorough = re.compile("|".join(line for line in lines if line and not line.startswith("#")))
-        config.hook.pytest_deselected(items=[item for item in items if thorough.search(item.nodeid)])
-        items[:] = [item for item in items if not thorough.search(item.nodeid)]
+        config.hook.pytest_deselected(items=list(filter(is_thorough, items)))
+        items[:] = [item for item in items if not is_thorough(item)]
     for item in items:
         if SLOW_FIXTURES & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)

@@ -33,6 +33,9 @@ def sources(tmp_path_factory):
 @pytest.mark.parametrize("version", [OLDEST, NEWEST])
 @pytest.mark.parametrize("installer", ["pip", "uv"])
 @pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.thorough(source=["git"])
+@pytest.mark.thorough(installer=["uv"])
+@pytest.mark.thorough(version=[NEWEST])
 def test_the_demo_runs_from_an_installation(tmp_path, sources, cpu_image, source, installer, version):
     output(needs.conda(f"python{version}") / "bin/python3", "-m", "venv", tmp_path / "venv")
     python, hvdctr = (tmp_path / "venv/bin" / name for name in ("python", "hvdctr"))

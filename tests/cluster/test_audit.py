@@ -43,6 +43,8 @@ def weights(done):
 
 @pytest.mark.parametrize("style", ["keras", "tape"])
 @pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.thorough(style=["tape"], fault=["no-broadcast", "drift"])
+@pytest.mark.thorough(style=["keras"], fault=["unsharded", "summed", "no-init"])
 def test_a_script_with_one_fault(train, style, fault):
     done = train(f"{style} {fault}")
 
@@ -51,6 +53,7 @@ def test_a_script_with_one_fault(train, style, fault):
 
 
 @pytest.mark.parametrize("line", ["keras dropout adam", "tape dropout", "eager dropout", "keras dropout legacy"])
+@pytest.mark.thorough(line=["tape dropout", "eager dropout", "keras dropout legacy"])
 def test_a_right_script_trains_bit_for_bit_as_without(train, line):
     audited, plain = train(line), train(line, flags="")
 
@@ -75,18 +78,21 @@ def test_a_right_script_trains_bit_for_bit_as_without(train, line):
         ("tape helper", [], "cannot tell anything of an optimizer"),
     ],
 )
+@pytest.mark.thorough
 def test_other_ways_to_train(train, line, faults, words):
     done = train(line)
 
     assert (named(done), words in done.stderr) == (faults, True), done.stderr
 
 
+@pytest.mark.thorough
 def test_more_ranks_under_gloo(train):
     done = train("tape summed", "--audit --gloo", "a:2,b:1")
 
     assert (named(done), "3 times as large" in done.stderr) == (["summed"], True)
 
 
+@pytest.mark.thorough
 def test_it_says_when_it_cannot_see(login, train):
     compiled = train("tape no-init xla")
     hidden = login.hvdctr("launch -H a,b --audit python -I -c pass", cwd="work")
@@ -106,6 +112,7 @@ def test_the_users_own_sitecustomize_still_runs(login, start):
     assert done.stdout == "[0] mine\n"
 
 
+@pytest.mark.thorough
 def test_horovods_own_benchmark_has_no_fault(login, start, shared):
     script = shared(needs.checkout("horovod/horovod") / "examples/tensorflow2/tensorflow2_synthetic_benchmark.py")
     start("-H a,b --mount /home/shared")
@@ -119,6 +126,7 @@ def test_horovods_own_benchmark_has_no_fault(login, start, shared):
     ]
 
 
+@pytest.mark.thorough
 def test_the_example_is_right_and_resumes(cluster, login, cpu_image):
     needs.runtime("bwrap")
     login.run("cp", "-r", REPOSITORY / "examples", "work")

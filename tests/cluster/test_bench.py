@@ -42,6 +42,7 @@ def test_scaling_as_a_table_json_and_a_plot(login, bench):
 
 
 @pytest.mark.parametrize("options", ["--model resnet50 --batch-size 1", "--fp16 --batch-size 2", "--xla --gloo"])
+@pytest.mark.thorough
 def test_synthetic_options(bench, options):
     result = json.loads(bench(f"synthetic -H a,b {BRIEF} --json {options}").stdout)
 
@@ -49,6 +50,7 @@ def test_synthetic_options(bench, options):
     assert result["weights"] == (25_557_032 if "resnet50" in options else 98_970)
 
 
+@pytest.mark.thorough
 def test_a_slow_rank_is_named(login, bench):
     """On b, every step ends with a pause."""
     pause = "s = tf.compat.v1.Session; run = s.run; s.run = lambda *given: (run(*given), time.sleep(0.5))[0]"
@@ -90,6 +92,7 @@ def test_a_wrong_allreduce_fails_convergence(bench, wrong_allreduce):
     assert "trains correctly" not in done.stdout
 
 
+@pytest.mark.thorough
 def test_a_wrong_allreduce_fails_allreduce(bench, wrong_allreduce):
     done = bench(f"allreduce -H a,b --max-size 1K --no-links {wrong_allreduce}", status=1)
 
@@ -101,6 +104,7 @@ def test_cnn_without_its_script(bench):
 
 
 @pytest.mark.parametrize("source", ["--script", "--sync-source"])
+@pytest.mark.thorough
 def test_the_real_tf_cnn_benchmarks(login, shared, cpu_image, source):
     needs.runtime("bwrap")
     checkout = shared(needs.checkout("tensorflow/benchmarks"))
@@ -118,6 +122,7 @@ def test_the_real_tf_cnn_benchmarks(login, shared, cpu_image, source):
 
 
 @pytest.mark.parametrize("release", releases.RELEASES)
+@pytest.mark.thorough
 def test_on_an_older_tensorflow(login, start, shared, cpu_image, release):
     prefix = shared(releases.installed(release, cpu_image))
     login.write("/home/shared/training.py", (DATA / "training.py").read_text())

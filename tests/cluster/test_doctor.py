@@ -1,5 +1,7 @@
 import json
 
+import pytest
+
 from tests.cluster.conftest import need_runtime
 from tests.harness import hardware, needs, promises
 from tests.harness.cluster import HOME, SUBNET
@@ -77,6 +79,7 @@ def test_hosts_without_workers_and_a_slow_link(cluster, login):
     assert "warning: b: it sends " in done.stdout
 
 
+@pytest.mark.thorough
 def test_an_allreduce_that_fails_is_explained(login, start):
     start("-H a,b")
 

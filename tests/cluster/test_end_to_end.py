@@ -13,6 +13,7 @@ from tests.harness.needs import CACHE
 LAUNCH = "launch -np 4 -H a:2,b:2 -p 12345"
 
 
+@pytest.mark.thorough(runtime=["enroot", "bwrap"])
 def test_four_ranks_on_two_hosts(cluster, login, start, runtime):
     own_ssh = [host.run("sh", "-c", "ls -lA --full-time .ssh; cat .ssh/*").stdout for host in cluster.hosts.values()]
 
@@ -119,6 +120,7 @@ def test_demo(cpu_image):
     assert not list((CACHE / "home/run").glob("*/workers/*"))
 
 
+@pytest.mark.thorough(runtime=["docker"])
 def test_every_runtime_starts_a_squashfs_that_is_not_ours(cluster, login, runtime, by_mksquashfs):
     started = login.hvdctr(f"start-worker -H a --runtime {runtime} --image {by_mksquashfs}", cwd="work")
 

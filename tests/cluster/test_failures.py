@@ -46,6 +46,7 @@ def wait_until_up(job, ranks):
 
 @pytest.mark.fault(26)
 @pytest.mark.parametrize("flags", ["", "--gloo"])
+@pytest.mark.thorough(flags=["--gloo"])
 def test_one_rank_raises_and_the_others_only_follow(login, launch, flags):
     done = launch(f"-H a:2,b {flags} --output-filename logs python trouble.py raise", status=1)
 
@@ -69,6 +70,7 @@ def test_a_rank_is_killed_for_memory(cluster, login, start, line):
 
 
 @pytest.mark.fault(26)
+@pytest.mark.thorough
 def test_a_rank_finishes_early(launch):
     done = launch("-H a,b python trouble.py leave", status=1)
 
@@ -124,6 +126,7 @@ def test_ctrl_c_does_not_wait_for_a_slow_reader(cluster, started):
 
 
 @pytest.mark.fault(27)
+@pytest.mark.thorough
 def test_under_gloo_the_rank_that_never_came_is_named(launch):
     done = launch("-H a,b --gloo --gloo-timeout-seconds 3 python trouble.py never-init", status=None)
 
@@ -140,6 +143,7 @@ def test_under_gloo_the_rank_that_never_came_is_named(launch):
         ("never-init", "rank 2 on b did not call hvd.init()"),
     ],
 )
+@pytest.mark.thorough(trouble=["stop", "leave-before-init", "never-init"])
 def test_a_stall_is_named_and_then_ended(cluster, launch, trouble, words):
     # On a busy machine, one host may load TensorFlow ten seconds after another.
     done = launch(f"-H a:2,b --stall-timeout 24 python trouble.py {trouble}", status=1)
@@ -166,6 +170,7 @@ def test_a_stopped_child_is_a_stall_only_if_the_rank_waits_for_it(launch):
     assert "rank 0 on a got a stop signal" in verdict(done.stderr)
 
 
+@pytest.mark.thorough
 def test_a_quiet_job_is_no_stall(launch):
     done = launch("-H a:2,b --stall-timeout 8 --host-timeout 4 python trouble.py pause 10")
 
@@ -174,6 +179,7 @@ def test_a_quiet_job_is_no_stall(launch):
 
 @pytest.mark.fault(28)
 @pytest.mark.parametrize(("name", "flags"), [("b", ""), ("a", "--host-timeout 4")], ids=["a worker", "the primary"])
+@pytest.mark.thorough(name=["b"])
 def test_a_host_goes_down(cluster, started, name, flags):
     with started(f"-H a,b,c {flags}", IDLE) as job:
         wait_until_up(job, 3)
@@ -222,6 +228,7 @@ def test_a_job_outlives_its_launchers_absence_and_loses_no_output(login, started
     assert absence == "cut off" or said == ""
 
 
+@pytest.mark.thorough
 def test_a_launcher_that_stays_away_loses_its_lease(cluster, login, started):
     with started("-H a,b --host-timeout 4 --lease 8", IDLE) as job:
         wait_until_up(job, 2)

@@ -117,6 +117,7 @@ def test_a_benchmark_is_submitted(node, submit):
     assert ended(node, "fast")["status"] == "succeeded"
 
 
+@pytest.mark.thorough
 def test_a_script_is_audited(node, submit):
     script = f"--config-file {REPOSITORY}/tests/data/training.py:/training.py"
     submit(f"--name wrong --workers 2 --audit {script} python /training.py tape summed")
@@ -125,6 +126,7 @@ def test_a_script_is_audited(node, submit):
     assert ended(node, "wrong")["status"] == "succeeded"
 
 
+@pytest.mark.thorough
 def test_the_examples_job_file(node, submit, git_server):
     node.run("sh", "-c", f"mkdir -p served/hvdctr kept && cp -r {REPOSITORY}/examples served/hvdctr")
     commit = "git init -q && git add . && git -c user.name=test -c user.email=test@example.test commit -qm first"
@@ -139,6 +141,7 @@ def test_the_examples_job_file(node, submit, git_server):
     assert (ended(node, "example")["status"], node.path("kept/checkpoint").exists()) == ("succeeded", True)
 
 
+@pytest.mark.thorough
 def test_the_walkthrough(node, submit, git_server):
     jobs.repository(node, "served/team/models.git")
     source = f"{git_server}/team/models.git"
@@ -165,6 +168,7 @@ def test_a_failed_command_is_run_again(node, submit):
     assert (log.count("[1] tried"), ended(node, "again")["status"]) == (2, "succeeded")
 
 
+@pytest.mark.thorough
 def test_a_lost_pod_ends_the_job_and_the_log_stays(node, submit):
     submit("--name cut --workers 2 sh -c", "echo weight=; sleep 600")
     jobs.followed(node, "cut", 2)
@@ -175,6 +179,7 @@ def test_a_lost_pod_ends_the_job_and_the_log_stays(node, submit):
     assert "[1] weight=" in node.hvdctr("logs cut").stdout
 
 
+@pytest.mark.thorough
 def test_daemons_that_never_call_back_end_the_job(node, submit):
     submit("--name mute --workers 2 --start-timeout 30 --mpi-args", "-mca orte_launch_agent 'sleep 600;'", "true")
 
@@ -182,6 +187,7 @@ def test_daemons_that_never_call_back_end_the_job(node, submit):
     eventually(lambda: "Running" not in node.run("kubectl", "get", "pods").stdout)
 
 
+@pytest.mark.thorough
 def test_a_failed_clone_ends_every_pod(node, submit):
     submit(f"--name code --workers 3 --sync-source git://{node.address}/none.git --sync-commit {'a' * 40} true")
 

@@ -86,6 +86,7 @@ def test_the_containers_variables_do_not_mislead_mpirun(login, start):
     assert sorted(login.hvdctr("launch -H a,b hostname", cwd="work").stdout.splitlines()) == ["[0] a", "[1] b"]
 
 
+@pytest.mark.thorough
 def test_an_exclude_list_in_open_mpis_own_settings(cluster, launch):
     settings = "btl_tcp_if_exclude = lo\noob_tcp_if_exclude = lo\n"  # which leaves docker0 in
     launch("-H a,b sh -c", 'mkdir ~/.openmpi && printf "$0" >~/.openmpi/mca-params.conf', settings)
@@ -133,5 +134,6 @@ def test_refusals_name_the_host_and_the_cause(login, launch):
     refused(launch("-H a true", status=1), "not a worker with your keys")
 
 
+@pytest.mark.thorough
 def test_as_many_ranks_as_a_host_may_have(launch):
     assert len(launch("-H a:256 echo here").stdout.splitlines()) == 256

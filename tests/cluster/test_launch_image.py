@@ -26,6 +26,7 @@ def leftovers(cluster):
 
 
 @pytest.mark.fault(9, 10, 17)
+@pytest.mark.thorough(runtime=["docker", "bwrap"])
 def test_one_command_with_an_existing_mpirun_line(cluster, login, launch, runtime):
     login.write("work/hosts", "# ours\r\na slots=2\r\n\r\nb slots=1\r\nc slots=1\r\n")
     line = (
@@ -41,6 +42,7 @@ def test_one_command_with_an_existing_mpirun_line(cluster, login, launch, runtim
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
 @pytest.mark.fault(29)
+@pytest.mark.thorough(runtime=["docker"])
 def test_nothing_is_left_however_it_ends(cluster, login, cpu_image, runtime, ending):
     line = f"hvdctr launch --image {cpu_image} --runtime {runtime} -H a,b,c sh -c"
     with login.started(*line.split(), "trap '' TERM; setsid -f sleep 601; echo up; sleep 600", cwd="work") as job:

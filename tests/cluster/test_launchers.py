@@ -12,6 +12,10 @@ from tests.harness import needs
 from tests.harness.cluster import OURS, UID, eventually
 
 MPI5 = "/opt/ompi5"
+EXISTING_LINE = (
+    "-bind-to none -map-by slot -x NCCL_DEBUG=INFO -x PATH -mca pml ob1 -mca btl ^openib "
+    "-mca btl_tcp_if_exclude lo,docker0 -x NCCL_SOCKET_IFNAME=ens3 -mca plm_rsh_no_tree_spawn 1"
+)
 REPORT = "import json, os, sys; print(json.dumps([sys.argv[1:], *map(os.getenv, ['A', 'OWN', 'NCCL_SOCKET_IFNAME'])]))"
 
 
@@ -31,12 +35,10 @@ def open_mpi_5(cluster, login, start):
 @pytest.mark.parametrize(
     "flags",
     [
-        "",
-        "-bind-to none -map-by slot -x NCCL_DEBUG=INFO -x PATH -mca pml ob1 -mca btl ^openib "
-        "-mca btl_tcp_if_exclude lo,docker0 -x NCCL_SOCKET_IFNAME=ens3 -mca plm_rsh_no_tree_spawn 1",
-        "--launcher horovodrun",
+        pytest.param("", id="plain"),
+        pytest.param(EXISTING_LINE, id="an existing line", marks=pytest.mark.thorough),
+        pytest.param("--launcher horovodrun", id="through horovodrun", marks=pytest.mark.thorough),
     ],
-    ids=["plain", "an existing line", "through horovodrun"],
 )
 def test_open_mpi_5(login, open_mpi_5, flags):
     done = login.hvdctr(f"launch -H a:2,b,c {flags} python allreduce.py", cwd="work")
@@ -44,6 +46,7 @@ def test_open_mpi_5(login, open_mpi_5, flags):
     assert_allreduce(done, UID, "aabc")
 
 
+@pytest.mark.thorough
 def test_open_mpi_5_behind_a_firewall_and_when_a_rank_fails(login, open_mpi_5, firewall):
     assert login.hvdctr("launch -H a mpirun --version").stdout.startswith("[0] mpirun (Open MPI) 5.")
     firewall("22, 12345, 20000-20019")
@@ -57,6 +60,7 @@ def test_open_mpi_5_behind_a_firewall_and_when_a_rank_fails(login, open_mpi_5, f
     ("flags", "name"), [("--launcher horovodrun", "bwrap"), ("--gloo", "docker"), ("--gloo", "enroot")]
 )
 @pytest.mark.fault(9, 10)
+@pytest.mark.thorough(name=["docker", "enroot"])
 def test_horovodrun_on_hosts_whose_interfaces_differ(cluster, login, cpu_image, flags, name):
     line = f"launch --image {cpu_image} --runtime {need_runtime(cluster, name)} -H a:2,b,c {flags}"
 
@@ -64,6 +68,7 @@ def test_horovodrun_on_hosts_whose_interfaces_differ(cluster, login, cpu_image, 
 
 
 @pytest.mark.parametrize("flags", ["--launcher horovodrun", "--gloo"])
+@pytest.mark.thorough(flags=["--launcher horovodrun"])
 def test_under_horovodrun_words_arrive_unchanged_and_each_host_keeps_its_variables(cluster, login, start, flags):
     for name in "ab":
         start(f"-H {name} --env OWN=s3cret-{name}")
@@ -91,6 +96,7 @@ def test_a_gloo_job_has_the_status_of_its_first_failure(login, start):
     assert done.stdout == "[1] bad\n"
 
 
+@pytest.mark.thorough
 def test_check_build(login, start):
     start("-H a")
 
@@ -125,6 +131,7 @@ def test_an_elastic_job_loses_a_host_and_finishes(cluster, elastic):
     eventually(lambda: not cluster["c"].running(*OURS, "elastic.py"), 60)
 
 
+@pytest.mark.thorough
 def test_an_elastic_job_follows_its_discovery_script(login, elastic):
     login.write("work/discover", "#!/bin/sh\ncat listed\n", mode=0o755)
     login.write("work/listed", "a\r\nb:1\n\n")

@@ -50,6 +50,7 @@ def test_a_job_from_git_is_detached_followed_shown_and_deleted(cluster, login, l
     eventually(lambda: not cluster.leftovers(), 2)
 
 
+@pytest.mark.thorough
 def test_tensorboard_after_the_job(cluster, login, line):
     cluster["a"].write("work/scalars.py", jobs.SCALARS)
     login.hvdctr(f"{line} -H a:2 --name over --logdir out python scalars.py 0", cwd="work")
@@ -84,6 +85,7 @@ def test_a_record_tells_of_its_supervisors_death(cluster, login, line):
     login.hvdctr("delete crash")
 
 
+@pytest.mark.thorough
 def test_memory_stays_flat_however_much_a_job_prints(login, line):
     def peak(megabytes):
         script = f"yes $(seq -s, 100) | head -c {megabytes}000000; echo; echo printed; sleep 600"

@@ -106,6 +106,7 @@ def renamed(cluster, *names):
 
 @pytest.mark.fault(12, 13)
 @pytest.mark.parametrize(("flags", "names"), [("", ("east", "west")), ("--gloo", ("twin", "twin"))])
+@pytest.mark.thorough(flags=[""])
 def test_hosts_whose_names_do_not_resolve(cluster, on_own, flags, names):
     with renamed(cluster, *names):
         done = on_own(f"-H a:2,b:2 {flags} python allreduce.py")

@@ -87,6 +87,7 @@ def test_in_an_allocation_each_gpu_gets_a_rank(submit, login, asked, expected):
 @pytest.mark.parametrize(
     ("act", "state"), [("scancel --me", "stopped"), ("scontrol update jobid={} EndTime=now+1", "failed")]
 )
+@pytest.mark.thorough(state=["failed"])
 def test_scancel_and_the_time_limit_leave_nothing(cluster, login, submit, act, state):
     submit("--name cut --nodes 2 sh -c", "trap '' TERM; setsid -f sleep 601; echo weight=; sleep 600")
     jobs.followed(login, "cut", 2, **WHERE)
@@ -134,6 +135,7 @@ def test_a_benchmark_is_submitted(login, submit):
     assert jobs.described(login, "fast", **WHERE)["status"] == "succeeded"
 
 
+@pytest.mark.thorough
 def test_the_examples_job_file(login, submit):
     login.run("cp", REPOSITORY / "examples/train.py", REPOSITORY / "examples/slurm.yaml", WHERE["cwd"])
     submit("--name example --job-file slurm.yaml --gpus 1 --account none")
@@ -144,6 +146,7 @@ def test_the_examples_job_file(login, submit):
     assert jobs.described(login, "example", **WHERE)["status"] == "succeeded"
 
 
+@pytest.mark.thorough
 def test_the_walkthrough(login, submit, shared):
     checkout = shared(needs.checkout("tensorflow/benchmarks"))
     instead = {

@@ -42,6 +42,9 @@ def openssh(request, cluster):
 
 
 @pytest.mark.fault(6, 7, 21)
+@pytest.mark.thorough(runtime=["docker"])
+@pytest.mark.thorough(runtime=["enroot"], openssh=["10"])
+@pytest.mark.thorough(runtime=["bwrap"], openssh=["Debian's"])
 def test_one_command(login, unmodified, runtime, openssh):
     done = login.hvdctr(f"launch --image {unmodified} --runtime {runtime} -H a:2,b:2 python allreduce.py", cwd="work")
 
@@ -50,6 +53,7 @@ def test_one_command(login, unmodified, runtime, openssh):
 
 
 @pytest.mark.parametrize("root", [False, True], ids=["user", "root"])
+@pytest.mark.thorough(root=[True])
 def test_a_lasting_worker(cluster, login, unmodified, openssh, root):
     needs.runtime("bwrap")
     where = {"root": root, "cwd": "/"}

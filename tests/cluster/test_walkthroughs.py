@@ -32,6 +32,7 @@ def test_two_docker_hosts(cluster, follow, cpu_image):
     assert (cluster.leftovers(), cluster["login"].path(".config/hvdctr").exists()) == ([], False)
 
 
+@pytest.mark.thorough
 def test_two_enroot_hosts(cluster, follow, ngc, tmp_path):
     need_runtime(cluster, "enroot")
     hvdctr(f"import docker://{ngc.address}#nvidia/tensorflow:21.06-tf1-py3", cwd=cluster.shared / tmp_path.name)
@@ -42,6 +43,7 @@ def test_two_enroot_hosts(cluster, follow, ngc, tmp_path):
     assert done.stdout.count("[0] 32/32 - ") == 2
 
 
+@pytest.mark.thorough
 def test_a_job_that_converges_on_one_host_only(cluster, follow, cpu_image):
     spoil = "sed -i s/hvd_keras.DistributedOptimizer// train.py\n"
     image = f"{cpu_image} --runtime {need_runtime(cluster, 'bwrap')}"

@@ -40,6 +40,7 @@ def test_two_starts_at_once_give_one_worker(cluster, login, cpu_image):
     ]
 
 
+@pytest.mark.thorough
 def test_a_tree_that_other_hosts_hold_for_long_is_waited_for(cluster, login, start):
     start("-H a", runtime="enroot")
     login.hvdctr("stop-worker -H a")
@@ -108,6 +109,7 @@ def test_a_worker_has_the_hosts_shared_memory(cluster, login, start, runtime):
 
 
 @pytest.mark.fault(5)
+@pytest.mark.thorough
 def test_root_can_run_a_worker(cluster, login, start, runtime):
     start("-H a", runtime=runtime, root=True, cwd="/")
 
@@ -294,6 +296,7 @@ def test_a_host_that_cannot_be_logged_in_to(start, host, words):
     refused(start(f"-H {host}", status=1), f"error: {host}: ", words)
 
 
+@pytest.mark.thorough
 def test_mount_points_that_an_earlier_worker_left_do_no_harm(cluster, login, start):
     for host in (login, cluster["a"]):
         host.write("work/first/inner/file", "found")
@@ -336,6 +339,7 @@ def test_a_foreground_worker_fails_only_if_it_crashes(cluster, login, cpu_image,
         assert command.wait(30) == crash
 
 
+@pytest.mark.thorough
 def test_prune_spares_the_image_of_a_running_worker(cluster, login, start, bare_image):
     start("-H a")
     login.hvdctr(f"start-worker -H a --port 12346 --runtime bwrap --image {bare_image}", status=1)  # it stays staged

@@ -151,6 +151,7 @@ def _command_line(pid):
         return ""
 
 
+@pytest.mark.thorough
 def test_the_rendered_dockerfile_builds_the_same_files(bare_image, context):
     needs.runtime("docker")
     (context / "empty.yaml").write_text("steps: []")
@@ -176,6 +177,7 @@ def online_host(tmp_path_factory, bare_image):
 
 
 @pytest.mark.parametrize("runtime", ["enroot", "bwrap"])
+@pytest.mark.thorough(runtime=["enroot"])
 def test_an_ordinary_user_builds_an_apt_step_without_docker(online_host, runtime):
     needs.runtime(runtime)
     needs.program("mmdebstrap")
@@ -193,6 +195,7 @@ def test_an_ordinary_user_builds_an_apt_step_without_docker(online_host, runtime
     assert files["etc/resolv.conf"] == files["etc/hostname"] == b""
 
 
+@pytest.mark.thorough
 def test_debootstrap_serves_where_mmdebstrap_is_missing():
     needs.root("debootstrap")
     needs.program("debootstrap")

@@ -14,7 +14,7 @@ from tests.harness.command import hvdctr, output
 from tests.harness.layers import file, layer
 from tests.harness.registries import DockerRegistry, free_port
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.thorough]
 NAME = "nvidia+tensorflow+23.03-tf1-py3"
 
 
