@@ -1,3 +1,4 @@
+import compileall
 import json
 import shutil
 import signal
@@ -25,6 +26,12 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="also run the tests that are marked thorough")
+
+
+def pytest_configure(config):
+    # The test hosts see the repository read-only. Without this, each command there would compile all that it imports.
+    if not hasattr(config, "workerinput"):
+        compileall.compile_dir(cluster.REPOSITORY / "hvdctr", quiet=2)
 
 
 def is_thorough(item):
