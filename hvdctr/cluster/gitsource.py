@@ -2,11 +2,10 @@
 
 import os
 import re
-import shutil
-import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
+from hvdctr.core import programs
 from hvdctr.core.errors import HvdctrError, UsageError
 
 _COMMIT = re.compile(r"[0-9a-f]{40}(?:[0-9a-f]{24})?")
@@ -32,21 +31,21 @@ class Source:
         return re.split("[/:]", self.url.rstrip("/").removesuffix("/.git"))[-1].removesuffix(".git")
 
     def pinned(self) -> "Source":
-        """With the commit that the branch has now."""
+        """The same source, with its branch or tag replaced by the commit that it names now."""
         if _COMMIT.fullmatch(self.ref):
             return self
         names = [self.ref, f"refs/heads/{self.ref}", f"refs/tags/{self.ref}^{{}}", f"refs/tags/{self.ref}"]
-        listed = {
-            name: commit for commit, name in map(str.split, self._git(None, "ls-remote", self.url, *names).splitlines())
-        }
-        for name in (name for name in names if name in listed):
-            return Source(self.url, listed[name])
+        listing = self._git(None, "ls-remote", self.url, *names)
+        commits = {name: commit for commit, name in map(str.split, listing.splitlines())}
+        for name in names:
+            if name in commits:
+                return Source(self.url, commits[name])
         if re.fullmatch(r"[0-9a-f]{7,}", self.ref):
             return self
         raise HvdctrError(f"{self.url} has no branch or tag {self.ref}", "`git ls-remote` lists them")
 
     def check_out(self, folder: Path) -> str:
-        """Into an empty folder. Returns the commit."""
+        """Check the source out into an empty folder, and return its commit."""
         ref = self.pinned().ref
         self._git(folder, "init", "--quiet")
         self._git(folder, "remote", "add", "origin", os.path.abspath(self.url) if os.path.isdir(self.url) else self.url)
@@ -59,17 +58,11 @@ class Source:
         return self._git(folder, "rev-parse", "HEAD").strip()
 
     def _git(self, folder: Path | None, *words: str) -> str:
-        if not shutil.which("git"):
-            raise HvdctrError("--sync-source needs git on this machine", "install it: apt install git")
         env = {name: value for name, value in os.environ.items() if name not in ("GIT_DIR", "GIT_WORK_TREE")}
-        done = subprocess.run(
-            ["git", *words],
-            cwd=folder,
-            env=env | {"GIT_TERMINAL_PROMPT": "0"},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            start_new_session=True,  # so that ssh cannot ask either
-        )
-        if done.returncode:
-            raise HvdctrError(f"git cannot get {self.ref} of {self.url}", _FIX, detail=os.fsdecode(done.stderr).strip())
-        return os.fsdecode(done.stdout)
+        try:
+            done = programs.run(["git", *words], cwd=folder, env=env | {"GIT_TERMINAL_PROMPT": "0"}, terminal=False)
+        except FileNotFoundError:
+            raise HvdctrError("--sync-source needs git on this machine", "install it: apt install git") from None
+        if done.status:
+            raise HvdctrError(f"git cannot get {self.ref} of {self.url}", _FIX, detail=done.stderr.strip())
+        return done.stdout

@@ -1,10 +1,10 @@
 """A Debian base made from Debian's packages, which needs no image registry."""
 
 import os
-import subprocess
 import tempfile
 from pathlib import Path
 
+from hvdctr.core import programs
 from hvdctr.images.build.buildlog import BuildLog
 from hvdctr.images.build.hostsettings import proxies
 from hvdctr.images.config import oci_architecture
@@ -12,7 +12,7 @@ from hvdctr.remote.common import folders
 from hvdctr.remote.common.facts import find_program
 from hvdctr.remote.common.files import locked, remove_tree
 
-# Both tools copy the first two from the host.
+# Both tools copy resolv.conf and hostname from the host.
 _TIDY = 'cd -- "$1" && : >etc/resolv.conf && : >etc/hostname && rm -rf var/cache/apt/archives/*.deb var/lib/apt/lists/*'
 _KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
 
@@ -22,12 +22,10 @@ def available_tool() -> str | None:
         return None
     if os.getuid() == 0:
         return next((name for name in ("mmdebstrap", "debootstrap") if find_program(name)), None)
-    return "mmdebstrap" if find_program("mmdebstrap") and _has_subordinate_ids() else None
-
-
-def _has_subordinate_ids() -> bool:
-    program = find_program("mmdebstrap") or ""
-    return subprocess.run([program, "--unshare-helper", "/bin/true"], capture_output=True, cwd="/").returncode == 0
+    program = find_program("mmdebstrap")
+    # Without root, mmdebstrap needs subordinate ids. Its helper fails if the user has none.
+    usable = program and programs.run([program, "--unshare-helper", "/bin/true"], cwd=Path("/")).status == 0
+    return "mmdebstrap" if usable else None
 
 
 def base_tar(release: str, tool: str, log: BuildLog, fresh: bool) -> Path:
@@ -37,7 +35,8 @@ def base_tar(release: str, tool: str, log: BuildLog, fresh: bool) -> Path:
             partial = path.with_suffix(".partial")
             try:
                 with log.stage(f"bootstrapping Debian {release} with {tool}"):
-                    (_mmdebstrap if tool == "mmdebstrap" else _debootstrap)(release, partial, log)
+                    make = _mmdebstrap if tool == "mmdebstrap" else _debootstrap
+                    make(release, partial, log)
                 partial.replace(path)
             finally:
                 partial.unlink(missing_ok=True)

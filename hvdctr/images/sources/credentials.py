@@ -4,12 +4,11 @@ import base64
 import json
 import os
 import re
-import subprocess
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from hvdctr.core import report
+from hvdctr.core import programs, report
 from hvdctr.core.errors import HvdctrError
 from hvdctr.core.textfiles import read_text
 from hvdctr.images.sources.reference import DOCKER_HUB, NGC, RegistryImage
@@ -99,7 +98,7 @@ def _from_docker(image: RegistryImage) -> Login | None:
 
 
 def _entry(table: dict[str, Any] | None, registry: str) -> Any:
-    """Docker's keys are host names, or whole URLs."""
+    """A registry's value in one of Docker's tables, whose keys are host names or whole URLs."""
     hosts = {re.sub(r"^https?://", "", key.lower()).partition("/")[0]: value for key, value in (table or {}).items()}
     return next((hosts[name] for name in _names(registry) if name in hosts), None)
 
@@ -120,7 +119,7 @@ def _from_helper(name: str, registry: str) -> Login | None:
     except OSError as error:
         report.warn(f"Docker's settings name {program}, which cannot be run: {error.strerror}")
         return None
-    if done.returncode:
+    if done.status:
         said = (done.stdout + done.stderr).strip()
         if "not found" not in said.lower():
             report.warn(f"{program} failed: {said[:200]}")
@@ -132,10 +131,12 @@ def _from_helper(name: str, registry: str) -> Login | None:
         raise HvdctrError(f"{program} gave no login that can be read", "`docker login` again") from None
 
 
-def _output(argv: list[str], given: str) -> "subprocess.CompletedProcess[str]":
+def _output(argv: list[str], given: str) -> programs.Finished:
     try:
-        return subprocess.run(argv, input=given, capture_output=True, text=True, timeout=_HELPER_SECONDS)
-    except UnicodeDecodeError:
+        done = programs.run(argv, given, _HELPER_SECONDS)
+        done.stdout.encode()  # fails on bytes that were not text
+    except UnicodeEncodeError:
         raise HvdctrError(f"{argv[0]} gave a password that is not text", "try it by hand") from None
-    except subprocess.TimeoutExpired:
+    except TimeoutError:
         raise HvdctrError(f"{argv[0]} gave no password within {_HELPER_SECONDS} s", "try it by hand") from None
+    return done
