@@ -8,6 +8,8 @@ import hashlib
 import os
 import pwd
 import re
+import subprocess
+import tempfile
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -18,7 +20,8 @@ from hvdctr.remote.common.files import locked, write_private
 from hvdctr.remote.host.keys import AUTHORIZED, FORMAT, FORMAT_FILE, HOST_KEY, IDENTITY, put_aside
 
 _IDENTITIES = (IDENTITY, "id_ecdsa", "id_rsa")
-_OPENSSH_MAGIC = b"openssh-key-v1\0"
+_COMMENT = " hvdctr\n"  # ends each public key that we write
+_TOGETHER_SECONDS = 2
 
 
 @dataclass(frozen=True)
@@ -39,12 +42,12 @@ class KeyPair:
         key = Ed25519PrivateKey.generate()
         private = key.private_bytes(how.Encoding.PEM, how.PrivateFormat.OpenSSH, how.NoEncryption())
         public = key.public_key().public_bytes(how.Encoding.OpenSSH, how.PublicFormat.OpenSSH)
-        return cls(private.decode(), f"{public.decode()} hvdctr\n")
+        return cls(private.decode(), public.decode() + _COMMENT)
 
     @classmethod
     def read(cls, path: Path) -> "KeyPair":
         private = read_text(path, "key").strip() + "\n"
-        return cls(private, _public_half(private, path))
+        return cls(private, _stored_public(path) or _derived_public(private, path))
 
 
 @dataclass(frozen=True)
@@ -61,7 +64,7 @@ class Keys:
         return cls(identity, identity.public, KeyPair.generate())
 
     def worker_files(self) -> dict[str, str]:
-        """All that a worker needs. The key that logs in is not among it."""
+        """The files that a worker needs, by name. It never gets the private key that logs in."""
         assert self.host
         return {AUTHORIZED: self.authorized, HOST_KEY: self.host.private}
 
@@ -109,7 +112,7 @@ def ensure(ssh_dir: Path | None) -> Keys:
 
 
 def rotate(ssh_dir: Path | None) -> Keys:
-    """New keys. The old ones move to a folder inside the key folder."""
+    """Make new keys. The old ones move to a folder inside the key folder."""
     if ssh_dir and find(ssh_dir) and not (ssh_dir / FORMAT_FILE).exists():
         raise HvdctrError(
             f"the keys in {ssh_dir} were not made by hvdctr", "replace them yourself, or use a new folder"
@@ -154,32 +157,29 @@ def _write_new(ssh_dir: Path | None, replacing: bool) -> Keys:
     return made
 
 
-def _public_half(private: str, path: Path) -> str:
-    """An OpenSSH private key holds its public key in the clear. Older forms need the library, which is slow to load."""
-    locked_key = HvdctrError(
-        f"the key {path} has a passphrase, which mpirun cannot type",
-        "use a key made for this: leave out -i and --ssh-dir, or run `hvdctr keys init --ssh-dir NEW_FOLDER`",
-    )
-    try:
-        if "BEGIN OPENSSH PRIVATE KEY" in private:
-            body = base64.b64decode("".join(private.strip().splitlines()[1:-1])).removeprefix(_OPENSSH_MAGIC)
-            cipher, body = _field(body)
-            blob = _field(_field(_field(body)[1])[1][4:])[0]  # after the KDF, its options and the key count
-            if cipher != b"none":
-                raise locked_key
-            return f"{_field(blob)[0].decode()} {base64.b64encode(blob).decode()} hvdctr\n"
-        if "ENCRYPTED" in private:
-            raise locked_key
-        from cryptography.hazmat.primitives import serialization as how
-
-        key = how.load_pem_private_key(private.encode(), None).public_key()
-        return key.public_bytes(how.Encoding.OpenSSH, how.PublicFormat.OpenSSH).decode() + " hvdctr\n"
-    except ValueError:
-        raise HvdctrError(f"{path} is not a private ssh key", "name the private key, not the .pub file") from None
+def _stored_public(path: Path) -> str | None:
+    """The .pub file that hvdctr wrote together with a private key, unless either has been changed since."""
+    beside = Path(f"{path}.pub")
+    if not os.access(beside, os.R_OK) or abs(beside.stat().st_mtime - path.stat().st_mtime) > _TOGETHER_SECONDS:
+        return None
+    public = beside.read_text(errors="replace")
+    return public if public.endswith(_COMMENT) else None
 
 
-def _field(data: bytes) -> tuple[bytes, bytes]:
-    end = 4 + int.from_bytes(data[:4], "big")
-    if end > len(data):
-        raise ValueError("cut short")
-    return data[4:end], data[end:]
+def _derived_public(private: str, path: Path) -> str:
+    """Ask ssh-keygen, through subprocess: every launch with -i waits for this, and sh is slow to load."""
+    with tempfile.NamedTemporaryFile(buffering=0) as copy:  # it refuses a key that others may read
+        copy.write(private.encode())
+        argv = ["ssh-keygen", "-y", "-P", "", "-f", copy.name]
+        try:
+            done = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
+        except FileNotFoundError:
+            raise HvdctrError(f"reading the key {path} needs ssh-keygen", "apt install openssh-client") from None
+    if done.returncode == 0:
+        return " ".join(done.stdout.split()[:2]) + _COMMENT
+    if "passphrase" in done.stderr or "ENCRYPTED" in private:
+        raise HvdctrError(
+            f"the key {path} has a passphrase, which mpirun cannot type",
+            "use a key made for this: leave out -i and --ssh-dir, or run `hvdctr keys init --ssh-dir NEW_FOLDER`",
+        )
+    raise HvdctrError(f"{path} is not a private ssh key", "name the private key, not the .pub file")

@@ -1,4 +1,5 @@
 import json
+import os
 
 import pytest
 
@@ -62,3 +63,20 @@ def test_a_damaged_key_folder(tmp_path):
 
     refused(hvdctr(f"keys show --ssh-dir {tmp_path}", status=1), "holds no whole key")
     refused(hvdctr(f"keys init --ssh-dir {tmp_path}/authorized_keys", status=1), "is not a folder")
+
+
+def test_our_own_keys_are_read_without_ssh_keygen(monkeypatch):
+    made = keys.ensure(None)
+    monkeypatch.setenv("PATH", "/nowhere")
+
+    assert keys.for_login(None, None) == made
+
+
+def test_a_public_key_older_than_its_private_key_is_not_believed(home):
+    needs.program("ssh-keygen")
+    keys.ensure(None)
+    other = keys.KeyPair.generate()
+    (home / "config/keys/id_ed25519").write_text(other.private)
+    os.utime(home / "config/keys/id_ed25519.pub", (0, 0))
+
+    assert keys.find(None).identity == other
