@@ -3,7 +3,7 @@
 import contextlib
 import json
 import socket
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from hvdctr.core.errors import HvdctrError
@@ -26,6 +26,10 @@ class Refused(HvdctrError):
         self.status = status
 
 
+class _NotFound(Refused):
+    """A refusal with the status 404."""
+
+
 class Api:
     def __init__(self, kubeconfig: str | None, context: str | None, namespace: str | None) -> None:
         settings, own = client.Configuration(), "default"
@@ -42,7 +46,7 @@ class Api:
                 context = context or current["name"]
                 config.load_kube_config(kubeconfig, context, settings)
                 own = next(each for each in contexts if each["name"] == context)["context"].get("namespace", own)
-        except Exception as error:  # the client lets all that a damaged file causes through
+        except Exception as error:  # a damaged file can make the client raise anything
             fix = "see that `kubectl get pods` works here, or name a file with --kubeconfig"
             raise HvdctrError("there is no usable Kubernetes configuration", fix, detail=str(error)) from None
         settings.retries = 1
@@ -51,18 +55,21 @@ class Api:
 
     @contextlib.contextmanager
     def _translated(self) -> Iterator[None]:
+        """Turn the client's exceptions into our errors."""
         try:
             yield
         except client.ApiException as error:
             said = error.body or error.reason
             with contextlib.suppress(ValueError, KeyError, TypeError):
                 said = json.loads(said)["message"]
-            raise Refused(error.status, str(said)) from None
+            kind = _NotFound if error.status == 404 else Refused
+            raise kind(error.status, str(said)) from None
         except HTTPError as error:
             fact = f"the API server at {self._client.configuration.host} does not answer"
             raise HvdctrError(fact, "see that `kubectl get pods` works here", detail=str(error)) from None
 
-    def _call(self, verb: str, kind: str, **arguments: Any) -> Manifest:
+    def _request(self, verb: str, kind: str, timeout: tuple[int, int] | None = _SECONDS, **arguments: Any) -> Any:
+        """Call the client's VERB_namespaced_KIND method, and return its HTTP response unread."""
         group: Any
         if kind == "MPIJob":
             group, noun, arguments = client.CustomObjectsApi, "custom_object", arguments | _MPIJOB
@@ -70,16 +77,21 @@ class Api:
         else:
             group, noun = client.BatchV1Api if kind == "Job" else client.CoreV1Api, kind.lower()
         method = getattr(group(self._client), f"{verb}_namespaced_{noun}")
+        answer = method(namespace=self.namespace, _preload_content=False, _request_timeout=timeout, **arguments)
+        if answer.status >= 400:
+            raise client.ApiException(http_resp=answer)
+        return answer
+
+    def _call(self, verb: str, kind: str, **arguments: Any) -> Manifest:
         with self._translated():
-            answer = method(namespace=self.namespace, _preload_content=False, _request_timeout=_SECONDS, **arguments)
-            return dict(json.loads(_checked(answer).data))
+            return dict(json.loads(self._request(verb, kind, **arguments).data))
 
     def create(self, manifest: Manifest, trial: bool = False) -> Manifest:
-        how = {"field_validation": "Strict"} | ({"dry_run": "All"} if trial else {})
-        return self._call("create", manifest["kind"], body=manifest, **how)
+        dry_run = "All" if trial else None
+        return self._call("create", manifest["kind"], body=manifest, field_validation="Strict", dry_run=dry_run)
 
     def read(self, kind: str, name: str) -> Manifest | None:
-        with _absence():
+        with contextlib.suppress(_NotFound):
             return self._call("read", kind, name=name)
         return None
 
@@ -87,16 +99,16 @@ class Api:
         return list(self._call("list", kind, **selectors)["items"])
 
     def adopt(self, manifest: Manifest, owner: Manifest) -> None:
-        """So that `kubectl delete` of the owner removes this too."""
+        """Give an object an owner, so that `kubectl delete` of the owner removes it too."""
         patch = [{"op": "add", "path": "/metadata/ownerReferences", "value": [reference_to(owner)]}]
         self._call("patch", manifest["kind"], name=manifest["metadata"]["name"], body=patch)
 
     def delete(self, kind: str, name: str) -> None:
-        with _absence():
+        with contextlib.suppress(_NotFound):
             self._call("delete", kind, name=name, propagation_policy="Background")
 
     def has_operator(self) -> bool:
-        """One whose jobs we may not list is of no use to us."""
+        """Whether the MPI Operator is installed, and the user may list its jobs."""
         try:
             self._call("list", "MPIJob", limit=1)
         except Refused as error:
@@ -106,20 +118,15 @@ class Api:
         return True
 
     def log(self, pod: str, tail: int | None, follow: bool) -> Iterator[bytes]:
-        how: Mapping[str, Any] = {"follow": follow} | ({} if tail is None else {"tail_lines": tail})
+        timeout = None if follow else _SECONDS
         with self._translated():
-            answer = client.CoreV1Api(self._client).read_namespaced_pod_log(
-                pod,
-                self.namespace,
-                container=CONTAINER,
-                _preload_content=False,
-                _request_timeout=None if follow else _SECONDS,
-                **how,
+            answer = self._request(
+                "read", "pod_log", timeout, name=pod, container=CONTAINER, follow=follow, tail_lines=tail
             )
-            yield from _checked(answer).stream(1 << 16)
+            yield from answer.stream(1 << 16)
 
     def connect(self, pod: str, port: int) -> socket.socket:
-        """To a pod's port, through the API server. The client changes itself for that, so each gets its own."""
+        """Connect to a pod's port through the API server. portforward modifies its client, so it gets a new one."""
         core = client.CoreV1Api(client.ApiClient(self._client.configuration))
         with self._translated():
             forward = stream.portforward(
@@ -129,22 +136,6 @@ class Api:
         return link
 
 
-def _checked(answer: Any) -> Any:
-    if answer.status >= 400:
-        raise client.ApiException(http_resp=answer)
-    return answer
-
-
 def reference_to(owner: Manifest) -> Manifest:
-    return {"apiVersion": owner["apiVersion"], "kind": owner["kind"]} | {
-        key: owner["metadata"][key] for key in ("name", "uid")
-    }
-
-
-@contextlib.contextmanager
-def _absence() -> Iterator[None]:
-    try:
-        yield
-    except Refused as error:
-        if error.status != 404:
-            raise
+    metadata = owner["metadata"]
+    return {"apiVersion": owner["apiVersion"], "kind": owner["kind"], "name": metadata["name"], "uid": metadata["uid"]}
