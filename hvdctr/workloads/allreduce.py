@@ -17,7 +17,7 @@ _LEAST_LINK_BYTES = 1 << 20
 
 
 def _turns(rank: Rank, exactly: Optional[int], least: int = _LEAST_TIMES) -> Iterator[int]:
-    """The ranks start each turn together, and rank 0 says when they have had enough. Turn 0 is a warm-up."""
+    """Count the repeats of a timing. Ranks start each together, and rank 0 decides when to stop. Turn 0 warms up."""
     started = time.perf_counter()
     for turn in itertools.count():
         started = time.perf_counter() if turn == 1 else started
@@ -34,7 +34,7 @@ def _timed(rank: Rank, operation: Any, given: Optional[Dict[Any, Any]] = None) -
 
 
 class _Buffers:
-    """They are on the device, and of any length."""
+    """The variables to send and receive, of any length, and the operations that fill, reduce and check them."""
 
     def __init__(self, rank: Rank) -> None:
         tf = rank.tf
@@ -54,14 +54,15 @@ def _one_size(rank: Rank, buffers: _Buffers, size: int, iterations: Optional[int
     rank.session.run(buffers.fill, given)
     for turn in _turns(rank, iterations):
         seconds.append(_timed(rank, buffers.reduce))
-        wrong += bool(rank.session.run(buffers.wrong, given))
+        if rank.session.run(buffers.wrong, given):
+            wrong += 1
         given[buffers.turn] = turn + 1
         rank.session.run(buffers.fill, given)
     return {"bytes": size, "seconds": statistics.median(seconds[1:]), "checked": len(seconds), "wrong": wrong}
 
 
 def pairs(local_ranks: List[int]) -> List[Tuple[int, int]]:
-    """The links between the hosts' first ranks; on one host, those between its ranks. Of many, only neighbours'."""
+    """The links to time: between the hosts' first ranks, or a single host's ranks. If they are many, only a ring."""
     ends = [number for number, local in enumerate(local_ranks) if local == 0]
     ends = ends if len(ends) > 1 else list(range(len(local_ranks)))
     if len(ends) <= _MOST_FOR_ALL_PAIRS:
@@ -78,7 +79,7 @@ def _links(rank: Rank, buffers: _Buffers, size: int) -> List[Dict[str, Any]]:
     send = buffers.received.assign(arrived, read_value=False)
     found = []
     for source, target in pairs(rank.gather(rank.hvd.local_rank())):
-        own = [count * (rank.number == source and number == target) for number in range(rank.size)]
+        own = [count if rank.number == source and number == target else 0 for number in range(rank.size)]
         rank.session.run(buffers.fill, {buffers.count: sum(own), buffers.turn: 0})
         seconds = [_timed(rank, send, {shares: own}) for _ in _turns(rank, None, least=1)]
         if rank.number == target:
@@ -96,7 +97,7 @@ def run(
     signal.alarm(seconds)  # a hang inside NCCL or MPI is one that Horovod does not report
     rank = Rank()
     max_size = max_size or max(min_size, (256 if rank.on_gpu else 16) << 20)
-    sizes = list(itertools.takewhile(max_size.__gt__, (min_size * _GROWTH**power for power in itertools.count())))
+    sizes = list(itertools.takewhile(lambda size: size < max_size, (min_size * _GROWTH**n for n in itertools.count())))
     buffers = _Buffers(rank)
     rank.session.run(rank.tf.global_variables_initializer())
     rank.say(f"timing {len(sizes) + 1} sizes on {rank.size} ranks")

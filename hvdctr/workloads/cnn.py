@@ -31,7 +31,7 @@ def value_of(name: str, parameters: Sequence[str]) -> Optional[str]:
 
 
 def completed(parameters: Sequence[str], has_gpu: bool) -> List[str]:
-    """Ours come first, so that the user's win even from a --flagfile."""
+    """The user's flags with our defaults. Ours come first, so that the user's win even from a --flagfile."""
     on_cpu = (value_of("device", parameters) or ("gpu" if has_gpu else "cpu")).lower() == "cpu"
     wanted = dict(_FOR_HOROVOD, **(_FOR_CPUS if on_cpu else {}))
     ours = [f"--{name}={value}" for name, value in wanted.items() if value_of(name, parameters) is None]

@@ -14,7 +14,7 @@ _RATE, _MOMENTUM = 0.05, 0.9
 
 
 def _network(rank: Rank, seed: int) -> Tuple[Any, Any, List[Any], Any]:
-    """It is smooth: under ReLU, a rounding error can switch a unit, and so grow to the size of a real fault."""
+    """Inputs, labels, weights and loss. It uses tanh: a rounding error can flip a ReLU, and look like a fault."""
     import numpy as np
 
     tf, random = rank.tf, np.random.RandomState(seed)
@@ -24,12 +24,8 @@ def _network(rank: Rank, seed: int) -> Tuple[Any, Any, List[Any], Any]:
         kernel = tf.Variable(random.normal(0, before**-0.5, (before, after)).astype("float32"))
         weights += [kernel, tf.Variable(tf.zeros([after]))]
         x = tf.matmul(x if x is points else tf.tanh(x), kernel) + weights[-1]
-    return (
-        points,
-        labels,
-        weights,
-        tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels=labels, logits=x)),
-    )
+    loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels=labels, logits=x))
+    return points, labels, weights, loss
 
 
 def run(steps: int = 100, batch_size: int = 32) -> None:

@@ -19,7 +19,7 @@ class Layers:
         return self.tf.cast(self._weight(self.tf.random.normal(shape, stddev=math.sqrt(2 / inputs))), like.dtype)
 
     def convolve(self, x: Any, channels: int, size: int, stride: int = 1, gain: float = 1) -> Any:
-        """With batch normalization."""
+        """A convolution followed by batch normalization."""
         tf, before = self.tf, int(x.shape[-1])
         kernel = self._kernel([size, size, before, channels], size * size * before, x)
         x = tf.nn.conv2d(x, kernel, [1, stride, stride, 1], "SAME")

@@ -10,7 +10,7 @@ Note = Dict[str, Any]
 
 
 def send(**fields: Any) -> None:
-    # Elastic jobs apart, Horovod's rank is the launcher's. This one is known before hvd.init(), and without it.
+    # The launcher's rank is known without hvd.init(), and equals Horovod's except in elastic jobs.
     rank = int(os.environ.get("OMPI_COMM_WORLD_RANK") or os.environ["HOROVOD_RANK"])
     with open(os.open(os.environ[VARIABLE], os.O_WRONLY | os.O_NONBLOCK), "wb") as stream:
         os.set_blocking(stream.fileno(), True)
@@ -19,7 +19,7 @@ def send(**fields: Any) -> None:
 
 
 class Reader:
-    """Turns what the hosts' FIFOs yield, cut anywhere, into notes that name their host."""
+    """Turns bytes from the hosts' FIFOs, which may end mid-line, into notes that name their host."""
 
     def __init__(self) -> None:
         self._held: Dict[str, bytes] = {}

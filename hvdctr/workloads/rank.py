@@ -6,7 +6,7 @@ from typing import Any, Dict, List
 
 
 def quieten() -> None:
-    """Call it before TensorFlow is imported."""
+    """Hide TensorFlow's informational messages. Call it before TensorFlow is imported."""
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 

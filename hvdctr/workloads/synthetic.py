@@ -9,6 +9,7 @@ from typing import Any, List, Optional
 from . import notes
 from .models import MODELS, Layers
 from .rank import Rank
+from .reports.wording import counted
 
 _LOSS_SCALE = 128  # keeps small gradients within float16's range
 
@@ -41,9 +42,10 @@ def run(
     broadcast = hvd.broadcast_variables(layers.weights, 0)
     rank.session.run(tf.global_variables_initializer())
     rank.session.run(broadcast)
+    ranks = counted(rank.size, f"{rank.about['device']} rank")
 
     def rates(step: Any, how: str) -> List[float]:
-        rank.say(f"training {model} on {rank.size} {rank.about['device']} rank{'s' * (rank.size > 1)}{how}")
+        rank.say(f"training {model} on {ranks}{how}")
         for _ in range(warmup):
             rank.session.run(step)
         found = []

@@ -21,7 +21,7 @@ _MODELS = re.compile(r".*keras\.(src\.)?engine\.training")
 
 
 def _wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
-    """`around` gets the original, and its arguments."""
+    """Replace a method with a call of `around(original, *arguments)`."""
     original = vars(owner).get(name)
     if not callable(original):
         return
@@ -48,7 +48,7 @@ class _Hooks:
         atexit.register(self._samples.at_exit)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        """As the first of sys.meta_path: has the others find the module, and patches it once it has loaded."""
+        """An import hook: let the other finders find the module, and patch it once it has loaded."""
         patch = self._patch_for(name)
         if not patch:
             return None
@@ -84,9 +84,9 @@ class _Hooks:
         _wrap(module.Model, "train_step", self._train_step)
 
     def _is_tapping(self) -> bool:
-        """A trace gets its taps even once the audit is over, since that may be so on only some ranks.
+        """A traced function is tapped even after the audit has ended here, since it may still run on other ranks.
 
-        They shift the numbers in the names of TensorFlow's conditionals, by which Horovod matches the ranks' tensors.
+        Taps shift the numbers in the names of TensorFlow's conditionals, by which Horovod matches the ranks' tensors.
         """
         tf = sys.modules["tensorflow"]
         return self._samples.active or (hasattr(tf, "inside_function") and tf.inside_function())
@@ -100,24 +100,23 @@ class _Hooks:
             self._samples.steps_in_a_call = int(model._steps_per_execution.numpy())
         return original(model, *arguments, **named)
 
-    def _train_step(self, original: Any, model: Any, data: Any) -> Any:
+    def _tap(self, tap: Callable[..., None], *arguments: Any) -> None:
         if self._is_tapping():
             with self._samples.guarded():
-                self._taps.batch(data)
+                tap(*arguments)
+
+    def _train_step(self, original: Any, model: Any, data: Any) -> Any:
+        self._tap(self._taps.batch, data)
         return original(model, data)
 
     def _unscale(self, original: Any, scaler: Any, *arguments: Any, **named: Any) -> Any:
-        if self._is_tapping():
-            with self._samples.guarded():
-                self._taps.scale(scaler)
+        self._tap(self._taps.scale, scaler)
         return original(scaler, *arguments, **named)
 
     def _gradient(self, original: Any, tape: Any, target: Any, sources: Any, *more: Any, **named: Any) -> Any:
         """Horovod's tapes and optimizers call this one, so these gradients are the rank's own."""
         gradients = original(tape, target, sources, *more, **named)
-        if self._is_tapping():
-            with self._samples.guarded():
-                self._taps.gradients(sources, gradients)
+        self._tap(self._taps.gradients, sources, gradients)
         return gradients
 
     def _apply(self, original: Any, optimizer: Any, grads_and_vars: Any, *more: Any, **named: Any) -> Any:
@@ -134,7 +133,7 @@ class _Hooks:
 
 
 def install() -> None:
-    """Then runs the `sitecustomize` that ours hides, if there is one."""
+    """Install the import hook, then run the user's own `sitecustomize`, which ours hides."""
     sys.meta_path.insert(0, _Hooks())
     ours = os.path.dirname(sys.modules["sitecustomize"].__file__ or "")
     spec = importlib.machinery.PathFinder.find_spec("sitecustomize", [each for each in sys.path if each != ours])

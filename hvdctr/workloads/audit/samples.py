@@ -10,12 +10,11 @@ from .. import notes
 
 STEPS = 8  # of each optimizer
 _EARLY_STEPS = 2
-_PATIENCE = 10  # times as many steps of one optimizer, while another is rarely used
-_DIGITS = "{:.9g}"  # all of a float32
+_PATIENCE = 10  # stop waiting for a rarely used optimizer once another has made this many times STEPS
 
 
 def _listed(values: Any) -> List[float]:
-    return [float(_DIGITS.format(each)) for each in values]
+    return [float(f"{each:.9g}") for each in values]  # nine digits hold all of a float32
 
 
 class Samples:
@@ -44,7 +43,7 @@ class Samples:
         self._finish(ended=False)
 
     def take_init(self) -> None:
-        """A forked child ends without a word, so it speaks now: its parent will say that it never made the call."""
+        """Note a call of hvd.init(). A forked child runs no exit handlers, so it reports the call at once."""
         self.initialised = True
         if self._pid != os.getpid():
             self._pid = os.getpid()
@@ -87,7 +86,8 @@ class Samples:
     def _finish(self, ended: bool) -> None:
         """A process whose steps cannot be seen reports again at its end, since it may yet call hvd.init()."""
         with self._lock:
-            due, self.active = self.active or (ended and bool(self._unseen)), False
+            due = self.active or (ended and bool(self._unseen))
+            self.active = False
             optimizers = [each["steps"] for each in self._optimizers.values()]
             self._optimizers, self._own = {}, {}
         if due and os.getpid() == self._pid:

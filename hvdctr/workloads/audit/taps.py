@@ -30,7 +30,7 @@ def _is_sampled(tf: Any, gradient: Any, variable: Any) -> bool:
 
 
 def _places(tf: Any, size: int, count: int = _VALUES) -> Any:
-    """The same on every rank. A stride might stay within one dead unit."""
+    """Random indexes, the same on every rank. Evenly spaced ones might all fall in one dead unit."""
     return tf.constant(random.Random(size).sample(range(size), min(size, count)), tf.int64)
 
 
@@ -62,7 +62,7 @@ def _rate(tf: Any, optimizer: Any) -> Any:
 
 
 def _obstacle(tf: Any) -> Optional[str]:
-    """Why no tap can go here."""
+    """Why values cannot be read out of the current graph, or None if they can."""
     if not tf.__version__.startswith("2.") or not tf.compat.v1.executing_eagerly_outside_functions():
         return "it trains in a TensorFlow 1 graph, whose random numbers would change if anything were added"
     if tf.distribute.has_strategy():
@@ -73,8 +73,8 @@ def _obstacle(tf: Any) -> Optional[str]:
     return None
 
 
-def _is_for_other_ends() -> bool:
-    """The gradients of a Jacobian, or of a function that is being exported."""
+def _is_not_training() -> bool:
+    """Whether these gradients are for a Jacobian or a function being exported, and not for training."""
     return any(
         "parallel_for" in each.f_code.co_filename or "saved_model/save.py" in each.f_code.co_filename
         for each, _ in traceback.walk_stack(None)
@@ -98,34 +98,29 @@ class Taps:
             flat = [tf.reshape(each, [-1]) for each in numbers]
             return [tf.cast(each[:: tf.size(each) // _BATCH_VALUES * 2 + 1], tf.float64) for each in flat]
 
-        def take(*values: Any) -> None:
+        def take(values: Sequence[Any]) -> None:
             self._samples.take_batch(hashlib.sha256(b"".join(each.tobytes() for each in values)).hexdigest()[:16])
 
-        self._tap(tf, read, take)
+        self._tap(read, take)
 
     def scale(self, scaler: Any) -> None:
         tf, key = sys.modules["tensorflow"], id(scaler.inner_optimizer)
-        if not _obstacle(tf) and not _is_for_other_ends():
-            self._tap(tf, lambda: [tf.identity(scaler.loss_scale)], lambda got: self._samples.take_scale(key, got))
+        if not _obstacle(tf) and not _is_not_training():
+            self._tap(lambda: [tf.identity(scaler.loss_scale)], lambda got: self._samples.take_scale(key, got[0]))
 
     def gradients(self, sources: Any, gradients: Any) -> None:
         tf = sys.modules["tensorflow"]
-        pairs = _evenly(
-            [each for each in zip(tf.nest.flatten(gradients), tf.nest.flatten(sources)) if _is_sampled(tf, *each)]
-        )
-        if not pairs or _obstacle(tf) or _is_for_other_ends():
+        given = zip(tf.nest.flatten(gradients), tf.nest.flatten(sources))
+        pairs = _evenly([each for each in given if _is_sampled(tf, *each)])
+        if not pairs or _obstacle(tf) or _is_not_training():
             return
         keys = [id(variable) for _, variable in pairs]
         self._tapped.update((id(variable), variable) for _, variable in pairs)
-        self._tap(
-            tf,
-            lambda: [_some_of(tf, *each) for each in pairs],
-            lambda *got: self._samples.take_gradients(keys, list(got)),
-        )
+        self._tap(lambda: [_some_of(tf, *each) for each in pairs], lambda got: self._samples.take_gradients(keys, got))
 
     def step(self, optimizer: Any, given: Sequence[Tuple[Any, Any]]) -> None:
         tf = sys.modules["tensorflow"]
-        if _is_for_other_ends():
+        if _is_not_training():
             return
         obstacle = _obstacle(tf)
         usable = [] if obstacle else [(at, *each) for at, each in enumerate(given) if _is_sampled(tf, *each)]
@@ -140,19 +135,18 @@ class Taps:
             weights = [_some_weights(tf, *each[1:]) for each in chosen]
             return [_rate(tf, optimizer), *weights, *(_some_of(tf, *each[1:]) for each in chosen)]
 
-        self._tap(
-            tf, read, lambda rate, *got: self._samples.take_step(key, about, rate, list(got[:count]), list(got[count:]))
-        )
+        self._tap(read, lambda got: self._samples.take_step(key, about, got[0], got[1 : count + 1], got[count + 1 :]))
 
-    def _tap(self, tf: Any, read: Callable[[], List[Any]], take: Callable[..., None]) -> None:
-        samples = self._samples
+    def _tap(self, read: Callable[[], List[Any]], take: Callable[[List[Any]], None]) -> None:
+        """Give `take` the values of the tensors that `read` makes: now if eager, else each time the graph runs."""
+        tf, samples = sys.modules["tensorflow"], self._samples
         if tf.executing_eagerly():
-            take(*(each.numpy() for each in read()))
+            take([each.numpy() for each in read()])
             return
 
         def take_safely(*values: Any) -> bool:
             with samples.guarded():
-                take(*values)
+                take(list(values))
             return True
 
         def in_python(function: Callable[..., bool], values: List[Any]) -> Any:

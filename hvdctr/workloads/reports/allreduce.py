@@ -14,10 +14,10 @@ _SLOW = 0.5  # of a good link's speed
 
 
 def _size_text(size: int) -> str:
-    unit, scale = next(
-        each for each in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10), ("B", 1)) if size >= each[1]
-    )
-    return f"{size / scale:.4g} {unit}"
+    for unit, scale in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
+        if size >= scale:
+            return f"{size / scale:.4g} {unit}"
+    return f"{size} B"
 
 
 def _rate_text(rate: float) -> str:
@@ -25,10 +25,10 @@ def _rate_text(rate: float) -> str:
 
 
 def _link_text(link: Dict[str, Any]) -> str:
-    ends = [
-        link[end] if link["source"] != link["target"] else f"rank {link[end + '_rank']}" for end in ("source", "target")
-    ]
-    return f"{ends[0]} to {ends[1]}, at {_rate_text(link['bytes_per_second'])}"
+    source, target = link["source"], link["target"]
+    if source == target:
+        source, target = f"rank {link['source_rank']}", f"rank {link['target_rank']}"
+    return f"{source} to {target}, at {_rate_text(link['bytes_per_second'])}"
 
 
 def _row(measured: Sequence[Dict[str, Any]]) -> Dict[str, Any]:
@@ -49,12 +49,12 @@ def _wrong_sums(job: Sequence[Note]) -> Iterator[Finding]:
 
 
 def _slow_links(job: Sequence[Note], links: Sequence[Dict[str, Any]]) -> Iterator[Finding]:
-    """The links are sorted. One bad host of three spoils most of them, so the median would be no measure."""
+    """`links` is sorted by speed. The upper quartile is the measure, since one bad host of three spoils the median."""
     good = links[3 * len(links) // 4]["bytes_per_second"]
     slow = [each for each in links if each["bytes_per_second"] < _SLOW * good]
     if slow:
         ends = [{each["source_rank"], each["target_rank"]} for each in slow]
-        more = f", as are {len(slow) - 1} more" if slow[1:] else ""
+        more = f", as are {len(slow) - 1} more" if len(slow) > 1 else ""
         fact = f"the link from {_link_text(slow[0])}, is slow{more}; a good one has {_rate_text(good)}"
         fix = "the slowest link sets the pace: compare its cards' speeds (ethtool, ibstat), and its cable and port"
         yield finding("warning", "slow-link", fact, fix, [job[rank] for rank in set.intersection(*ends) or ends[0]])

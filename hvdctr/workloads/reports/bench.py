@@ -12,7 +12,7 @@ from .wording import Finding, finding, numbered
 
 
 def rank_counts(most: int) -> List[int]:
-    """For --scaling. The largest comes first: it is the one that may fail."""
+    """The job sizes of --scaling: `most`, then the powers of two below it. The largest is the likeliest to fail."""
     return [most, *(1 << power for power in reversed(range((most - 1).bit_length())))]
 
 
@@ -39,17 +39,19 @@ def report(
     summary = dict(benchmark=name, **module.summarize(*jobs, **limits))
     summary["ok"] = all(each["level"] != "error" for each in summary["findings"])
     document, findings = json.dumps(_finite(summary), indent=2), list(summary["findings"])
-    for path, content in ((save, document + "\n"), (picture, picture and plot.scaling(summary))):
+    files = [(save, document + "\n")] if save else []
+    if picture:
+        files.append((picture, plot.scaling(summary)))
+    for path, content in files:
         try:
-            if path and content:
-                Path(path).write_bytes(content.encode())
+            Path(path).write_bytes(content.encode())
         except OSError as error:  # the figures are still printed
             findings.append(finding("error", "unsaved", f"cannot write {path}: {error.strerror}", "name another file"))
     return document if as_json else "\n".join(module.lines(summary)), findings
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no NaN."""
+    """Replace NaN and infinity, which JSON lacks, with None."""
     if isinstance(value, dict):
         return {key: _finite(each) for key, each in value.items()}
     if isinstance(value, list):

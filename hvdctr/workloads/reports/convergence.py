@@ -22,9 +22,8 @@ def _gap(one: Sequence[float], other: Sequence[float]) -> float:
 def _bad_devices(job: Sequence[Note], tolerance: float) -> Iterator[Finding]:
     sound = [note for note in job if math.isfinite(note["travelled"])] or job
     usual = sorted(sound, key=lambda note: note["lone_path"])[len(sound) // 2]
-    odd = [
-        note for note in job if not _gap(note["lone_path"], usual["lone_path"]) <= 3 * tolerance * usual["travelled"]
-    ]
+    allowed = 3 * tolerance * usual["travelled"]
+    odd = [note for note in job if not _gap(note["lone_path"], usual["lone_path"]) <= allowed]
     if odd:
         odd = list(job) if 2 * len(odd) >= len(job) and sound == job else odd  # no majority says who is right
         fact = f"the same training, without any communication, gives different weights on {ranks_of(odd)}"

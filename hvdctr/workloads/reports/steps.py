@@ -23,18 +23,18 @@ def _minus(one: Sequence[float], other: Sequence[float]) -> List[float]:
 
 
 def differ(one: Sequence[float], other: Sequence[float], share: float = _ROUNDING) -> bool:
-    """Never true of a NaN."""
+    """Whether two vectors differ by more than this share of the first one's length. Never true of a NaN."""
     return _length(_minus(one, other)) > share * _length(one)
 
 
 def _joined(step: Step, kind: str) -> List[float]:
-    """Of the variables that have a gradient of their own, if the kind is one."""
+    """A step's `own` or `applied` gradients as one vector, of the variables that have both."""
     variables = [each for _, each in sorted(step["variables"].items())]
     return [value for each in variables if len(each["own"]) == len(each["applied"]) for value in each[kind]]
 
 
 def _history(own: Sequence[Step], first: Sequence[Step], label: str) -> Optional[Tuple[str, int]]:
-    """How a variable of this rank went beside rank 0's: `drifted` and the step that did it, or `apart`, or None."""
+    """How a variable differs from rank 0's (`drifted`, `apart` or `apart and drifting`) and at which step, or None."""
     mine, theirs = ([step["variables"][label] for step in each] for each in (own, first))
     weights = [(a["weights"], b["weights"]) for a, b in zip(mine, theirs)]
     # Early in a warm-up, drift is as small as rounding. Different gradients at every step tell the two apart.
@@ -57,14 +57,15 @@ def _drift(steps: Steps, ranks: List[int], name: str, number: int) -> Finding:
     fact = f"the weights drift apart: step {number} moved {name} differently on {numbered(ranks)} than on rank 0"
     gradients = ([each["applied"] for _, each in sorted(step["variables"].items())] for step in (mine, theirs))
     if any(differ(a, b, _SAME_GRADIENT) for a, b in zip(*gradients)):
-        fix = "the ranks apply different gradients. Give model.compile an hvd.DistributedOptimizer; in a loop of "
-        return finding(
-            "warning", "drift", fact, fix + "your own, take the gradients from an hvd.DistributedGradientTape"
+        fix = (
+            "the ranks apply different gradients. Give model.compile an hvd.DistributedOptimizer; in a loop of "
+            "your own, take the gradients from an hvd.DistributedGradientTape"
         )
-    if differ([mine["rate"]], [theirs["rate"]]):
-        rates = f"{mine['rate']:.4g} and {theirs['rate']:.4g}"
-        return finding("warning", "drift", fact, f"give all ranks one learning rate; they have {rates}")
-    return finding("warning", "drift", fact, "their gradients are the same: broadcast the optimizer's variables too")
+    elif differ([mine["rate"]], [theirs["rate"]]):
+        fix = f"give all ranks one learning rate; they have {mine['rate']:.4g} and {theirs['rate']:.4g}"
+    else:
+        fix = "their gradients are the same: broadcast the optimizer's variables too"
+    return finding("warning", "drift", fact, fix)
 
 
 def _weights(steps: Steps) -> Iterator[Finding]:
@@ -129,10 +130,8 @@ def judge(steps: Steps) -> Tuple[List[Finding], List[str]]:
     findings = list(_weights(steps)) if count > 1 else []
     untold = [] if count > 2 else ["whether the weights stay together, from so few steps"]
     if not all(any(_joined(step, "own") for step in each) for each in steps):
-        return findings, [
-            *untold,
-            "whether gradients are the same or summed, since no GradientTape was seen to make them",
-        ]
+        untold.append("whether gradients are the same or summed, since no GradientTape was seen to make them")
+        return findings, untold
     twins, factor = _twins(steps), _factor(steps)
     if twins:
         findings.append(unsharded(f"{numbered(twins)} compute the same gradients as another rank"))

@@ -7,6 +7,7 @@ from ..notes import Note
 from .wording import Finding, Summary, finding, ranks_of, setting, table
 
 _SLOW = 0.85  # of the usual rank's speed
+_SLOW_FIX = "all ranks wait for the slowest: look there for other work (top, nvidia-smi), and for heat or power limits"
 _BAR = 30
 
 
@@ -26,11 +27,9 @@ def _slow_ranks(job: Sequence[Note]) -> Iterator[Finding]:
     for host in sorted({note["host"] for note in slow}):
         there = [note for note in slow if note["host"] == host]
         share = min(statistics.median(note["alone"]) for note in there) / usual
-        fact = f"{ranks_of(there)} {'are' if there[1:] else 'is'} slow, at {share:.0%} of the usual rank's speed alone"
-        fix = (
-            "all ranks wait for the slowest: look there for other work (top, nvidia-smi), and for heat or power limits"
-        )
-        yield finding("warning", "slow-rank", fact, fix, there)
+        verb = "are" if len(there) > 1 else "is"
+        fact = f"{ranks_of(there)} {verb} slow, at {share:.0%} of the usual rank's speed alone"
+        yield finding("warning", "slow-rank", fact, _SLOW_FIX, there)
 
 
 def summarize(job: Sequence[Note], *smaller: Sequence[Note]) -> Summary:
@@ -64,6 +63,10 @@ def _rate(spread: Dict[str, float]) -> str:
     return f"{spread['mean']:.1f} +- {spread['deviation']:.1f}"
 
 
+def _bar(efficiency: float) -> str:
+    return f"{efficiency:4.0%} {'#' * round(_BAR * min(efficiency, 1))}"
+
+
 def lines(summary: Summary) -> List[str]:
     rows = [
         (str(each["rank"]), each["host"], _rate(each["together"]), _rate(each["alone"])) for each in summary["by_rank"]
@@ -71,14 +74,9 @@ def lines(summary: Summary) -> List[str]:
     rows.append(("total", "", _rate(summary["images_per_second"]), _rate(summary["images_per_second_alone"])))
     found = [title(summary), "", *table(("RANK", "HOST", "IMAGES/S", "ALONE"), rows)]
     if len(summary.get("scaling", ())) > 1:
-        steps = (
-            (
-                str(each["ranks"]),
-                str(each["hosts"]),
-                _rate(each["images_per_second"]),
-                f"{each['efficiency']:4.0%} {'#' * round(_BAR * min(each['efficiency'], 1))}",
-            )
+        steps = [
+            (str(each["ranks"]), str(each["hosts"]), _rate(each["images_per_second"]), _bar(each["efficiency"]))
             for each in summary["scaling"]
-        )
+        ]
         found += ["", *table(("RANKS", "HOSTS", "IMAGES/S", "EFFICIENCY"), steps)]
     return found

@@ -17,7 +17,7 @@ def finding(level: str, name: str, fact: str, fix: str, of: Iterable[Note] = ())
 
 
 def stated(found: Finding) -> str:
-    return f"{', '.join(found['hosts'])}{': ' * bool(found['hosts'])}{found['fact']}"
+    return f"{', '.join(found['hosts'])}: {found['fact']}" if found["hosts"] else str(found["fact"])
 
 
 def worded(found: Finding) -> str:
@@ -28,7 +28,7 @@ def numbered(ranks: Collection[int]) -> str:
     """As in `ranks 0, 2-7`."""
     runs = [[n for _, n in run] for _, run in itertools.groupby(enumerate(sorted(ranks)), lambda at: at[1] - at[0])]
     spans = (f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(spans)}"
+    return f"{'ranks' if len(ranks) > 1 else 'rank'} {', '.join(spans)}"
 
 
 def ranks_of(notes: Iterable[Note]) -> str:
@@ -36,7 +36,7 @@ def ranks_of(notes: Iterable[Note]) -> str:
 
 
 def counted(count: int, thing: str) -> str:
-    return f"{count or 'no'} {thing}{'s' * (count > 1)}"
+    return f"{count} {thing}s" if count > 1 else f"{count or 'no'} {thing}"
 
 
 def setting(about: Dict[str, Any]) -> str:
