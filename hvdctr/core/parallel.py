@@ -15,15 +15,14 @@ _UNWIND_SECONDS = 2.0
 def run_all(
     work: Callable[[Item], Result], items: Sequence[Item], limit: int, cancelled: threading.Event | None = None
 ) -> list[Result]:
-    """The results, in order. The first exception, or Ctrl-C, sets `cancelled` and is raised.
+    """Return `work(item)` for each item, in order. The first error or Ctrl-C sets `cancelled` and is raised.
 
     Unlike an executor's threads, these cannot keep the program alive while they wait on a dead network.
     """
     cancelled = cancelled or threading.Event()
     pending = iter(list(enumerate(items)))
     results: dict[int, Result] = {}
-    failures: list[BaseException] = []
-    finished = threading.Semaphore(0)
+    outcomes: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
 
     def serve() -> None:
         for index, item in pending:
@@ -32,19 +31,17 @@ def run_all(
             try:
                 results[index] = work(item)
             except BaseException as error:
-                failures.append(error)
+                outcomes.put(error)
                 return
-            finally:
-                finished.release()
+            outcomes.put(None)
 
     threads = [threading.Thread(target=serve, daemon=True) for _ in range(min(limit, len(items)))]
     try:
         for thread in threads:
             thread.start()
         for _ in items:
-            finished.acquire()
-            if failures:
-                raise failures[0]
+            if (failure := outcomes.get()) is not None:
+                raise failure
     except BaseException:
         cancelled.set()
         deadline = time.monotonic() + _UNWIND_SECONDS
@@ -56,9 +53,9 @@ def run_all(
 
 
 def read_ahead(items: Iterator[Item], depth: int) -> Generator[Item, None, None]:
-    """The same items, made by another thread up to `depth` before they are asked for. Close it to stop that thread."""
+    """Yield the items while another thread produces up to `depth` more. Close the generator to stop that thread."""
     ready: queue.SimpleQueue[tuple[Item] | BaseException | None] = queue.SimpleQueue()
-    room: queue.SimpleQueue[bool] = queue.SimpleQueue()
+    room: queue.SimpleQueue[bool] = queue.SimpleQueue()  # a True for each free place, and False to stop
 
     def produce() -> None:
         try:

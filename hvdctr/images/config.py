@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel
 
 from hvdctr.images import limits
 
@@ -18,9 +18,7 @@ def oci_architecture(machine: str | None = None) -> str:
     return _OCI_ARCHITECTURES.get(machine, machine)
 
 
-class ImageConfig(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
+class ImageConfig(BaseModel, frozen=True):
     architecture: str = ""
     env: dict[str, str] = {}
     entrypoint: tuple[str, ...] = ()
@@ -38,7 +36,7 @@ class ImageConfig(BaseModel):
                 raise ValueError("no folder can have that name")
             return cls(
                 architecture=architecture,
-                env=dict(entry.partition("=")[::2] for entry in given.get("Env", ()) if "=" in entry[1:]),
+                env=dict(entry.split("=", 1) for entry in given.get("Env", ()) if "=" in entry[1:]),
                 entrypoint=given.get("Entrypoint", ()),
                 cmd=given.get("Cmd", ()),
                 workdir=workdir,
@@ -54,9 +52,7 @@ class ImageConfig(BaseModel):
         return {"PATH": DEFAULT_PATH, **self.env}
 
 
-class ImageInfo(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
+class ImageInfo(BaseModel, frozen=True):
     source: str = ""
     digest: str = ""  # of the manifest where there is one, else of the configuration
     config: ImageConfig = ImageConfig()

@@ -40,12 +40,12 @@ def import_image(
     platform: Platform | None = None,
     plain_http: bool = False,
 ) -> Record:
-    """Without `output`, the file is kept in the store."""
+    """Convert an image to squashfs and record it. Without `output`, the file is kept in the store."""
     name = (output.name if output else reference.file_name).removesuffix(".sqsh")
     with caches_in_use(), opening.opened(reference, platform, plain_http) as source:
         known = _readable_record(name)
         if output is None and known and known.source != source.info.source:
-            name += "+" + source.info.digest[-12:]  # the user chose no name, so none of theirs may be lost to it
+            name += "+" + source.info.digest[-12:]  # do not replace another image of this default name
         docker_id = source.info.digest if isinstance(reference, DaemonImage) else None
         return write_image(source, name, output, compression, docker_id)
 
@@ -61,7 +61,7 @@ def write_image(
             if known and known.in_store and known.compression == compression and known.open().info == source.info:
                 return known
     elif known and known.in_store and known.path != path.absolute():
-        name = str(path.absolute())  # the name is a stored image's, which must not be lost to it
+        name = str(path.absolute())  # do not replace the record of a stored image of this name
     report.note(f"converting {source.info.source} to squashfs")
     convert(source, path, compression, for_enroot=not source.ready_for_enroot)
     return store.add(name, path, source.info, compression, docker_id)

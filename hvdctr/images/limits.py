@@ -24,7 +24,7 @@ def exceeded(what: str, limit: int, unit: str) -> HvdctrError:
 
 
 class Tally:
-    """What the layers that are being read side by side hold between them."""
+    """Counts the entries and metadata of several layers together, and enforces the limits on both."""
 
     def __init__(self) -> None:
         self._entries = self._bytes = 0

@@ -52,7 +52,7 @@ def resolve(text: str) -> LocalImage:
     if isinstance(found, RegistryImage):
         if daemon.has_image(text):
             found = DaemonImage(text)
-        elif not re.search("[:/]", text):  # more likely a slip than a name on Docker Hub
+        elif not re.search("[:/]", text):  # more likely a typo than a name on Docker Hub
             known = ", ".join(known_names())
             raise HvdctrError(f"there is no image {text!r}", f"name a .sqsh file, docker://{text}, or one of: {known}")
         else:

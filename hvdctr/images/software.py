@@ -1,6 +1,6 @@
 """Finding out what an image has installed, without starting it.
 
-Files are asked first and the variables of NGC images second, since a later layer may have upgraded a package.
+Files are read first and the variables of NGC images second, since a later layer may have upgraded a package.
 """
 
 import fnmatch
@@ -63,7 +63,10 @@ def _names(image: Image, folder: str) -> list[str]:
 
 def _matches(image: Image, folder: str, *patterns: str) -> Iterator[str]:
     for name in fnmatch.filter(_names(image, folder), patterns[0]):
-        yield from _matches(image, f"{folder}/{name}", *patterns[1:]) if patterns[1:] else [f"{folder}/{name}"]
+        if len(patterns) == 1:
+            yield f"{folder}/{name}"
+        else:
+            yield from _matches(image, f"{folder}/{name}", *patterns[1:])
 
 
 def _package(names: Iterable[str], project: str) -> str | None:
@@ -81,9 +84,8 @@ def _search(image: Image, paths: Iterable[str], pattern: str) -> str | None:
 def _open_mpi(image: Image, prefixes: list[str]) -> str | None:
     header = r"OMPI_MAJOR_VERSION\s+(\d+)[\s\S]*?OMPI_MINOR_VERSION\s+(\d+)[\s\S]*?OMPI_RELEASE_VERSION\s+(\d+)"
     debian = r"(?m)^Package: openmpi-bin\nStatus: install ok installed\n(?:.+\n)*?Version: (?:\d+:)?([\d.]+)"
-    return _search(image, (f"{each}/include/mpi.h" for each in prefixes), header) or _search(
-        image, ["/var/lib/dpkg/status"], debian
-    )
+    headers = [f"{each}/include/mpi.h" for each in prefixes]
+    return _search(image, headers, header) or _search(image, ["/var/lib/dpkg/status"], debian)
 
 
 def _has_program(image: Image, folders: Iterable[str], name: str) -> bool:

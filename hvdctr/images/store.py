@@ -10,7 +10,7 @@ import urllib.parse
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel
 
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError, UsageError
@@ -38,9 +38,7 @@ class LocalImage:
             return cls(name or path.name, path.absolute(), etcfiles.recover(image), docker_id)
 
 
-class Record(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
+class Record(BaseModel, frozen=True):
     format: int = FORMAT
     name: str
     file: str  # absolute, or relative to the store
@@ -60,7 +58,7 @@ class Record(BaseModel):
 
     @property
     def is_gone(self) -> bool:
-        """If its folder is missing too, the file may only be on a disk that this machine has not mounted."""
+        """Whether its file was deleted. If the folder is missing too, its disk may just not be mounted here."""
         return self.path.parent.is_dir() and not self.path.exists()
 
     def open(self) -> LocalImage:
@@ -70,7 +68,7 @@ class Record(BaseModel):
                 f"name the file where it is now, or make it again from {self.source}",
             )
         image = LocalImage.at(self.path, self.name)
-        # The file may have been replaced since, and then the Docker image is no longer its twin.
+        # The file may have been replaced since, and then the Docker image no longer has the same content.
         return replace(image, docker_id=self.docker_id) if image.info.digest == self.digest else image
 
 
@@ -93,7 +91,7 @@ def _record_path(name: str) -> Path:
 
 
 def file_for(name: str) -> Path:
-    """Where the store keeps the file of this name, if it keeps it itself."""
+    """The path of an image's file when the user names no output."""
     return folder() / f"{_stem(name)}.sqsh"
 
 

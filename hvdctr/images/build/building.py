@@ -1,6 +1,5 @@
 """`hvdctr build`: from a recipe or a Dockerfile to a stored image."""
 
-import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -113,31 +112,19 @@ def _rootless_node(builder: str) -> Node | None:
 
 
 def build(plan: BuildPlan) -> Record:
+    options, log, label = plan.options, BuildLog(plan.options.verbose), f"recipe:{plan.recipe.name}"
     with caches_in_use():
-        return _build(plan)
-
-
-def _build(plan: BuildPlan) -> Record:
-    options, log = plan.options, BuildLog(plan.options.verbose)
-    label = f"recipe:{plan.recipe.name}"
-    if plan.node:
-        with contextlib.ExitStack() as stack:
-            if isinstance(plan.base, Bootstrap):
-                base = plan.base.source(log, options.fresh)
-            else:
-                base = stack.enter_context(opening.opened(plan.base))
-            source = rootless.build(
-                base, steps.plan(plan.recipe, base.info.config), label, plan.node, log, options.fresh
-            )
-            return write_image(_without_host_keys(source), plan.name, options.output, options.compression)
-    with daemon.connected() as api:
-        if isinstance(plan.base, Bootstrap):
-            image = dockerbuild.base_from_source(api, plan.base.source(log, options.fresh), log)
-        else:
-            image = dockerbuild.base_from_reference(api, plan.base, log)
-        planned = steps.plan(plan.recipe, dockerbuild.config_of(api, image))
-        image = dockerbuild.build(api, image, planned, log, options.fresh)
-    return _from_daemon(image, label, plan.name, options)
+        base = plan.base.source(log, options.fresh) if isinstance(plan.base, Bootstrap) else plan.base
+        if plan.node:
+            with opening.opened(base) as source:
+                planned = steps.plan(plan.recipe, source.info.config)
+                built = rootless.build(source, planned, label, plan.node, log, options.fresh)
+                return write_image(_without_host_keys(built), plan.name, options.output, options.compression)
+        with daemon.connected() as api:
+            image = dockerbuild.base_image(api, base, log)
+            planned = steps.plan(plan.recipe, dockerbuild.config_of(api, image))
+            image = dockerbuild.build(api, image, planned, log, options.fresh)
+        return _from_daemon(image, label, plan.name, options)
 
 
 def dockerfile_name(dockerfile: Path, options: BuildOptions) -> str:

@@ -34,30 +34,31 @@ from hvdctr.remote.squashfs.reader import Image
 _ENTRYPOINT = ["/bin/sh", "-c", f"/bin/sh {WORK_FOLDER}/step.sh && rm -rf {WORK_FOLDER}"]
 
 
-def base_from_reference(api: docker.APIClient, reference: Reference, log: BuildLog) -> str:
-    """The id of a Docker image that is this base."""
-    if isinstance(reference, DaemonImage):
-        return str(daemon.existing(api, reference.name)["Id"])
-    if isinstance(reference, RegistryImage):
-        if daemon.inspect(api, str(reference)) is None:
-            with log.stage(f"pulling {reference}"):
-                daemon.pull(api, reference)
-        return str(daemon.existing(api, str(reference))["Id"])
-    with opening.opened(reference) as source:
-        return base_from_source(api, source, log)
-
-
-def base_from_source(api: docker.APIClient, source: Source, log: BuildLog) -> str:
-    identity = repr(([layer.key for layer in source.layers], source.info.config))
-    name = f"{BUILD_REPOSITORY}:{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
-    if daemon.inspect(api, name) is None:
-        with log.stage("loading the base into Docker"), workspace() as folder:
-            convert(source, folder / "base.sqsh", for_enroot=False)
-            with Image(f"{folder}/base.sqsh") as image:
-                docker_import(image, f"{name}-files")
-            _commit(api, f"{name}-files", PlannedStep("settings", source.info.config), name, log)
-            api.remove_image(f"{name}-files")
+def base_image(api: docker.APIClient, base: Reference | Source, log: BuildLog) -> str:
+    """Pull or load a base into Docker unless it is there, and return its id."""
+    if isinstance(base, DaemonImage):
+        name = base.name
+    elif isinstance(base, RegistryImage):
+        name = str(base)
+        if daemon.inspect(api, name) is None:
+            with log.stage(f"pulling {base}"):
+                daemon.pull(api, base)
+    else:
+        with opening.opened(base) as source:
+            identity = repr(([layer.key for layer in source.layers], source.info.config))
+            name = f"{BUILD_REPOSITORY}:{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
+            if daemon.inspect(api, name) is None:
+                _load(api, source, name, log)
     return str(daemon.existing(api, name)["Id"])
+
+
+def _load(api: docker.APIClient, source: Source, name: str, log: BuildLog) -> None:
+    with log.stage("loading the base into Docker"), workspace() as folder:
+        convert(source, folder / "base.sqsh", for_enroot=False)
+        with Image(f"{folder}/base.sqsh") as image:
+            docker_import(image, f"{name}-files")
+        _commit(api, f"{name}-files", PlannedStep("settings", source.info.config), name, log)
+        api.remove_image(f"{name}-files")
 
 
 def config_of(api: docker.APIClient, image: str) -> ImageConfig:
@@ -80,12 +81,12 @@ def build(api: docker.APIClient, image: str, steps: Sequence[PlannedStep], log: 
 
 
 def _commit(api: docker.APIClient, image: str, step: PlannedStep, name: str, log: BuildLog) -> int:
-    """Returns the step's exit status. Only a step that ends well leaves an image."""
+    """Run a step in a container and return its exit status. If that is 0, commit the container as `name`."""
     below = daemon.existing(api, image)["Config"] or {}
     container = api.create_container(
         image,
         entrypoint=_ENTRYPOINT,
-        command=below.get("Cmd"),  # a commit fills the gaps in the config from the container, so it must have none more
+        command=below.get("Cmd"),  # a commit takes missing settings from the container, so it must not add any
         user="0:0" if below.get("User") else None,
         host_config=api.create_host_config(network_mode="host"),
         use_config_proxy=False,

@@ -6,14 +6,15 @@ import re
 from hvdctr.images.build import steps
 from hvdctr.images.build.recipe import Recipe, Step
 
+_SPECIAL = r'["\\$]'  # within double quotes
+
 
 def render(recipe: Recipe, base: str | None = None, settings: dict[str, str] | None = None) -> str:
     file = recipe.file
     recipe.base(settings or {})  # refuses a parameter that the recipe lacks
     lines = [f"# {file.description}"] if file.description else []
-    lines.append(
-        f"# Rendered from {recipe.path.name} by `hvdctr build --print-dockerfile`. Edit the recipe, not this file."
-    )
+    origin = f"{recipe.path.name} by `hvdctr build --print-dockerfile`"
+    lines.append(f"# Rendered from {origin}. Edit the recipe, not this file.")
     lines += [f"ARG {name}={_quoted(value)}" for name, value in (file.parameters | (settings or {})).items()]
     lines.append(f"FROM {base or file.base or f'debian:{file.bootstrap}'}")
     return "\n".join(lines) + "\n" + "".join(f"\n{_instruction(step)}\n" for step in file.steps)
@@ -30,17 +31,11 @@ def _instruction(step: Step) -> str:
     return "RUN " + " \\\n && ".join(steps.commands(step))
 
 
-def _escaped(text: str) -> str:
-    return re.sub(r'["\\$]', r"\\\g<0>", text)
-
-
 def _quoted(text: str) -> str:
-    return text if re.fullmatch(r"[\w.:/-]+", text) else f'"{_escaped(text)}"'
+    return text if re.fullmatch(r"[\w.:/-]+", text) else '"' + re.sub(_SPECIAL, r"\\\g<0>", text) + '"'
 
 
 def _expanding(value: str) -> str:
-    """A value in which Docker expands just what we do."""
-    text, at = "", 0
-    for use in steps.VARIABLE_USE.finditer(value):
-        text, at = text + _escaped(value[at : use.start()]) + use[0], use.end()
-    return f'"{text}{_escaped(value[at:])}"'
+    """Quote a value so that Docker expands the same variables in it as our builders do, and nothing else."""
+    pattern = f"{steps.VARIABLE_USE.pattern}|(?P<special>{_SPECIAL})"
+    return '"' + re.sub(pattern, lambda found: f"\\{found[0]}" if found["special"] else found[0], value) + '"'

@@ -87,10 +87,11 @@ class Recipe:
     def base(self, settings: Mapping[str, str]) -> str:
         """The base image, with the parameters filled in."""
         known = self.file.parameters
-        listed = ", ".join(known) or "none"
-        for name in settings.keys() - known.keys():
-            raise UsageError(f"the recipe {self.name} has no parameter {name!r}", f"its parameters are: {listed}")
-        for name in set(_PARAMETER.findall(self.file.base)) - known.keys():
+        if unknown := [name for name in settings if name not in known]:
+            listed = ", ".join(known) or "none"
+            raise UsageError(f"the recipe {self.name} has no parameter {unknown[0]!r}", f"its parameters are: {listed}")
+        if undeclared := [name for name in _PARAMETER.findall(self.file.base) if name not in known]:
+            name = undeclared[0]
             raise HvdctrError(f"{self.path}: base uses ${{{name}}}", f"list {name} under `parameters`, with a default")
         return _PARAMETER.sub(lambda found: settings.get(found[1], known[found[1]]), self.file.base)
 
@@ -109,8 +110,7 @@ def plain_name(text: str) -> str:
 def load(name_or_path: str) -> Recipe:
     path = bundled().get(name_or_path, Path(os.path.expanduser(name_or_path)))
     if not path.is_file():
-        raise HvdctrError(
-            f"there is no recipe {name_or_path!r}", f"name a YAML file, or one of: {', '.join(bundled())}"
-        )
+        names = ", ".join(bundled())
+        raise HvdctrError(f"there is no recipe {name_or_path!r}", f"name a YAML file, or one of: {names}")
     fix = "mend the recipe; docs/recipes.md describes the format"
     return Recipe(plain_name(path.stem), path.absolute(), yamlfiles.load(path, RecipeFile, "recipe", fix))

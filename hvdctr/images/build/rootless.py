@@ -1,7 +1,6 @@
 """Building without Docker: each step runs under enroot or bwrap in an unpacked tree, and its changes become a layer."""
 
 import contextlib
-import hashlib
 import os
 import shutil
 import tempfile
@@ -18,6 +17,7 @@ from hvdctr.images.build.buildlog import BuildLog
 from hvdctr.images.build.steps import WORK_FOLDER, PlannedStep
 from hvdctr.images.config import ImageInfo
 from hvdctr.images.source import Layer, Source, file_chunks
+from hvdctr.images.sources import manifests
 from hvdctr.images.squashfs.convert import convert
 from hvdctr.remote.common import folders
 from hvdctr.remote.common.files import atomic_file, remove_tree, write_private
@@ -31,7 +31,7 @@ _RUNTIME_PATHS = frozenset({WORK_FOLDER.lstrip("/"), ".lock", "etc/hosts", "etc/
 
 
 def file_layer(path: Path) -> Layer:
-    """A layer that we made ourselves."""
+    """The layer in a tar file of our own making, which needs no verifying."""
     key = "sha256:" + digest_of(str(path))
     return Layer(key, path.stat().st_size, partial(file_chunks, path), compressed=path.suffix != ".tar")
 
@@ -55,7 +55,7 @@ def build(base: Source, steps: Sequence[PlannedStep], name: str, node: Node, log
                     tree.save_changes(path)
             layers.append(file_layer(path))
     config = steps[-1].config if steps else base.info.config
-    digest = "sha256:" + hashlib.sha256((_identity(layers) + config.model_dump_json()).encode()).hexdigest()
+    digest = manifests.digest_of((_identity(layers) + config.model_dump_json()).encode())
     return Source(ImageInfo(source=name, digest=digest, config=config), tuple(layers))
 
 

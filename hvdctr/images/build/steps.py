@@ -33,7 +33,7 @@ class PlannedStep:
     copied: Path | None = None
 
     def key(self, below: str) -> str:
-        """What the step's result is cached by, given the identity of the image below it."""
+        """The cache key of the step's result. `below` identifies the image that it runs on."""
         digest = hashlib.sha256(repr((below, self.script, self.config.env)).encode())
         for path, member in self.copied_members():
             digest.update(repr((member.name, member.type, member.mode, member.linkname, member.size)).encode())
@@ -61,10 +61,8 @@ def commands(step: Step) -> list[str]:
     if step.pip:
         variables = {"PIP_BREAK_SYSTEM_PACKAGES": "1", "PIP_ROOT_USER_ACTION": "ignore", **step.pip.env}
         words = [f"{name}={shlex.quote(value)}" for name, value in variables.items()]
-        words.append(
-            shlex.join(["python3", "-m", "pip", "install", "--no-cache-dir", *step.pip.options, *step.pip.packages])
-        )
-        return [" ".join(words)]
+        install = ["python3", "-m", "pip", "install", "--no-cache-dir", *step.pip.options, *step.pip.packages]
+        return [" ".join([*words, shlex.join(install)])]
     return [
         "apt-get update",
         f"DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends {shlex.join(step.apt)}",
@@ -93,22 +91,21 @@ def title(step: Step) -> str:
         words = ["copy", step.files.source, "to", step.files.target]
     elif step.pip:
         words = ["pip", *step.pip.packages]
+    elif step.run:
+        words = ["run", *step.run.split()]
     else:
-        words = ["run", *step.run.split()] if step.run else ["apt", *step.apt] if step.apt else ["env", *step.env]
+        words = ["apt", *step.apt] if step.apt else ["env", *step.env]
     text = " ".join(words)
     return text if len(text) <= 70 else text[:67] + "..."
 
 
 def copy_source(recipe: Recipe, files: Copy) -> Path:
     source = Path(os.path.realpath(recipe.path.parent / files.source))
+    copying = f"{recipe.path} copies {files.source}"
     if not source.is_relative_to(recipe.path.parent.resolve()):
-        raise HvdctrError(
-            f"{recipe.path} copies {files.source}, which is outside its folder", "move it beside the recipe"
-        )
+        raise HvdctrError(f"{copying}, which is outside its folder", "move it beside the recipe")
     if not source.exists():
-        raise HvdctrError(
-            f"{recipe.path} copies {files.source}, which does not exist", "paths start at the recipe's folder"
-        )
+        raise HvdctrError(f"{copying}, which does not exist", "paths start at the recipe's folder")
     return source
 
 

@@ -12,7 +12,7 @@ Snapshot = dict[str, _State]
 
 
 def snapshot(tree: str, ignored: Collection[str]) -> Snapshot:
-    """Every path with enough to tell that it changed: no program can set a file's change time."""
+    """Each path's mode, inode, size and change time. No program can set the last, so every change shows."""
     found: Snapshot = {}
     pending = [""]
     while pending:
@@ -23,7 +23,7 @@ def snapshot(tree: str, ignored: Collection[str]) -> Snapshot:
                 if path in ignored:
                     continue
                 needed = 0o700 if stat.S_ISDIR(state.st_mode) else 0o400
-                if state.st_mode & needed != needed:  # as it will be in the image anyway
+                if state.st_mode & needed != needed:  # make it readable, as it will be in the image
                     os.chmod(entry.path, state.st_mode | needed)
                     state = os.lstat(entry.path)
                 found[path] = (state.st_mode, state.st_ino, state.st_size, state.st_ctime_ns)
@@ -36,7 +36,7 @@ def write_layer(tree: str, before: Snapshot, after: Snapshot, stream: IO[bytes])
     with tarfile.open(fileobj=stream, mode="w|", bufsize=1 << 20, copybufsize=1 << 20) as tar:  # type: ignore[call-overload]
         for path in sorted(before.keys() - after.keys()):
             parent, name = posixpath.split(path)
-            if not parent or stat.S_ISDIR(after.get(parent, (0,))[0]):
+            if not parent or (parent in after and stat.S_ISDIR(after[parent][0])):
                 tar.addfile(tarfile.TarInfo(posixpath.join(parent, ".wh." + name)))
         for path in sorted(path for path, state in after.items() if before.get(path) != state):
             whole = f"{tree}/{path}"

@@ -4,6 +4,7 @@ import bz2
 import itertools
 import lzma
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import zstandard
@@ -13,10 +14,15 @@ from hvdctr.images.source import CHUNK
 
 _SNIFF = 10
 _ERRORS: Any = (igzip_lib.IsalError, zstandard.ZstdError, lzma.LZMAError)
+_DECOMPRESSORS: dict[str, Callable[[], Any]] = {
+    "gzip": lambda: igzip_lib.IgzipDecompressor(flag=igzip_lib.DECOMP_GZIP),
+    "xz": lzma.LZMADecompressor,
+    "bzip2": bz2.BZ2Decompressor,
+}
 
 
 class Damaged(Exception):
-    """The bytes are not what their format requires. Whoever knows their name turns this into an error."""
+    """The bytes are not what their format requires. A caller that knows their name words the error."""
 
 
 def compression_of(head: bytes) -> str | None:
@@ -46,15 +52,8 @@ def inflated(chunks: Iterator[bytes]) -> Iterator[bytes]:
         raise Damaged(f"its {kind} data is damaged ({error})") from None
 
 
-_DECOMPRESSORS: dict[str, Callable[[], Any]] = {
-    "gzip": lambda: igzip_lib.IgzipDecompressor(flag=igzip_lib.DECOMP_GZIP),
-    "xz": lzma.LZMADecompressor,
-    "bzip2": bz2.BZ2Decompressor,
-}
-
-
 def _members(chunks: Iterator[bytes], new: Callable[[], Any]) -> Iterator[bytes]:
-    """Parallel compressors write several streams end to end, and tape-minded ones pad with zeros."""
+    """Parallel compressors write several streams end to end, and some tools pad with zeros."""
     stream = None
     for data in chunks:
         while data or (stream and not stream.needs_input):
@@ -76,16 +75,9 @@ def _members(chunks: Iterator[bytes], new: Callable[[], Any]) -> Iterator[bytes]
         raise Damaged("its compressed data is cut short")
 
 
-class _Readable:
-    def __init__(self, chunks: Iterator[bytes]) -> None:
-        self._chunks = filter(None, chunks)
-
-    def read(self, _size: int) -> bytes:
-        return next(self._chunks, b"")
-
-
 def _zstd(chunks: Iterator[bytes]) -> Iterator[bytes]:
-    source: Any = _Readable(chunks)
+    filled = filter(None, chunks)
+    source: Any = SimpleNamespace(read=lambda _size: next(filled, b""))  # zstandard reads from a file
     reader = zstandard.ZstdDecompressor().stream_reader(source, read_across_frames=True)
     while piece := reader.read(CHUNK):
         yield piece

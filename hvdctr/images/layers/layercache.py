@@ -43,15 +43,12 @@ class LayerCache:
     def _path(self, key: str) -> Path:
         return folder() / f"{key.replace(':', '-')}.{self._compressor.version}.v{segment.FORMAT}-{marshal.version}"
 
-    def _open(self, key: str) -> None:
-        self.segments[key] = Segment(self._opened.enter_context(self._path(key).open("rb")))
-
     def missing(self, layers: Sequence[Layer]) -> list[Layer]:
         """Open the segments that are cached, and return the other layers, largest first."""
         unique = {layer.key: layer for layer in layers}
         for key in unique.keys() - self.segments.keys():
             with contextlib.suppress(FileNotFoundError, DamagedSegment):
-                self._open(key)
+                self.segments[key] = Segment(self._opened.enter_context(self._path(key).open("rb")))
         return sorted((layer for key, layer in unique.items() if key not in self.segments), key=lambda it: -it.size)
 
     def discard(self, damaged: Segment) -> None:
@@ -71,14 +68,14 @@ class LayerCache:
             report.progress(layer.name, layer.size or None) as advance,
             atomic_file(self._path(layer.key)) as stream,
         ):
-            stored = _verified(self._watched(layer.read(), advance), layer.digest, "its bytes have")
+            stored = _verified(self._with_progress(layer.read(), advance), layer.digest, "its bytes have")
             with contextlib.closing(read_ahead(_bounded(inflated(stored), 2 * most), _CHUNKS_AHEAD)) as plain:
                 tar = _verified(plain, layer.diff_id, "unpacked, it has")
                 segment.pack(tar, stream, self._compressor, pool, self._threads + 2, most, tally)
             kept = os.fdopen(os.dup(stream.fileno()), "rb")
             self.segments[layer.key] = Segment(self._opened.enter_context(kept))
 
-    def _watched(self, chunks: Iterator[bytes], advance: report.Advance) -> Iterator[bytes]:
+    def _with_progress(self, chunks: Iterator[bytes], advance: report.Advance) -> Iterator[bytes]:
         for chunk in chunks:
             if self._cancelled.is_set():
                 raise CancelledError
@@ -88,6 +85,7 @@ class LayerCache:
 
 @contextlib.contextmanager
 def blamed_on(culprit: str) -> Iterator[None]:
+    """Put a layer's name in front of any error."""
     try:
         yield
     except Damaged as problem:

@@ -41,7 +41,7 @@ def _implied_directory() -> Node:
 class Tree:
     def __init__(self) -> None:
         self.root = _implied_directory()
-        self._tally = limits.Tally()  # of cached layers too, and of the folders that paths only imply
+        self._tally = limits.Tally()  # counts cached layers too, and folders that have no entry of their own
         self._own: dict[Node, set[bytes]] = {}  # the names that the current layer made: its whiteouts spare them
         self._parents: dict[bytes, Node] = {}  # resolved paths, until something happens that could change one
 

@@ -44,7 +44,7 @@ class DamagedSegment(Exception):
 
 
 class Segment:
-    """A finished segment. It holds its file open, so the cache may be pruned under it."""
+    """A finished segment. It holds its file open, so it stays readable if the cache is pruned."""
 
     def __init__(self, stream: BinaryIO) -> None:
         self.stream = stream
@@ -70,7 +70,7 @@ class Segment:
         return map(Entry._make, entries)
 
     def data(self) -> Iterator[tuple[int, memoryview]]:
-        """All the data in pieces, each with its position and valid until the next. Checked at the end."""
+        """Yield the data in pieces with their positions, reusing one buffer. The checksum is verified at the end."""
         buffer, crc = memoryview(bytearray(1 << 20)), 0
         for position in range(0, self.size, len(buffer)):
             piece = buffer[: self.size - position]

@@ -40,7 +40,7 @@ class TarStream:
         self._chunks = chunks
         self._view = memoryview(b"")
         self._at = 0
-        self._extents: list[tuple[int, int]] | None = None  # what a sparse file has yet to store, last first
+        self._extents: list[tuple[int, int]] | None = None  # a sparse file's unread (offset, length)s, last first
         self._position = 0
 
     def read(self, size: int) -> Buffer:
@@ -108,11 +108,7 @@ class TarStream:
             self._extents = None
             if kind == _GNU_SPARSE:
                 self._begin_sparse(member, stored, _number(header[483:495]), self._old_sparse_map(header))
-            elif (
-                extra
-                and member.kind == FILE
-                and (size := extra.get(b"GNU.sparse.realsize", extra.get(b"GNU.sparse.size")))
-            ):
+            elif member.kind == FILE and (size := extra.get(b"GNU.sparse.realsize", extra.get(b"GNU.sparse.size"))):
                 numbers, used = self._pax_sparse_map(extra)
                 self._begin_sparse(member, stored - used, _decimal(size), numbers)
             extra, room = {}, limits.HEADER_BYTES
@@ -185,7 +181,8 @@ def _number(text: bytes) -> int:
     if not digits.strip(b"01234567"):  # int() alone would also take -1, 1_0 and 0o7
         return int(digits or b"0", 8)
     if text[0] & 0x80:  # GNU's base 256, in which the next bit is the sign
-        return int.from_bytes(text, "big") - (1 << 8 * len(text) - (0 if text[0] & 0x40 else 1))
+        first = text[0] if text[0] & 0x40 else text[0] & 0x7F
+        return int.from_bytes(bytes([first]) + text[1:], "big", signed=True)
     raise Damaged("a tar header has a malformed number")
 
 

@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO, Protocol
+from typing import BinaryIO
 
 from pydantic import BaseModel, Field, RootModel
 
@@ -28,14 +28,9 @@ _NAME_ANNOTATIONS = ("io.containerd.image.name", "org.opencontainers.image.ref.n
 _MAKE = "make one with `docker save -o image.tar NAME`; the output of `docker export` has no manifest"
 
 
-class Files(Protocol):
-    def size(self, name: str) -> int | None:
-        """None if there is no such file."""
+class Folder:
+    """The files of an OCI layout. Here and in `Tar`, the size of a missing file is None."""
 
-    def chunks(self, name: str) -> Iterator[bytes]: ...
-
-
-class Dedup:
     def __init__(self, path: Path) -> None:
         self._root = path.resolve()
 
@@ -87,9 +82,12 @@ class Tar:
             yield os.pread(self._fd, min(CHUNK, member.size - at), member.offset_data + at)
 
 
+Files = Folder | Tar
+
+
 @contextlib.contextmanager
 def spooled(chunks: Iterator[bytes], label: str, least: int, most: int) -> Iterator[Tar]:
-    """An archive that can be read only once, front to back, copied to a nameless file: its manifest comes last."""
+    """Unpack a streamed archive into a temporary file, since its manifest comes after its layers."""
     layercache.folder().mkdir(parents=True, exist_ok=True)
     require_space(layercache.folder(), least, f"a temporary copy of {label}")
     with tempfile.TemporaryFile(dir=layercache.folder()) as stream:
@@ -111,7 +109,7 @@ def opened(image: reference.FileImage, platform: Platform | None) -> Iterator[So
     with contextlib.ExitStack() as stack:
         files: Files
         if path.is_dir():
-            files = Dedup(path)
+            files = Folder(path)
         elif not path.is_file():  # a pipe, as in `docker save x | hvdctr import /dev/stdin`
             files = stack.enter_context(spooled(file_chunks(path), str(path), 0, limits.STREAM_BYTES))
         elif compression_of((stream := stack.enter_context(path.open("rb"))).read(16)):
@@ -123,7 +121,7 @@ def opened(image: reference.FileImage, platform: Platform | None) -> Iterator[So
 
 
 def read(files: Files, label: str, name: str | None, platform: Platform | None) -> Source:
-    """Docker 25 and later write both forms. Only the index can choose a platform, and only the other has all tags."""
+    """Docker 25 and later write both index.json, which can choose a platform, and manifest.json, which has all tags."""
     has_index = files.size("index.json") is not None
     if files.size("manifest.json") is not None and not (has_index and platform):
         return _docker_image(files, label, name, platform)
@@ -138,8 +136,7 @@ class _SavedImage(BaseModel):
     layers: list[str] | None = Field(None, alias="Layers")
 
 
-class _Saved(RootModel[list[_SavedImage] | None]):
-    pass
+_Saved = RootModel[list[_SavedImage] | None]
 
 
 def _existing(files: Files, label: str, name: str) -> Iterator[bytes]:
@@ -149,14 +146,11 @@ def _existing(files: Files, label: str, name: str) -> Iterator[bytes]:
 
 
 def _docker_image(files: Files, label: str, name: str | None, platform: Platform | None) -> Source:
-    what = f"the manifest of {label}"
-    saved = manifests.decode(_Saved, manifests.whole(files.chunks("manifest.json"), what), what).root or []
+    saved = manifests.load(_Saved, files.chunks("manifest.json"), f"the manifest of {label}").root or []
     image = saved[_choose(label, [each.tags or [] for each in saved], name)]
     stated = "sha256:" + posixpath.basename(image.config).removesuffix(".json").removeprefix("sha256:")
     what = f"the configuration of {label}"
-    raw = manifests.whole(
-        _existing(files, label, image.config), what, stated if reference.DIGEST.fullmatch(stated) else None
-    )
+    raw = manifests.whole(_existing(files, label, image.config), what, manifests.if_digest(stated))
     configuration = manifests.decode(Configuration, raw, what)
     paths = image.layers or []
     layers = []
@@ -170,8 +164,7 @@ def _oci_image(files: Files, label: str, name: str | None, platform: Platform | 
     def blob(descriptor: Descriptor) -> Iterator[bytes]:
         return _existing(files, label, "blobs/" + descriptor.digest.replace(":", "/"))
 
-    what = f"the index of {label}"
-    index = manifests.decode(Document, manifests.whole(files.chunks("index.json"), what), what)
+    index = manifests.load(Document, files.chunks("index.json"), f"the index of {label}")
     images: dict[tuple[str, ...], list[Descriptor]] = {}  # the platforms of one image may be listed side by side
     for each in index.manifests or []:
         names = tuple(value for key in _NAME_ANNOTATIONS if (value := (each.annotations or {}).get(key)))

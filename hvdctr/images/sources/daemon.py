@@ -29,7 +29,7 @@ class NoDaemon(HvdctrError):
 
 @contextlib.contextmanager
 def connected() -> Iterator[docker.APIClient]:
-    """A client, within whose block the daemon's failures become our errors."""
+    """Connect to the daemon. Inside the `with` block, the SDK's exceptions become our errors."""
     try:
         api = docker.APIClient(version="auto", timeout=20, **_endpoint())
     except docker.errors.DockerException as error:
@@ -54,17 +54,15 @@ def _endpoint() -> dict[str, Any]:
     if "base_url" in given:
         return given
     context = docker.ContextAPI.get_context(os.environ.get("DOCKER_CONTEXT"))
-    return (
-        {"base_url": context.Host, "tls": context.TLSConfig or False} if context and context.Name != "default" else {}
-    )
+    if context is None or context.Name == "default":
+        return {}
+    return {"base_url": context.Host, "tls": context.TLSConfig or False}
 
 
 def inspect(api: docker.APIClient, name: str) -> dict[str, Any] | None:
-    try:
-        found: dict[str, Any] = api.inspect_image(name)
-    except docker.errors.NotFound:
-        return None
-    return found
+    with contextlib.suppress(docker.errors.NotFound):
+        return dict(api.inspect_image(name))
+    return None
 
 
 def has_image(name: str) -> bool:
@@ -106,7 +104,7 @@ def checked(events: Iterable[dict[str, Any]], action: str, fix: str) -> Iterator
 
 @contextlib.contextmanager
 def opened(image: DaemonImage, platform: Platform | None) -> Iterator[Source]:
-    """Saving an image takes the daemon long, so it is asked to only if a layer is not cached."""
+    """`docker save` is slow, so the image is saved only when a layer turns out not to be cached."""
     with connected() as api, contextlib.ExitStack() as stack:
         found = existing(api, image.name)
         diff_ids = found["RootFS"].get("Layers") or []

@@ -31,6 +31,10 @@ _DEEPEST_INDEX = 4
 REMAKE = "make or fetch the image again with a current tool"
 
 
+def if_digest(text: str) -> str | None:
+    return text if DIGEST.fullmatch(text) else None
+
+
 def _digest(text: str) -> str:
     if not DIGEST.fullmatch(text):  # digests become file names and parts of URLs
         raise ValueError("not a SHA-256 or SHA-512 digest")
@@ -106,7 +110,7 @@ class Configuration(BaseModel):
     rootfs: _RootFs = _RootFs()
 
     def info(self, source: str, digest: str, wanted: Platform | None) -> ImageInfo:
-        """The image's record, once it is known to be for the right platform."""
+        """Check that the image is for the wanted platform, and return its record."""
         actual = Platform(self.os or "linux", self.architecture or oci_architecture(), self.variant)
         if actual.os != "linux" or (wanted and not Platform(wanted.os, wanted.architecture).fits(actual)):
             raise HvdctrError(f"{source} is for {actual}, not {wanted or 'Linux'}", "choose another image or platform")
@@ -141,7 +145,7 @@ def digest_of(raw: bytes, algorithm: str = "sha256") -> str:
 
 
 def whole(chunks: Iterator[bytes], what: str, digest: str | None = None) -> bytes:
-    """A small document, checked against its digest if that is known."""
+    """Read a small document into memory, and verify its digest if that is known."""
     raw = bytearray()
     for chunk in chunks:
         raw += chunk
@@ -150,6 +154,10 @@ def whole(chunks: Iterator[bytes], what: str, digest: str | None = None) -> byte
     if digest and (found := digest_of(bytes(raw), digest.partition(":")[0])) != digest:
         raise HvdctrError(f"{what} has the digest {found}, not {digest}", "try again; it may be damaged at its source")
     return bytes(raw)
+
+
+def load(model: type[Model], chunks: Iterator[bytes], what: str, digest: str | None = None) -> Model:
+    return decode(model, whole(chunks, what, digest), what)
 
 
 Reader = Callable[[Descriptor], Iterator[bytes]]
@@ -173,27 +181,23 @@ def resolve(name: str, raw: bytes, manifest: Reader, blob: Reader, wanted: Platf
     if document.config is None or any(strange):
         held = f": it holds {strange[0]}" if strange else ""
         raise HvdctrError(f"{name} is not a plain container image{held}", "check the name and the tag")
-    what = f"the configuration of {name}"
-    configuration = decode(Configuration, whole(blob(document.config), what, document.config.digest), what)
+    configuration = load(Configuration, blob(document.config), f"the configuration of {name}", document.config.digest)
     configuration.diff_ids(len(layers))
-    # A layer's digest covers every byte of it, so it is not hashed a second time, inflated, for its diff id.
-    return Source(
-        configuration.info(name, digest_of(raw), wanted),
-        tuple(
-            Layer(
-                each.digest, each.size, partial(blob, each), each.digest, compressed=not each.media_type.endswith("tar")
-            )
-            for each in layers
-        ),
-    )
+    return Source(configuration.info(name, digest_of(raw), wanted), tuple(_layer(each, blob) for each in layers))
+
+
+def _layer(stated: Descriptor, blob: Reader) -> Layer:
+    # Its digest covers every byte of it, so it is not hashed a second time, inflated, for its diff id.
+    compressed = not stated.media_type.endswith("tar")
+    return Layer(stated.digest, stated.size, partial(blob, stated), stated.digest, compressed=compressed)
 
 
 def choose_platform(name: str, offered: Sequence[Descriptor], wanted: Platform | None) -> Descriptor:
     wanted = wanted or Platform("linux", oci_architecture())
     fitting = [each for each in offered if each.platform and wanted.fits(each.platform)]
     fitting.sort(key=lambda each: (each.platform and each.platform.variant) or "")  # the baseline runs everywhere
-    for each in [*fitting, *(each for each in offered if each.platform is None)]:
-        return each
+    if usable := fitting or [each for each in offered if each.platform is None]:
+        return usable[0]
     platforms = [str(each.platform) for each in offered if each.platform and each.platform.os != "unknown"]
     fix = f"choose one with --platform: {', '.join(platforms)}" if platforms else "check the name and the tag"
     raise HvdctrError(f"{name} has no image for {wanted}", fix)

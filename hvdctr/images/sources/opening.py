@@ -14,8 +14,10 @@ from hvdctr.remote.squashfs.reader import Image
 
 
 def opened(
-    reference: Reference, platform: Platform | None = None, plain_http: bool = False
+    reference: Reference | Source, platform: Platform | None = None, plain_http: bool = False
 ) -> contextlib.AbstractContextManager[Source]:
+    if isinstance(reference, Source):
+        return contextlib.nullcontext(reference)
     if isinstance(reference, RegistryImage):
         from hvdctr.images.sources import registry
 

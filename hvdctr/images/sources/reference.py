@@ -82,7 +82,7 @@ Reference = RegistryImage | DaemonImage | FileImage
 
 
 def parse(text: str, folder: Path = Path()) -> Reference:
-    """Paths are relative to `folder`."""
+    """The source that a user's text names. Paths are relative to `folder`."""
     text = text.strip()
     if not text or len(text) > _LONGEST:
         raise UsageError("the image's name is empty, or far too long", _FORMS)
@@ -112,12 +112,12 @@ def parse(text: str, folder: Path = Path()) -> Reference:
 def _file(text: str, folder: Path) -> FileImage:
     """PATH or PATH:NAME. Both may hold colons, so the longest path that exists decides."""
     text = os.path.expanduser(text)
-    for end in [len(text), *(mark.start() for mark in reversed(list(re.finditer(":", text))))]:
+    colons = [at for at, character in enumerate(text) if character == ":"]
+    for end in [len(text), *reversed(colons)]:
         if end and os.path.exists(folder / text[:end]):
             return FileImage(folder / text[:end], text[end + 1 :] or None)
-    raise HvdctrError(
-        f"there is no image at {folder / text}", "check the path; `hvdctr images list` shows stored images"
-    )
+    fix = "check the path; `hvdctr images list` shows stored images"
+    raise HvdctrError(f"there is no image at {folder / text}", fix)
 
 
 def parse_registry(text: str) -> RegistryImage:

@@ -14,8 +14,8 @@ from hvdctr.core.errors import HvdctrError
 from hvdctr.images.source import CHUNK, Source
 from hvdctr.images.sources import credentials, manifests, proxies, transfer
 from hvdctr.images.sources.manifests import Descriptor, Platform
-from hvdctr.images.sources.reference import DIGEST, NGC, RegistryImage
-from hvdctr.images.sources.transfer import Passing
+from hvdctr.images.sources.reference import NGC, RegistryImage
+from hvdctr.images.sources.transfer import Transient
 
 
 @contextlib.contextmanager
@@ -54,12 +54,9 @@ class _Repository:
             if response.status_code != 200:
                 raise self._refusal(response, str(self._image))
             # A schema 1 manifest's digest leaves out its signature. It is refused later, with the true reason.
-            stated = (
-                ""
-                if "prettyjws" in response.headers.get("Content-Type", "")
-                else response.headers.get("Docker-Content-Digest", "")
-            )
-            expected = digest or (stated if DIGEST.fullmatch(stated) else None)
+            signed = "prettyjws" in response.headers.get("Content-Type", "")
+            stated = "" if signed else response.headers.get("Docker-Content-Digest", "")
+            expected = digest or manifests.if_digest(stated)
             return manifests.whole(transfer.body(response, decoded=True), f"the manifest of {self._image}", expected)
 
         return transfer.retried(attempt)
@@ -77,12 +74,12 @@ class _Repository:
                     if received > blob.size:
                         raise HvdctrError(f"the registry sends more than the {blob.size:,} bytes that it listed")
                     pieces.append(piece)
-                    if before // CHUNK != received // CHUNK:  # each later stage pays by the piece
+                    if before // CHUNK != received // CHUNK:  # later stages are faster with few, large pieces
                         yield b"".join(pieces)
                         pieces.clear()
                 if received < blob.size:
-                    raise Passing(f"{self._image.registry} sent only {received:,} of {blob.size:,} bytes")
-            except Passing as failure:
+                    raise Transient(f"{self._image.registry} sent only {received:,} of {blob.size:,} bytes")
+            except Transient as failure:
                 if received < blob.size or not blob.size:
                     retries.pause(failure)
                     continue
@@ -106,7 +103,7 @@ class _Repository:
         skip = start - (int(resumed[1]) if resumed and response.status_code == 206 else 0)
         with contextlib.closing(response):
             if skip < 0:
-                raise Passing(f"{self._image.registry} resumed at the wrong place")
+                raise Transient(f"{self._image.registry} resumed at the wrong place")
             for piece in transfer.body(response):
                 if skip < len(piece):
                     yield piece[skip:]
@@ -132,7 +129,7 @@ class _Repository:
             response = transfer.send(self._client, response.url, headers, self._authorize(response, None))
         if response.status_code in (401, 403) and not transfer.same_origin(response.url, url):
             response.close()
-            raise Passing(f"{response.url.host} turned down the link that {self._image.registry} gave")
+            raise Transient(f"{response.url.host} turned down the link that {self._image.registry} gave")
         return response
 
     def _authorize(self, refusal: httpx.Response, login: credentials.Login | None) -> str | None:
@@ -147,9 +144,7 @@ class _Repository:
         except httpx.InvalidURL:
             realm = httpx.URL()
         if realm.scheme not in ("https", self._url.scheme):
-            raise HvdctrError(
-                f"{self._image.registry} names no login server, or one without TLS", "tell the registry's administrator"
-            )
+            raise HvdctrError(f"{self._image.registry} names no login server, or one without TLS", transfer.TELL_ADMIN)
         query = {"scope": terms.get("scope") or f"repository:{self._image.repository}:pull"}
         query |= {"service": terms["service"]} if "service" in terms else {}
         if login and login.user == credentials.IDENTITY_TOKEN_USER:
@@ -171,22 +166,18 @@ class _Repository:
 
     def _denied(self, reason: str = "") -> HvdctrError:
         image = self._image
-        how = "set NGC_API_KEY" if image.registry == NGC else f"run `docker login {image.registry}`"
         if self._login:
-            return HvdctrError(
-                f"{image.registry} refused {image.repository} to the login from {self._login.origin}",
-                "check the image's name, and that the login is current and may read it",
-                detail=reason,
-            )
-        return HvdctrError(
-            f"{image.registry} has no public image {image.repository}, and no login for it was found",
-            f"check the image's name; if it is private, {how}",
-            detail=reason,
-        )
+            fact = f"{image.registry} refused {image.repository} to the login from {self._login.origin}"
+            fix = "check the image's name, and that the login is current and may read it"
+        else:
+            how = "set NGC_API_KEY" if image.registry == NGC else f"run `docker login {image.registry}`"
+            fact = f"{image.registry} has no public image {image.repository}, and no login for it was found"
+            fix = f"check the image's name; if it is private, {how}"
+        return HvdctrError(fact, fix, detail=reason)
 
     def _refusal(self, response: httpx.Response, what: str) -> HvdctrError:
         said = b""
-        with contextlib.suppress(Passing), contextlib.closing(response):
+        with contextlib.suppress(Transient), contextlib.closing(response):
             said = next(transfer.body(response, decoded=True), b"")
         reason = _reason(said)
         if response.status_code in (401, 403):

@@ -16,16 +16,17 @@ from hvdctr.core.errors import HvdctrError
 from hvdctr.images.sources import proxies
 from hvdctr.images.sources.credentials import docker_folder
 
-ATTEMPTS = 6  # in a row without a byte gained
+ATTEMPTS = 6  # in a row that receive nothing
 FIRST_PAUSE_SECONDS = 0.5
 LONGEST_PAUSE_SECONDS = 120
 TIMEOUT = httpx.Timeout(30, connect=10)
+TELL_ADMIN = "tell the registry's administrator"
 _MOST_REDIRECTS = 10
-_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+_TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
 _CA_VARIABLES = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")  # OpenSSL reads SSL_CERT_FILE and SSL_CERT_DIR itself
 
 
-class Passing(Exception):
+class Transient(Exception):
     """A failure that may be gone on the next try."""
 
     def __init__(self, fact: str, pause: float | None = None) -> None:
@@ -77,43 +78,44 @@ def send(
     first = url
     for _ in range(_MOST_REDIRECTS):
         if not 0 < (url.port or 1) < 65536 or "%" in url.host:
-            raise HvdctrError(f"{_place(first)} sends us to an impossible address", "tell the registry's administrator")
+            raise HvdctrError(f"{_place(first)} sends us to an impossible address", TELL_ADMIN)
         trusted = same_origin(url, first)
         secret = {"Authorization": authorization} if authorization and trusted else {}
         method, data = ("POST", form) if form and trusted else ("GET", None)
+        request = client.build_request(method, url, headers={**headers, **secret}, data=data)
         try:
-            response = client.send(
-                client.build_request(method, url, headers={**headers, **secret}, data=data), stream=True
-            )
+            response = client.send(request, stream=True)
         except httpx.TransportError as error:
             raise _explained(error, url) from None
         if response.has_redirect_location and response.next_request:
             response.close()
             url = response.next_request.url
-        elif response.status_code in _PASSING_STATUSES:
+        elif response.status_code in _TRANSIENT_STATUSES:
             response.close()
-            raise Passing(f"{_place(url)} answered {response.status_code} {response.reason_phrase}", _pause(response))
+            raise Transient(f"{_place(url)} answered {response.status_code} {response.reason_phrase}", _pause(response))
         else:
             return response
-    raise HvdctrError(f"{_place(first)} redirects without end", "tell the registry's administrator")
+    raise HvdctrError(f"{_place(first)} redirects without end", TELL_ADMIN)
 
 
 def body(response: httpx.Response, decoded: bool = False) -> Iterator[bytes]:
     try:
         yield from response.iter_bytes() if decoded else response.iter_raw()
     except (httpx.TransportError, httpx.DecodingError) as error:
-        raise Passing(f"the transfer from {_place(response.url)} broke off: {error or type(error).__name__}") from None
+        raise Transient(
+            f"the transfer from {_place(response.url)} broke off: {error or type(error).__name__}"
+        ) from None
     finally:
         response.close()
 
 
 class Retries:
-    """Counts passing failures, and pauses after each for twice as long as before."""
+    """Counts transient failures, and pauses after each for twice as long as before."""
 
     def __init__(self) -> None:
         self.failures = 0
 
-    def pause(self, failure: Passing) -> None:
+    def pause(self, failure: Transient) -> None:
         self.failures += 1
         pause = failure.pause or FIRST_PAUSE_SECONDS * 2 ** (self.failures - 1) * random.uniform(0.75, 1)
         if pause > LONGEST_PAUSE_SECONDS:
@@ -131,7 +133,7 @@ def retried(attempt: Callable[[], bytes]) -> bytes:
     while True:
         try:
             return attempt()
-        except Passing as failure:
+        except Transient as failure:
             retries.pause(failure)
 
 
@@ -143,9 +145,9 @@ def _place(url: httpx.URL) -> str:
 def _pause(response: httpx.Response) -> float | None:
     text = response.headers.get("Retry-After", "").strip()
     try:
-        return (
-            float(text) if text.isdigit() else max(email.utils.parsedate_to_datetime(text).timestamp() - time.time(), 0)
-        )
+        if text.isdigit():
+            return float(text)
+        return max(email.utils.parsedate_to_datetime(text).timestamp() - time.time(), 0)
     except ValueError:
         return None
 
@@ -164,4 +166,4 @@ def _explained(error: httpx.TransportError, url: httpx.URL) -> Exception:
         return HvdctrError(f"the proxy would not connect to {place}: {said}", "check HTTPS_PROXY and NO_PROXY")
     if isinstance(error, httpx.UnsupportedProtocol) or "Name or service not known" in said:
         return HvdctrError(f"cannot reach {place}: {said}", "check the spelling, and HTTPS_PROXY if you need a proxy")
-    return Passing(f"cannot reach {place}: {said}")
+    return Transient(f"cannot reach {place}: {said}")

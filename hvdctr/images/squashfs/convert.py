@@ -4,7 +4,7 @@ import contextlib
 import gc
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -28,7 +28,10 @@ def convert(source: Source, output: Path, compression: str = "zstd", for_enroot:
     if len(source.layers) > limits.LAYERS:
         raise limits.exceeded(f"the image, with {len(source.layers):,} layers,", limits.LAYERS, "layers")
     compressor = COMPRESSORS[compression]
-    with contextlib.ExitStack() as opened, _without_cycle_collector():
+    with contextlib.ExitStack() as opened:
+        if gc.isenabled():  # it would search the many objects of indexes and trees again and again, and find no cycle
+            gc.disable()
+            opened.callback(gc.enable)
         cache = LayerCache(compressor, opened)
         for _ in range(len(source.layers) + 1):
             missing = cache.missing(source.layers)
@@ -70,15 +73,3 @@ def _assemble(source: Source, cache: LayerCache, output: Path, compressor: Compr
         total = sum(each.size for each in set(segments))
         with atomic_file(output) as stream, report.progress(f"writing {output.name}", total) as advance:
             writer.write(tree.root, segments, stream, compressor, advance)
-
-
-@contextlib.contextmanager
-def _without_cycle_collector() -> Iterator[None]:
-    """Indexes and trees are many objects without a cycle, which the collector would search again and again."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()

@@ -14,14 +14,14 @@ from hvdctr.remote.squashfs import sqshformat as fmt
 
 
 def block_count(node: Node) -> int:
-    return -(-node.size // BLOCK_SIZE)
+    return (node.size + BLOCK_SIZE - 1) // BLOCK_SIZE
 
 
 class DataWriter:
-    """Afterwards a small file's `place` and `offset` are its fragment in the image and its offset there, and a large
-    file's `offset` is the position of its first block.
+    """Copies files' blocks into the image, in the pool's threads, while the caller goes on to make the tables.
 
-    Room is left in the stream for each segment's blocks, which the pool copies while the tables are being made.
+    It points each node at the copy: a small file's `place` becomes its fragment and `offset` its offset there, and a
+    large file's `offset` becomes the position of its first block.
     """
 
     def __init__(
@@ -36,8 +36,9 @@ class DataWriter:
         runs: dict[int, list[Node]] = {}  # by first block; a layer that is listed twice can give a run two files
         shared: dict[int, list[Node]] = {}  # by fragment
         for node in files:
-            (runs if node.size >= BLOCK_SIZE else shared).setdefault(node.place, []).append(node)
-        whole: dict[int, list[Node]] = {}  # by block
+            group = runs if node.size >= BLOCK_SIZE else shared
+            group.setdefault(node.place, []).append(node)
+        whole: dict[int, list[Node]] = {}  # fragments whose every byte is still used, by block
         holed = []
         for fragment, nodes in sorted(shared.items()):
             block, size = segment.fragments[fragment]

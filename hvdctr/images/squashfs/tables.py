@@ -1,6 +1,5 @@
 """The tables of a squashfs image: inodes, directories, fragments, owners and extended attributes."""
 
-import stat
 import struct
 from collections.abc import Iterable
 from typing import BinaryIO
@@ -11,15 +10,7 @@ from hvdctr.images.layers.merge import Node
 from hvdctr.images.squashfs.data import block_count
 from hvdctr.remote.squashfs import sqshformat as fmt
 
-INODE_TYPES = {
-    kind: fmt.KINDS.index(mode) + 1
-    for kind, mode in (
-        (tarstream.DIRECTORY, stat.S_IFDIR),
-        (tarstream.FILE, stat.S_IFREG),
-        (tarstream.SYMLINK, stat.S_IFLNK),
-        (tarstream.FIFO, stat.S_IFIFO),
-    )
-}
+INODE_TYPES = {tarstream.DIRECTORY: 1, tarstream.FILE: 2, tarstream.SYMLINK: 3, tarstream.FIFO: 6}  # see fmt.KINDS
 _LARGEST_32 = 0xFFFFFFFF
 # These describe the machine that built the image, not the image.
 _HOST_XATTRS = (b"security.selinux", b"trusted.overlay.")
@@ -32,15 +23,12 @@ class Table:
         self._compressor = compressor
         self._stored = bytearray()
         self._open = bytearray()
-        self._starts: list[int] = []
+        self.starts: list[int] = []  # of each block
 
     @property
-    def block(self) -> int:
-        return len(self._stored)
-
-    @property
-    def offset(self) -> int:
-        return len(self._open)
+    def end(self) -> tuple[int, int]:
+        """Where the next data will go: the position of its block, and its offset there."""
+        return len(self._stored), len(self._open)
 
     def add(self, data: bytes) -> int:
         """Returns the reference by which other tables point at this data."""
@@ -53,7 +41,7 @@ class Table:
     def _close_block(self) -> None:
         data, word = self._compressor.pack(bytes(self._open[: fmt.METADATA_BLOCK]))
         del self._open[: fmt.METADATA_BLOCK]
-        self._starts.append(len(self._stored))
+        self.starts.append(len(self._stored))
         self._stored += fmt.U16.pack(len(data) | (fmt.METADATA_STORED if word & fmt.DATA_STORED else 0)) + data
 
     def write(self, stream: BinaryIO) -> int:
@@ -64,19 +52,16 @@ class Table:
         stream.write(self._stored)
         return start
 
-    def write_indexed(self, stream: BinaryIO, header: bytes = b"") -> int:
-        """Write the table, then a header and the position of each block. Returns where those start."""
-        start = self.write(stream)
-        index = stream.tell()
-        stream.write(header + b"".join(fmt.U64.pack(start + block) for block in self._starts))
-        return index
-
 
 def write_rows(stream: BinaryIO, compressor: Compressor, rows: Iterable[bytes], header: bytes = b"") -> int:
+    """Write a table, then a header and the position of each block. Returns where the header starts."""
     table = Table(compressor)
     for row in rows:
         table.add(row)
-    return table.write_indexed(stream, header)
+    start = table.write(stream)
+    index = stream.tell()
+    stream.write(header + b"".join(fmt.U64.pack(start + block) for block in table.starts))
+    return index
 
 
 class XattrTable:
@@ -89,10 +74,7 @@ class XattrTable:
     def index(self, xattrs: tuple[tuple[bytes, bytes], ...]) -> int:
         if xattrs not in self._indexes:
             pairs = [
-                fmt.XATTR_NAME.pack(code, len(name) - len(prefix))
-                + name[len(prefix) :]
-                + fmt.U32.pack(len(value))
-                + value
+                _xattr_pair(code, name.removeprefix(prefix), value)
                 for name, value in xattrs
                 for code, prefix in enumerate(fmt.XATTR_PREFIXES)
                 if _storable(name, value, prefix)
@@ -110,6 +92,10 @@ class XattrTable:
         return write_rows(stream, self._compressor, self._sets, header)
 
 
+def _xattr_pair(prefix_code: int, name: bytes, value: bytes) -> bytes:
+    return fmt.XATTR_NAME.pack(prefix_code, len(name)) + name + fmt.U32.pack(len(value)) + value
+
+
 def _storable(name: bytes, value: bytes, prefix: bytes) -> bool:
     """Whether squashfs has this attribute's namespace, and Linux could hold it."""
     fits = len(prefix) < len(name) <= 255 and b"\0" not in name and len(value) <= 65536
@@ -117,7 +103,7 @@ def _storable(name: bytes, value: bytes, prefix: bytes) -> bool:
 
 
 class InodeTables:
-    """Add each directory after the directories that it holds."""
+    """The inode, directory and attribute tables. Add each directory after the directories that it holds."""
 
     def __init__(self, compressor: Compressor) -> None:
         self.inodes = Table(compressor)
@@ -128,7 +114,7 @@ class InodeTables:
         for node in directory.children.values():
             if node.reference < 0:
                 self._add_leaf(node)
-        block, offset = self.directories.block, self.directories.offset
+        block, offset = self.directories.end
         size, index = self._add_listing(directory)
         links = 2 + sum(node.kind == tarstream.DIRECTORY for node in directory.children.values())
         xattrs = self.xattrs.index(directory.xattrs)
@@ -152,19 +138,16 @@ class InodeTables:
             ):
                 runs.append([])
             runs[-1].append((name, node))
-        size, index, indexed = 0, [], self.directories.block
+        size, index, indexed = 0, [], self.directories.end[0]
         for run in runs:
             name, first = run[0]
-            if self.directories.block != indexed:
-                indexed = self.directories.block
+            if (block := self.directories.end[0]) != indexed:
+                indexed = block
                 index.append(fmt.DIRECTORY_INDEX.pack(size, indexed, len(name) - 1) + name)
-            data = fmt.DIRECTORY_RUN.pack(len(run) - 1, first.reference >> 16, first.number) + b"".join(
-                fmt.DIRECTORY_ENTRY.pack(
-                    node.reference & 0xFFFF, node.number - first.number, INODE_TYPES[node.kind], len(name) - 1
-                )
-                + name
-                for name, node in run
-            )
+            data = fmt.DIRECTORY_RUN.pack(len(run) - 1, first.reference >> 16, first.number)
+            for name, node in run:
+                offset, kind = node.reference & 0xFFFF, INODE_TYPES[node.kind]
+                data += fmt.DIRECTORY_ENTRY.pack(offset, node.number - first.number, kind, len(name) - 1) + name
             self.directories.add(data)
             size += len(data)
         return size, index[:0xFFFF]
@@ -186,7 +169,7 @@ class InodeTables:
         self._add_inode(node, mode, extended, body)
 
     def _add_inode(self, node: Node, mode: int, extended: bool, body: bytes) -> None:
-        code = INODE_TYPES[node.kind] + fmt.EXTENDED * extended
+        code = INODE_TYPES[node.kind] + (fmt.EXTENDED if extended else 0)
         mtime = min(max(node.mtime, 0), _LARGEST_32)
         node.reference = self.inodes.add(fmt.INODE.pack(code, mode, 0, 0, mtime, node.number) + body)
 

@@ -2,7 +2,7 @@
 
 import ctypes
 import zlib
-from typing import Any, Callable, Dict
+from typing import Any, Callable, Dict, Type
 
 from ..common.errors import HvdctrError
 from . import lzo
@@ -12,30 +12,22 @@ Decompress = Callable[[bytes, int], bytes]
 _MOST_XZ_MEMORY = 128 << 20  # a block's header can ask for 4 GiB; mksquashfs's ask for 1 MiB at most
 
 
-def _gzip() -> Decompress:
-    def run(data: bytes, limit: int) -> bytes:
-        stream = zlib.decompressobj()
-        try:
-            block = stream.decompress(data, limit + 1)
-        except zlib.error as error:
-            raise ValueError(error) from None
-        return _checked(block, len(block) if stream.eof else -1, limit)
+def _inflate(stream: Any, damage: Type[Exception], data: bytes, limit: int) -> bytes:
+    try:
+        block = stream.decompress(data, limit + 1)
+    except damage as error:
+        raise ValueError(error) from None
+    return _checked(block, len(block) if stream.eof else -1, limit)
 
-    return run
+
+def _gzip() -> Decompress:
+    return lambda data, limit: _inflate(zlib.decompressobj(), zlib.error, data, limit)
 
 
 def _xz() -> Decompress:
     import lzma
 
-    def run(data: bytes, limit: int) -> bytes:
-        stream = lzma.LZMADecompressor(memlimit=_MOST_XZ_MEMORY)
-        try:
-            block = stream.decompress(data, limit + 1)
-        except lzma.LZMAError as error:
-            raise ValueError(error) from None
-        return _checked(block, len(block) if stream.eof else -1, limit)
-
-    return run
+    return lambda data, limit: _inflate(lzma.LZMADecompressor(memlimit=_MOST_XZ_MEMORY), lzma.LZMAError, data, limit)
 
 
 def _zstd() -> Decompress:

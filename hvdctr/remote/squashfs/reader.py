@@ -67,7 +67,7 @@ class _Cursor:
 
 
 class Image:
-    """An open image; use it in a `with` block, which also words any damage found. Threads may share it."""
+    """An open image; use it in a `with` block, which turns any damage found into an error. Threads may share it."""
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -144,7 +144,8 @@ class Image:
             else:
                 node.start, node.fragment, node.offset, node.size = cursor.unpack(fmt.FILE)
             count, tail = divmod(node.size, self.superblock.block_size)
-            count += bool(tail and node.fragment == fmt.NONE)
+            if tail and node.fragment == fmt.NONE:
+                count += 1
             node.blocks = struct.unpack(f"<{count}I", cursor.read(4 * count))
         elif kind == stat.S_IFLNK:
             length = cursor.unpack(fmt.SYMLINK)[1]

@@ -66,15 +66,10 @@ def to_tree(image: Image, folder: Path, check: Callable[[], None] = lambda: None
                 stream.writelines(image.content(node))
             _set_attributes(image, root + path, node)
 
+    batches = [files[at : at + _FILES_PER_TASK] for at in range(0, len(files), _FILES_PER_TASK)]
     with ThreadPoolExecutor(min(_MOST_THREADS, len(os.sched_getaffinity(0)))) as pool:
-        tasks = [pool.submit(write, files[at : at + _FILES_PER_TASK]) for at in range(0, len(files), _FILES_PER_TASK)]
-        try:
-            for task in tasks:
-                task.result()
-                check()
-        finally:
-            for task in tasks:
-                task.cancel()
+        for _ in pool.map(write, batches):  # leaving this loop early cancels the batches that have not begun
+            check()
     for path, _, first in links:
         os.link(root + first, root + path, follow_symlinks=False)
     for path, node in [*bare, (b"", image.root)]:
