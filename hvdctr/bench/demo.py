@@ -11,16 +11,18 @@ from hvdctr import runtimes
 from hvdctr.cluster.fleet import Fleet
 from hvdctr.cluster.hosts import LOCAL
 from hvdctr.cluster.keys import Keys
-from hvdctr.cluster.transport.ssh import ConnectOptions
+from hvdctr.cluster.transport.base import ConnectOptions
+from hvdctr.cluster.transport.ssh import Ssh
 from hvdctr.cluster.workers.starter import Starter
 from hvdctr.cluster.workers.workerplan import WorkerOptions
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
 from hvdctr.images.resolve import resolve
-from hvdctr.launch.execute import run
+from hvdctr.launch import planning
+from hvdctr.launch.execute import attempt
 from hvdctr.launch.spec import JobSpec
-from hvdctr.launch.workers import at_started
-from hvdctr.remote.common.facts import choose_runtime
+from hvdctr.launch.workers import survey_started
+from hvdctr.remote.host.machine import choose_runtime
 
 RANKS = 2
 
@@ -39,13 +41,12 @@ class _Tee(io.BytesIO):
 
 
 def demo(image_name: str, runtime: str) -> Outcome:
-    ssh = ConnectOptions()
-    ssh.command(LOCAL)  # refuse now, and not after the build, if there is no ssh
-    runtime = choose_runtime(list(runtimes.AUTO_ORDER) if runtime == "auto" else [runtime])
-    image = None if runtime == "none" else resolve(image_name)
+    Ssh().command(LOCAL, ConnectOptions())  # refuse now, and not after the build, if there is no ssh
+    runtime = choose_runtime(runtimes.probes(runtime))
+    image = resolve(image_name) if runtimes.starts_image(runtime) else None
     program = resources.files("hvdctr.workloads").joinpath("demo.py").read_text("utf-8")
     keys, output = Keys.generate(), _Tee()
-    with Fleet(ssh) as fleet:
+    with Fleet(ConnectOptions()) as fleet:
         report.note(f"starting {RANKS} workers with {runtime}")
         # Two ranks cannot share a GPU under NCCL, and the model is too small to want one.
         starter = Starter(fleet, image, keys, WorkerOptions(runtime, gpu_count=0, for_one_job=True), tied=True)
@@ -53,7 +54,9 @@ def demo(image_name: str, runtime: str) -> Outcome:
         report.note(f"training on the workers at ports {' and '.join(str(each.worker.port) for each in started)}")
         streams = {"stdout": output, "stderr": sys.stderr.buffer}
         job = JobSpec(("python3", "-c", program))
-        run(job, at_started(started, job), keys.identity, ssh, streams)
+        workers = survey_started(job, started)
+        if error := attempt(planning.for_workers(job, workers), workers, keys.identity, streams).error:
+            raise error
     return Outcome(runtime, _checked_losses(output.getvalue().decode(errors="replace")))
 
 

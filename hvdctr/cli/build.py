@@ -7,6 +7,7 @@ import typer
 
 from hvdctr.cli import options
 from hvdctr.core.errors import UsageError
+from hvdctr.settings import values
 
 
 def build(
@@ -27,7 +28,7 @@ def build(
         typer.Option("--set", "--build-arg", metavar="NAME=VALUE", help="Set a parameter, as in tag=21.06-tf1-py3."),
     ] = None,
     builder: Annotated[
-        options.BuilderName,
+        values.BuilderName,
         typer.Option(help="What runs the steps. rootless: enroot, or else bwrap."),
     ] = "auto",
     compression: options.Compression = "zstd",
@@ -46,21 +47,21 @@ def build(
     from hvdctr.images.build import dockerfile, steps
     from hvdctr.images.build.recipe import load
 
-    given = options.variables(settings or [])
-    wishes = building.BuildOptions(tag, output, base, given, builder, compression, no_cache, force, verbose)
+    given = values.variables(settings or [])
+    wanted = building.BuildOptions(tag, output, base, given, builder, compression, no_cache, force, verbose)
     if print_dockerfile:
         if file:
             raise UsageError("--print-dockerfile is for recipes", "leave out -f")
         return print(dockerfile.render(load(recipe or "cpu"), base, given), end="")
     fields: dict[str, object]
     if file:
-        name = building.dockerfile_name(file, wishes)
+        name = building.dockerfile_name(file, wanted)
         fields = {"name": name, "builder": "docker", "dockerfile": str(file)}
     else:
-        plan = building.plan(recipe or "cpu", wishes)
+        plan = building.plan(recipe or "cpu", wanted)
         name, titles = plan.name, [steps.title(step) for step in plan.recipe.file.steps]
         fields = {"name": name, "builder": plan.builder, "base": str(plan.base), "steps": titles}
     if dry_run:
         return options.print_fields(fields | {"path": str(output or store.file_for(name))}, as_json)
-    record = building.build_dockerfile(file, Path(recipe) if recipe else None, wishes) if file else building.build(plan)
+    record = building.build_dockerfile(file, Path(recipe) if recipe else None, wanted) if file else building.build(plan)
     return options.print_record(record, as_json)

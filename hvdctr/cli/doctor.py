@@ -1,15 +1,15 @@
 """hvdctr doctor"""
 
 from dataclasses import asdict, replace
-from typing import TYPE_CHECKING, get_args
+from typing import TYPE_CHECKING
 
 import typer
 
 from hvdctr.cli import options
-from hvdctr.core import report
 from hvdctr.settings import flags
-from hvdctr.settings.flags import Flag, one_of
+from hvdctr.settings.flags import Flag
 from hvdctr.settings.launch_flags import FLAGS
+from hvdctr.workloads.reports.wording import message
 
 if TYPE_CHECKING:
     from hvdctr.doctor.report import Report
@@ -35,54 +35,54 @@ def doctor(context: typer.Context) -> None:
     from hvdctr.settings import launch_settings
 
     given = launch_settings.with_files(given)
-    asked = lifecycle.with_hosts(launch_settings.read(replace(given, command=given.command or ("true",))))
-    asked = replace(asked, job=replace(asked.job, elastic=None, output_folder=None, audit=False))
-    visit = DoctorRun(asked, given.last("runtime", one_of(*get_args(options.RuntimeName))) or "auto", "deep" in given)
-    if asked.own_workers:
-        visit.of_own_workers()
-    elif "port" in given or asked.in_place or not all(host.is_local for host in asked.hosts):
-        visit.of_running_workers(optional="port" not in given)
+    job = launch_settings.read(replace(given, command=given.command or ("true",)))
+    job = replace(lifecycle.discovered(lifecycle.located(job)), elastic=None, output_folder=None, audit=False)
+    run = DoctorRun(job, "deep" in given)
+    if job.own_workers:
+        run.of_own_workers()
+    elif "port" in given or job.in_place or not all(host.is_local for host in job.hosts):
+        run.of_running_workers(optional="port" not in given)
     else:
-        visit.of_hosts()
-    chart = visit.result.without(asked.job.skipped_checks)
-    (_print_json if "json" in given else _print_text)(chart)
-    raise typer.Exit(any(each.refusal for each in chart.findings))
+        run.of_hosts()
+    outcome = run.outcome.without(job.skipped_checks)
+    (_print_json if "json" in given else _print_text)(outcome)
+    raise typer.Exit(any(each.refusal for each in outcome.findings))
 
 
-def _print_json(chart: "Report") -> None:
+def _print_json(outcome: "Report") -> None:
     from hvdctr.launch.findings import grouped
 
     hosts = [
         {
             "host": host,
-            "checks": {name: {"status": chart.status(host, name), "note": note} for name, note in made.items()},
+            "checks": {name: {"status": outcome.status(host, name), "note": note} for name, note in made.items()},
         }
-        for host, made in chart.notes.items()
+        for host, made in outcome.notes.items()
     ]
-    findings = [asdict(each) for each in grouped(chart.findings)]
-    fields = {"hosts": hosts, "findings": findings, "links": [asdict(each) for each in chart.links]}
-    options.print_json({"ok": not any(each.refusal for each in chart.findings), **fields})
+    findings = [asdict(each) for each in grouped(outcome.findings)]
+    fields = {"hosts": hosts, "findings": findings, "links": [asdict(each) for each in outcome.links]}
+    options.print_json({"ok": not any(each.refusal for each in outcome.findings), **fields})
 
 
-def _print_text(chart: "Report") -> None:
+def _print_text(outcome: "Report") -> None:
     from hvdctr.doctor.deep import rate_text
     from hvdctr.launch.findings import grouped
 
     def cell(host: str, check: str) -> str:
-        return _CELLS[chart.status(host, check)] if check in chart.notes[host] else "-"
+        return _CELLS[outcome.status(host, check)] if check in outcome.notes[host] else "-"
 
-    names = list(dict.fromkeys(name for made in sorted(chart.notes.values(), key=len, reverse=True) for name in made))
-    if len(chart.notes) == 1:
-        ((host, made),) = chart.notes.items()
+    names = list(dict.fromkeys(name for made in sorted(outcome.notes.values(), key=len, reverse=True) for name in made))
+    if len(outcome.notes) == 1:
+        ((host, made),) = outcome.notes.items()
         options.print_table(("CHECK", host, ""), ((name, cell(host, name), note) for name, note in made.items()))
     else:
-        options.print_table(("HOST", *names), ((host, *(cell(host, name) for name in names)) for host in chart.notes))
-    if chart.links:
+        options.print_table(("HOST", *names), ((host, *(cell(host, name) for name in names)) for host in outcome.notes))
+    if outcome.links:
         print()
         rows = (
             (each.source, each.target, rate_text(each.bits_a_second), f"{each.round_trip_seconds * 1e6:.0f} µs")
-            for each in chart.links
+            for each in outcome.links
         )
         options.print_table(("FROM", "TO", "TCP", "ROUND TRIP"), rows)
-    for each in grouped(chart.findings):
-        print("\n" + report.worded("error" if each.refusal else "warning", str(each), each.detail, each.fix))
+    for each in grouped(outcome.findings):
+        print("\n" + message("error" if each.refusal else "warning", str(each), each.fix, each.detail))

@@ -4,12 +4,13 @@ import shlex
 import time
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from hvdctr.cli import completion, options
 from hvdctr.core import report
+from hvdctr.settings import values
 
 if TYPE_CHECKING:
     from hvdctr.images.store import Record
@@ -125,9 +126,7 @@ def stage(
         ),
     ],
     hosts: options.Hosts = None,
-    runtime: Annotated[
-        Literal["auto", "docker", "enroot", "bwrap"], typer.Option(help="What is to start the containers.")
-    ] = "auto",
+    runtime: Annotated[options.ImageRuntimeName, typer.Option(help="What is to start the containers.")] = "auto",
     network_interfaces: Annotated[
         str, typer.Option(metavar="LIST", help="Between the hosts, use only these names or subnets.")
     ] = "",
@@ -142,19 +141,19 @@ def stage(
     from hvdctr.cluster import staging
     from hvdctr.cluster.hosts import LOCAL, parse
     from hvdctr.cluster.network import NetworkOptions
-    from hvdctr.cluster.transport.ssh import ConnectOptions
+    from hvdctr.cluster.transport.base import ConnectOptions
     from hvdctr.images.resolve import resolve
     from hvdctr.settings.flags import Parsed, Use
 
     targets = [LOCAL] if hosts is None else parse(hosts)
     given = Parsed({} if port_range is None else {"ports": [Use("--port-range", (port_range,))]})
-    wishes = NetworkOptions(
-        tuple(network_interfaces.replace(",", " ").split()), given.last("ports", options.port_range)
+    between = NetworkOptions(
+        tuple(network_interfaces.replace(",", " ").split()), given.last("ports", values.port_range)
     )
     if dry_run:
         fields = {"hosts": [host.label for host in targets], "image": image, "runtime": runtime}
         return options.print_fields(fields, as_json)
-    staged = staging.stage(targets, ConnectOptions(ssh_config), resolve(image), runtime, wishes)
+    staged = staging.stage(targets, ConnectOptions(ssh_config), resolve(image), runtime, between)
     rows = [{"host": each.connection.host, "runtime": each.node.runtime, "source": each.source} for each in staged]
     if as_json:
         return options.print_json({"hosts": rows})
@@ -192,13 +191,14 @@ def prune(
     """Empty the caches: packed layers, build steps, and staged images that no worker uses. Images are kept."""
     from hvdctr.cluster import staging
     from hvdctr.cluster.hosts import LOCAL, parse
-    from hvdctr.cluster.transport.ssh import ConnectOptions
+    from hvdctr.cluster.transport.base import ConnectOptions
     from hvdctr.images import store
 
     targets = [LOCAL] if hosts is None else parse(hosts)
     if dry_run and hosts:
         return options.print_fields({"hosts": [host.label for host in targets]}, as_json)
-    results = staging.prune(targets, ConnectOptions(ssh_config), dry_run)
+    pruned = staging.prune(targets, ConnectOptions(ssh_config), dry_run)
+    results = [{"host": host.label, **each._asdict()} for host, each in zip(targets, pruned, strict=True)]
     for record in [] if hosts else [each for each in store.records() if each.is_gone]:
         results[0]["removed"].append(f"the record of {record.name}, whose file is gone")
         if not dry_run:

@@ -26,9 +26,9 @@ def _age(since: float) -> str:
 
 def list_jobs(as_json: options.Json = False) -> None:
     """List the jobs that have a name."""
-    from hvdctr.jobs.schedulers import base
+    from hvdctr.jobs import schedulers
 
-    found = base.describe_all()
+    found = schedulers.describe_all()
     if as_json:
         return options.print_json({"jobs": [each.as_json() for each in found]})
     rows = (
@@ -40,11 +40,10 @@ def list_jobs(as_json: options.Json = False) -> None:
 
 def get(name: Name, as_json: options.Json = False) -> None:
     """Show a job's status, and where it runs."""
-    from hvdctr.jobs import records
-    from hvdctr.jobs.schedulers import base
+    from hvdctr.jobs import records, schedulers
 
     record = records.load(name)
-    status = base.of(record).describe(record)
+    status = schedulers.of(record).describe(record)
     if as_json:
         return options.print_json(status.as_json())
     job = status.record
@@ -67,11 +66,10 @@ def logs(
     tail: Annotated[int | None, typer.Option(min=0, metavar="N", help="Start with the last N lines.")] = None,
 ) -> None:
     """Print a job's output."""
-    from hvdctr.jobs import records
-    from hvdctr.jobs.schedulers import base
+    from hvdctr.jobs import records, schedulers
 
     record = records.load(name)
-    for chunk in base.of(record).logs(record, rank, tail, follow):
+    for chunk in schedulers.of(record).logs(record, rank, tail, follow):
         sys.stdout.buffer.write(chunk)
         sys.stdout.buffer.flush()
 
@@ -86,8 +84,7 @@ def delete(
     dry_run: options.DryRun = False,
 ) -> None:
     """End jobs, and remove their records and logs."""
-    from hvdctr.jobs import records
-    from hvdctr.jobs.schedulers import base
+    from hvdctr.jobs import records, schedulers
 
     failures = []
     for record in [records.load(name) for name in dict.fromkeys(names)]:
@@ -95,7 +92,7 @@ def delete(
             print(f"would delete {record.name}")
             continue
         try:
-            base.of(record).stop(record)
+            schedulers.of(record).stop(record)
         except HvdctrError as error:
             if not force:
                 fix = f"{error.fix}; --force removes the record regardless"
@@ -114,15 +111,10 @@ def tensorboard(
     port: LocalPort = 0,
 ) -> None:
     """Reach a job's TensorBoard, or start one."""
-    from hvdctr.jobs import records
+    from hvdctr.jobs import records, schedulers
 
     record = records.load(name)
-    if record.backend == "k8s":
-        from hvdctr.jobs.schedulers.k8s.tensorboard import reach
-    else:
-        from hvdctr.jobs.schedulers.tensorboard import reach
-
-    reach(record, logdir, port)
+    schedulers.of(record).tensorboard(record, logdir, port)
 
 
 def dashboard(port: LocalPort = 0) -> None:

@@ -53,7 +53,7 @@ def distribute(
     from hvdctr.cluster import distribute as sending
     from hvdctr.cluster import keys
     from hvdctr.cluster.hosts import parse
-    from hvdctr.cluster.transport.ssh import ConnectOptions
+    from hvdctr.cluster.transport.base import ConnectOptions
 
     targets = parse(hosts)
     if dry_run:

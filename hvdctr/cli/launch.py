@@ -1,8 +1,8 @@
 """hvdctr launch"""
 
 import shlex
-from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 import typer
@@ -11,64 +11,68 @@ from hvdctr import __version__
 from hvdctr.cli import options
 from hvdctr.core.errors import UsageError
 from hvdctr.settings import flags
-from hvdctr.settings.launch_flags import FLAGS
+from hvdctr.settings.launch_flags import FLAGS, launch_help
 
 if TYPE_CHECKING:
-    from hvdctr.launch.spec import Launch
+    from hvdctr.launch.plan import Plan
 
 
 def launch(context: typer.Context) -> None:
     """Run a command as an MPI job: on workers that are up, or with --image on workers of its own."""
     given = flags.parse(FLAGS, context.args)
     if "help" in given:
-        return print(f"Usage: hvdctr launch [OPTIONS] COMMAND...\n\n  {launch.__doc__}\n{flags.help_text(FLAGS)}")
-    return carry_out(given)
+        print(f"Usage: hvdctr launch [OPTIONS] COMMAND...\n\n  {launch.__doc__}\n\n{launch_help()}")
+    else:
+        carry_out(given)
 
 
 def carry_out(given: flags.Parsed) -> None:
     """A launch, or a benchmark."""
     if "version" in given:
-        return print(f"hvdctr {__version__}")
-
-    from hvdctr.launch import lifecycle
+        print(f"hvdctr {__version__}")
+        return
+    from hvdctr.bench import run as bench
+    from hvdctr.launch import lifecycle, planning
     from hvdctr.launch.output import supervisor
     from hvdctr.settings import launch_settings
 
     given = launch_settings.with_files(given)
-    asked = launch_settings.read(given)
+    job = lifecycle.located(launch_settings.read(given))
+    run = bench.launch if job.bench else lifecycle.launch
     if "dry-run" in given:
-        return _print_plan(asked, "json" in given)
-    run: Callable[..., object] = lifecycle.launch
-    if asked.job.bench:
-        from hvdctr.bench.run import launch as run
-    elif "json" in given:
+        _print_plan(
+            planning.for_dry_run(replace(job, hosts=tuple(lifecycle.with_primary(job, job.hosts)))), "json" in given
+        )
+    elif "json" in given and not job.bench:
         raise UsageError("a job's output is not JSON", "use --json together with --dry-run")
-    if "name" in given or given.switch("detach"):
-        from hvdctr.jobs.schedulers import ssh
+    elif job.name is None:
+        supervisor.split()
+        run(job)
+    else:
+        from hvdctr.jobs.schedulers import ssh, supervised
 
-        return ssh.launch(given, asked, run)
-    supervisor.split()
-    run(asked)
-    return None
+        record = supervised.new_record(job, "ssh", launch_settings.flags_to_get_back_in(given))
+        ssh.Ssh().submit(ssh.Request(record, partial(run, job), job.detach))
 
 
-def _print_plan(asked: "Launch", as_json: bool) -> None:
-    from hvdctr.launch import placement
-
-    job, own = asked.job, asked.own_workers
-    # A host without slots has one for each GPU, which only it can tell. Here it gets an even share of -np.
-    unknown = [host for host in asked.hosts if host.slots is None]
-    left = (job.ranks or 0) - sum(host.slots or 0 for host in asked.hosts)
-    share = -(-left // len(unknown)) if unknown else 0
-    slots = [(host.label, host.slots or max(share, host.slots_without_gpus)) for host in asked.hosts]
-    placements = placement.place(slots, job.ranks, job.map_by) if slots else []
-    placement.warn_of_idle(placements, job)
-    fields: dict[str, object] = {"port": asked.port or None, "in_place": asked.in_place}
-    fields |= {"workdir": job.workdir or job.folder, "launcher": job.launcher, "gloo": job.gloo}
+def _print_plan(plan: "Plan", as_json: bool) -> None:
+    """Of the variables, only the names: their values may be secrets."""
+    job, own, primary = plan.job, plan.job.own_workers, plan.hosts[0]
+    placements = [each.placement for each in plan.topology.hosts if each.placement.slots] + list(plan.topology.idle)
+    argv = primary.start.argv if primary.start else ()
+    fields: dict[str, object] = {"hosts": [asdict(each) for each in placements], "command": job.command}
+    fields |= {"port": job.port or None, "in_place": job.in_place, "workdir": primary.host.workdir}
+    fields |= {"launcher": job.launcher, "gloo": job.gloo}
     fields |= {"elastic": bool(job.elastic), "discovery_script": job.elastic and job.elastic.script}
     fields |= {"env": list(job.env), "mca": [f"{key}={value}" for key, value in job.mca.items()]}
     fields |= {"image": own and own.image, "mounts": [str(each) for each in own.options.mounts] if own else []}
+    fields |= {
+        "network": plan.topology.subnet,
+        "added_env": [name for name in primary.variables if name not in job.env],
+    }
     if as_json:
-        return options.print_json({"hosts": [asdict(each) for each in placements], "command": job.command, **fields})
+        options.print_json(fields | {"argv": argv})
+        return
     rows = [f"{each.host}: {each.slots} slots, ranks {' '.join(map(str, each.ranks)) or 'none'}" for each in placements]
-    return options.print_fields({"hosts": rows, "command": shlex.join(job.command), **fields}, as_json=False)
+    runs = [f"{each.host.placement.host}: {shlex.join(each.start.argv)}" for each in plan.hosts if each.start]
+    options.print_fields(fields | {"hosts": rows, "command": shlex.join(job.command), "runs": runs}, as_json=False)

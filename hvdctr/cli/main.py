@@ -56,7 +56,7 @@ def _root(
 
 def _print_error(error: HvdctrError) -> None:
     for each in error.errors if isinstance(error, HostErrors) else [error]:
-        report.note(report.worded("error", str(each), each.detail, each.fix))
+        report.show(each)
 
 
 def _terminate(number: int, _frame: Any) -> None:

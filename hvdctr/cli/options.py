@@ -1,34 +1,32 @@
-"""The options that several commands share, and the reading of their values."""
+"""The options that several commands share, and the printing of results."""
 
 import json
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
+from hvdctr import runtimes
 from hvdctr.core import report
-from hvdctr.core.errors import HvdctrError, UsageError
-from hvdctr.remote.common.shell import VARIABLE_NAME
-from hvdctr.settings.flags import whole_number
+from hvdctr.settings.values import SSH_DIR_VARIABLE, CompressionName
 from hvdctr.workloads.reports.wording import table
 
 if TYPE_CHECKING:
     from hvdctr.images.store import Record
-
-DEFAULT_PORT = 12345
-SSH_DIR_VARIABLE = "HVDCTR_SSH_DIR"
 
 Hosts = Annotated[
     str | None,
     typer.Option("-H", "--hosts", metavar="HOSTS", help="Hosts, as in a,b or gpu[01-16]. Default: this one."),
 ]
 Port = Annotated[int, typer.Option("-p", "--port", min=1, max=65535, metavar="PORT", help="The workers' ssh port.")]
-RuntimeName = Literal["auto", "docker", "enroot", "bwrap", "none"]
+if TYPE_CHECKING:
+    RuntimeName = str
+    ImageRuntimeName = str
+else:  # Typer takes an option's choices from its type
+    RuntimeName = Literal[(runtimes.AUTO, *runtimes.RUNTIMES)]
+    ImageRuntimeName = Literal[(runtimes.AUTO, *filter(runtimes.starts_image, runtimes.RUNTIMES))]
 Runtime = Annotated[RuntimeName, typer.Option(help="What starts the containers. none: we are inside one already.")]
-BuilderName = Literal["auto", "docker", "rootless", "enroot", "bwrap"]
-CompressionName = Literal["zstd", "gzip", "lz4", "none"]
 Compression = Annotated[CompressionName, typer.Option(help="How the squashfs is compressed.")]
 SshDir = Annotated[
     Path | None,
@@ -37,41 +35,6 @@ SshDir = Annotated[
 SshConfig = Annotated[Path | None, typer.Option(metavar="FILE", help="Use this in place of ~/.ssh/config.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Print the plan, and change nothing.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
-
-
-def variables(given: Iterable[str]) -> dict[str, str]:
-    """NAME=VALUE, or a bare NAME for the value that it has here."""
-    found = {}
-    for entry in given:
-        name, equals, value = entry.partition("=")
-        if not VARIABLE_NAME.fullmatch(name):
-            raise UsageError(f"{name!r} cannot name a variable", "write NAME=VALUE, or NAME to pass on its value")
-        if not equals and name not in os.environ:
-            raise UsageError(f"{name} is not set here", f"set it, or write {name}=VALUE")
-        found[name] = value if equals else os.environ[name]
-    return found
-
-
-def port_range(text: str) -> tuple[int, int]:
-    low, _, high = text.partition("-")
-    try:
-        first = whole_number(low, 65534, least=1024)
-        return first, whole_number(high, 65535, least=first + 1)
-    except ValueError:
-        raise ValueError("two rising ports from 1024 up, as in 20000-20099") from None
-
-
-def current_folder() -> str:
-    """By the name that the shell has for it: a link such as /scratch is more often the same on other hosts."""
-    try:
-        named = os.environ.get("PWD", "")
-        return named if os.path.isabs(named) and os.path.isdir(named) and os.path.samefile(named, ".") else os.getcwd()
-    except FileNotFoundError:
-        raise HvdctrError("the current folder has been removed", "cd to another") from None
-
-
-def container_path(text: str | None) -> str | None:
-    return text and os.path.normpath(os.path.join(current_folder(), text))
 
 
 def print_json(document: Any) -> None:

@@ -1,28 +1,61 @@
 """hvdctr submit slurm and submit k8s"""
 
 import importlib
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import typer
 
 from hvdctr.cli import unparsed
-
-_ABOUT = {
-    "slurm": "Write a batch script that launches the job, and submit it.",
-    "k8s": "Create an MPIJob or, where there is no MPI Operator, an Indexed Job.",
-}
+from hvdctr.core import report
+from hvdctr.settings.flags import Flag
 
 app = typer.Typer(help="Submit a job to Slurm or Kubernetes.", no_args_is_help=True, rich_markup_mode=None)
 
 
-def _add(name: str, scheduler: str) -> None:
-    module = f"hvdctr.settings.{scheduler}_settings"
+def slurm(context: typer.Context) -> None:
+    """Write a batch script that launches the job, and submit it."""
+    from hvdctr.jobs.schedulers.slurm import batch, scheduler
+    from hvdctr.settings import slurm_settings
 
-    def submit(context: typer.Context) -> None:
-        importlib.import_module(module).submit(context.args)
+    given = slurm_settings.parse(context.args)
+    if "help" in given:
+        print(slurm_settings.help_text())
+        return
+    request = slurm_settings.request(given)
+    if "dry-run" in given:
+        print(batch.script(request, {}), end="")
+        return
+    scheduler.Slurm().submit(request)
+    print(request.record.name)
 
-    about, hidden = _ABOUT[scheduler], name != scheduler
-    unparsed.add(app, name, submit, lambda: importlib.import_module(module).TABLE, short_help=about, hidden=hidden)
+
+def k8s(context: typer.Context) -> None:
+    """Create an MPIJob or, where there is no MPI Operator, an Indexed Job."""
+    from hvdctr.jobs.schedulers.k8s import manifests
+    from hvdctr.settings import k8s_settings
+
+    given = k8s_settings.parse(context.args)
+    if "help" in given:
+        print(k8s_settings.help_text())
+        return
+    request = k8s_settings.request(given)
+    if "dry-run" in given:
+        if request.kind == "auto":
+            report.note("no cluster is asked, so this is the form without the MPI Operator; see also --kind mpijob")
+        print(manifests.as_yaml(request), end="")
+        return
+    from hvdctr.jobs.schedulers.k8s.scheduler import Kubernetes
+
+    Kubernetes().submit(request)
+    print(request.name)
 
 
-for _name, _scheduler in {"slurm": "slurm", "k8s": "k8s", "mpi": "k8s", "mpijob": "k8s"}.items():  # two are Arena's
-    _add(_name, _scheduler)
+def _table(command: Callable[[typer.Context], None]) -> Sequence[Flag]:
+    return list(importlib.import_module(f"hvdctr.settings.{command.__name__}_settings").TABLE)
+
+
+for _name, _command in {"slurm": slurm, "k8s": k8s, "mpi": k8s, "mpijob": k8s}.items():  # the last two are Arena's
+    unparsed.add(
+        app, _name, _command, partial(_table, _command), short_help=_command.__doc__, hidden=_name != _command.__name__
+    )

@@ -6,44 +6,17 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from hvdctr import runtimes
 from hvdctr.cli import completion, options
 from hvdctr.core import report
-from hvdctr.core.errors import UsageError
+from hvdctr.settings import values
 
 if TYPE_CHECKING:
     from hvdctr.cluster.workers.starter import Started
-    from hvdctr.cluster.workers.workerplan import WorkerOptions
-    from hvdctr.runtimes.base import Mount
-
-
-def worker_options(
-    runtime: str,
-    mounts: Sequence["Mount"],
-    env: Sequence[str],
-    workdir: str | None,
-    gpus: int | None,
-    gpu_ids: str | None,
-) -> "WorkerOptions":
-    from hvdctr.cluster.workers.workerplan import WorkerOptions
-
-    if gpus is not None and gpu_ids is not None:
-        raise UsageError("--gpus and --gpu-ids both choose the GPUs", "give one: --gpus 2, or --gpu-ids 0,3")
-    parsed = {mount.target: mount for mount in mounts}
-    if runtime == "none" and parsed:
-        raise UsageError("nothing can be mounted from inside a container", "mount it when you start the container")
-    return WorkerOptions(
-        runtime=runtime,
-        mounts=tuple(parsed.values()),
-        env=options.variables(env),
-        folder=options.current_folder(),
-        workdir=options.container_path(workdir),
-        gpu_count=gpus,
-        gpu_ids=None if gpu_ids is None else tuple(gpu_ids.replace(",", " ").split()),
-    )
 
 
 def start_worker(
-    port: options.Port = options.DEFAULT_PORT,
+    port: options.Port = values.DEFAULT_PORT,
     image: Annotated[
         str | None,
         typer.Option(
@@ -72,27 +45,27 @@ def start_worker(
     from hvdctr.cluster import keys
     from hvdctr.cluster.fleet import Fleet
     from hvdctr.cluster.hosts import LOCAL, parse
-    from hvdctr.cluster.transport.ssh import ConnectOptions
+    from hvdctr.cluster.transport.base import ConnectOptions
     from hvdctr.cluster.workers.starter import Starter
     from hvdctr.images import resolve
     from hvdctr.remote.common import facts
     from hvdctr.runtimes.base import Mount
+    from hvdctr.settings.launch_settings import worker_options
 
     targets = [LOCAL] if hosts is None else parse(hosts)
     all_here = all(host.is_local for host in targets)
-    if runtime == "auto" and not image and all_here and facts.in_container() and facts.find_program("sshd"):
-        runtime = "none"
-        report.note("this is a container, so sshd runs in it (--runtime none)")
-    if runtime == "none" and image:
-        raise UsageError("--runtime none starts no image", "leave out --image, or choose another runtime")
-    wishes = worker_options(runtime, [Mount.parse(each) for each in mount or []], env or [], workdir, gpus, gpu_ids)
-    image = None if runtime == "none" else image or resolve.default_name()
+    if runtime == runtimes.AUTO and not image and all_here and facts.in_container() and facts.find_program("sshd"):
+        runtime = runtimes.IN_PLACE
+        report.note(f"this is a container, so sshd runs in it (--runtime {runtime})")
+    mounts = [Mount.parse(each) for each in mount or []]
+    wanted = worker_options(runtime, image, mounts, env or [], workdir, gpus, gpu_ids)
+    image = (image or resolve.default_name()) if runtimes.starts_image(runtime) else None
     if dry_run:
         fields = {"hosts": [host.label for host in targets], "port": port, "image": image, "runtime": runtime}
-        fields |= {"mounts": [str(each) for each in wishes.mounts], "env": list(wishes.env)}
-        return options.print_fields(fields | {"workdir": wishes.workdir or wishes.folder}, as_json)
+        fields |= {"mounts": [str(each) for each in wanted.mounts], "env": list(wanted.env)}
+        return options.print_fields(fields | {"workdir": wanted.workdir or wanted.folder}, as_json)
     with Fleet(ConnectOptions(ssh_config, start_timeout)) as fleet:
-        starter = Starter(fleet, resolve.resolve(image) if image else None, keys.ensure(ssh_dir), wishes, foreground)
+        starter = Starter(fleet, resolve.resolve(image) if image else None, keys.ensure(ssh_dir), wanted, foreground)
         started = starter.start_all(targets, port)
         _print_started(started, as_json)
         if foreground:
@@ -115,20 +88,21 @@ def _print_started(started: Sequence["Started"], as_json: bool) -> None:
 
 def _follow(started: Sequence["Started"]) -> None:
     from hvdctr.core.parallel import run_all
+    from hvdctr.remote.host import workers
 
     def follow(each: "Started") -> None:
-        def show(_event: object, text: bytes) -> None:
+        def show(text: bytes) -> None:
             for line in text.decode(errors="replace").splitlines():
                 report.note(f"{each.worker.host.label}: {line}")
 
-        each.connection.call("host.workers.follow", events=show, port=each.worker.port)
+        each.connection.begin(workers.follow, each.worker.port).result(on_data=show)
         report.note(f"{each.worker.host.label}: the worker has ended")
 
     run_all(follow, started, len(started))
 
 
 def stop_worker(
-    port: options.Port = options.DEFAULT_PORT,
+    port: options.Port = values.DEFAULT_PORT,
     hosts: options.Hosts = None,
     everything: Annotated[bool, typer.Option("--all", help="Stop all your workers, on whatever port.")] = False,
     ssh_config: options.SshConfig = None,
@@ -137,7 +111,7 @@ def stop_worker(
 ) -> None:
     """Stop a worker, and everything that runs in it."""
     from hvdctr.cluster.hosts import LOCAL, parse
-    from hvdctr.cluster.transport.ssh import ConnectOptions
+    from hvdctr.cluster.transport.base import ConnectOptions
     from hvdctr.cluster.workers import starter
 
     targets = [LOCAL] if hosts is None else parse(hosts)

@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from hvdctr.cluster.hosts import MOST_HOSTS, Host
-from hvdctr.cluster.transport import connection, srun, ssh
+from hvdctr.cluster.transport import TRANSPORTS, connection
+from hvdctr.cluster.transport.base import ConnectOptions
 from hvdctr.cluster.transport.connection import Connection, Direct, Unreachable
 from hvdctr.core.errors import HostErrors, HvdctrError
 from hvdctr.core.parallel import run_all
-from hvdctr.remote.common import wire
-from hvdctr.remote.common.folders import HOME_VARIABLE
+from hvdctr.remote.common import folders, wire
 
 FAN_OUT = 32
 _OPEN_FILES = 5 * MOST_HOSTS  # up to two connections a host, of two descriptors each; a login starts with 1024
@@ -44,8 +44,8 @@ def on_each(
 class Fleet:
     """Owns connections, for the length of a `with` block."""
 
-    def __init__(self, client: ssh.ConnectOptions) -> None:
-        self.ssh = client
+    def __init__(self, options: ConnectOptions) -> None:
+        self.options = options
         self._connections: list[Direct] = []
         self.cleanup = contextlib.ExitStack()  # for what must last as long as they do
         self._over = threading.Event()
@@ -53,8 +53,8 @@ class Fleet:
     def __enter__(self) -> "Fleet":
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(max(soft, _OPEN_FILES), hard), hard))
-        if self.ssh.lease:
-            threading.Thread(target=self._beat, args=(self.ssh.lease,), daemon=True).start()
+        if self.options.lease:
+            threading.Thread(target=self._beat, args=(self.options.lease,), daemon=True).start()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -72,11 +72,11 @@ class Fleet:
                 each.beat(lease)
 
     def open(self, label: str, argv: Sequence[str]) -> Connection:
-        opened = Direct(label, argv, self.ssh.host_timeout)
+        opened = Direct(label, argv, self.options.host_timeout)
         self._connections.append(opened)
-        opened.start(self.ssh.timeout)
-        if self.ssh.lease:
-            opened.beat(self.ssh.lease)
+        opened.start(self.options.timeout)
+        if self.options.lease:
+            opened.beat(self.options.lease)
         return opened
 
     @contextlib.contextmanager
@@ -92,15 +92,11 @@ class Fleet:
 
     def to_host(self, host: Host) -> Connection:
         """An agent on the host itself, outside any container."""
-        allocation = self.ssh.allocation if self.ssh.allocation and host.name in self.ssh.allocation.nodes else None
-        if host.is_local and not allocation:
-            return self.open(host.label, connection.local_command())
+        transport = next(each for each in TRANSPORTS.values() if each.reaches(host, self.options))
         try:
-            opened = self.open(host.label, allocation.command(host.name) if allocation else self.ssh.command(host))
+            opened = self.open(host.label, transport.command(host, self.options))
         except Unreachable as failure:
-            raise (
-                srun.explain(host.label, failure.detail) if allocation else ssh.explain(host, failure.detail)
-            ) from None
-        if home := os.environ.get(HOME_VARIABLE):
-            opened.call("common.folders.adopt_home", home=os.path.abspath(home))
+            raise transport.explain(host, failure.detail) from None
+        if home := os.environ.get(folders.HOME_VARIABLE):
+            opened.call(folders.adopt_home, os.path.abspath(home))
         return opened

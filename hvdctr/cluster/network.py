@@ -2,15 +2,14 @@
 
 import itertools
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from ipaddress import IPv4Interface, IPv4Network
-from typing import Any
 
 from hvdctr.cluster.fleet import on_each
-from hvdctr.cluster.transport.connection import Connection
+from hvdctr.cluster.transport.connection import Connection, Pending
 from hvdctr.core.errors import HvdctrError
+from hvdctr.remote.common import network as remote
 
 _PROBE_SECONDS = 3.0
 _ALL_PAIRS_UP_TO = 16
@@ -49,14 +48,13 @@ class Unconnected(HvdctrError):
         self.hosts = tuple(dict.fromkeys(hosts))  # those that cannot be reached
 
 
-def member(label: str, found: Mapping[str, Any]) -> Member:
-    """From what hvdctr.remote.common.network.survey found."""
-    listed = (Interface(each["name"], IPv4Interface(each["address"]), each["speed"]) for each in found["interfaces"])
-    return Member(label, found["stack"], tuple(listed))
+def member(label: str, found: remote.Addresses) -> Member:
+    listed = (Interface(each.interface, IPv4Interface(each.address), each.speed) for each in found.listed)
+    return Member(label, found.stack, tuple(listed))
 
 
 def member_at(connection: Connection) -> Member:
-    return member(connection.host, connection.call("common.network.survey"))
+    return member(connection.host, connection.call(remote.survey))
 
 
 def limited_to(member: Member, wanted: Sequence[str]) -> Member:
@@ -114,22 +112,22 @@ def _nearest(own: Interface, offered: Sequence[Interface]) -> Interface:
 def choose(
     members: Sequence[Member],
     connections: Sequence[Connection],
-    wishes: NetworkOptions,
+    options: NetworkOptions,
     logins: Sequence[int | None] = (),
 ) -> Network:
     """The first candidate on which the members can really connect to each other, on ports that they pick.
 
     `logins` has each member's ssh port, which the first must reach too.
     """
-    members = on_each(members, lambda each: limited_to(each, wishes.names))
+    members = on_each(members, lambda each: limited_to(each, options.names))
     possible = candidates(members)
     if not possible:
         listed = (f"{each.label}: {' '.join(str(one.address) for one in each.interfaces)}" for each in members)
         fact, fix = "the hosts have no network in common", "MPI needs one that joins them all"
         raise Unconnected(fact, fix, "\n".join(listed), [each.label for each in members])
-    if possible[0].subnet.is_loopback or not wishes.tried or len(members) == 1:
+    if possible[0].subnet.is_loopback or not options.tried or len(members) == 1:
         return possible[0]
-    trial = _Trial(members, connections, wishes, logins)
+    trial = _Trial(members, connections, options, logins)
     failures = trial.failures(possible[:1])
     if failures[possible[0]] and possible[1:]:  # all at once, since each may take its time to fail
         failures |= trial.failures(possible[1:])
@@ -146,14 +144,13 @@ class _Trial:
         self,
         members: Sequence[Member],
         connections: Sequence[Connection],
-        wishes: NetworkOptions,
+        options: NetworkOptions,
         logins: Sequence[int | None],
     ) -> None:
-        self._members, self._connections, self._logins, self._range = members, connections, logins, wishes.port_range
+        self._members, self._connections, self._logins, self._range = members, connections, logins, options.port_range
         self._tokens = [secrets.token_hex(16) for _ in members]
         self._ports = on_each(
-            range(len(members)),
-            lambda at: connections[at].call("common.network.listen", token=self._tokens[at], within=self._range),
+            range(len(members)), lambda at: connections[at].call(remote.listen, self._tokens[at], self._range)
         )
 
     def failures(self, networks: Sequence[Network]) -> dict[Network, list[tuple[str, str, str]]]:
@@ -171,19 +168,13 @@ class _Trial:
 
     def _probe(self, index: int, networks: Sequence[Network]) -> dict[tuple[Network, int, bool], str | None]:
         """By network, peer and whether it was its ssh port: what went wrong."""
-        asked: dict[tuple[Network, int, bool], dict[str, Any]] = {}
+        asked: dict[tuple[Network, int, bool], remote.Endpoint] = {}
         for network, other in itertools.product(networks, peers_of(index, len(self._members))):
             address = str(network.interfaces[other].address.ip)
-            asked[network, other, False] = {
-                "address": address,
-                "port": self._ports[other],
-                "token": self._tokens[other],
-            }
-            if index == 0 and self._logins and self._logins[other]:
-                asked[network, other, True] = {"address": address, "port": self._logins[other], "token": None}
-        answers = self._connections[index].call(
-            "common.network.probe", peers=list(asked.values()), timeout=_PROBE_SECONDS
-        )
+            asked[network, other, False] = remote.Endpoint(address, self._ports[other], self._tokens[other])
+            if index == 0 and self._logins and (port := self._logins[other]):
+                asked[network, other, True] = remote.Endpoint(address, port, token="")
+        answers = self._connections[index].call(remote.probe, list(asked.values()), _PROBE_SECONDS)
         return dict(zip(asked, answers, strict=True))
 
     def _cause(self, problem: str | None, login: int | None, login_problem: str | None) -> tuple[str, str] | None:
@@ -200,13 +191,13 @@ class _Trial:
         return None
 
 
-def place_in(network: Network, member: Member) -> Interface:
+def place_in(subnet: IPv4Network, member: Member) -> Interface:
     """The interface of a host that comes after the choice."""
     for interface in member.interfaces:
-        if interface.address.ip in network.subnet and not network.subnet.is_loopback:
+        if interface.address.ip in subnet and not subnet.is_loopback:
             return interface
     fix = "name a subnet that all hosts have with --network-interfaces"
-    raise HvdctrError(f"it is not on the job's network, {network.subnet}", fix, member.label)
+    raise HvdctrError(f"it is not on the job's network, {subnet}", fix, member.label)
 
 
 def peers_of(index: int, count: int) -> list[int]:
@@ -218,6 +209,6 @@ def peers_of(index: int, count: int) -> list[int]:
 def common_port(connections: Sequence[Connection], port_range: tuple[int, int]) -> int:
     """Reserve one port of the range on every member."""
     while True:  # each try reserves another on the first, which fails when it has none left
-        port: int = connections[0].call("common.network.free_port", within=port_range)
-        if all(on_each(connections[1:], partial(Connection.call, name="common.network.reserve", port=port))):
+        port = connections[0].call(remote.free_port, port_range)
+        if all(on_each([each.begin(remote.reserve, port) for each in connections[1:]], Pending.result)):
             return port

@@ -3,24 +3,27 @@
 import secrets
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from hvdctr import runtimes
 from hvdctr.cluster import network
 from hvdctr.cluster.fleet import Fleet, on_each
 from hvdctr.cluster.hosts import Host
 from hvdctr.cluster.network import NetworkOptions
-from hvdctr.cluster.transport.connection import Connection
-from hvdctr.cluster.transport.ssh import ConnectOptions
+from hvdctr.cluster.transport.base import ConnectOptions
+from hvdctr.cluster.transport.connection import Connection, Pending
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
 from hvdctr.images.config import oci_architecture
 from hvdctr.images.software import missing_ssh_programs
 from hvdctr.images.source import file_chunks
 from hvdctr.images.store import LocalImage
+from hvdctr.remote.common.network import Endpoint, stop_serving
+from hvdctr.remote.host import images, machine, sharing
+from hvdctr.remote.host import prune as pruning
 from hvdctr.remote.host.images import digest_of
+from hvdctr.remote.host.machine import Node
 from hvdctr.remote.squashfs.reader import Image
-from hvdctr.runtimes.base import Node
+from hvdctr.workloads.reports.wording import counted
 
 
 @dataclass
@@ -35,11 +38,11 @@ class Target:
 
 
 class Stager:
-    def __init__(self, image: LocalImage, wishes: NetworkOptions) -> None:
+    def __init__(self, image: LocalImage, between: NetworkOptions) -> None:
         self.image = image
         self.digest = digest_of(str(image.path))
         self._size = image.path.stat().st_size
-        self._wishes = wishes
+        self._between = between
         with Image(str(image.path)) as opened:
             self._compression = opened.compression
             self.missing_ssh_programs = missing_ssh_programs(opened, image.info.config)
@@ -49,16 +52,9 @@ class Stager:
         if image.info.config.architecture not in ("", here):
             fact = f"{image.name} is for {image.info.config.architecture} processors, and this host has {here}"
             raise HvdctrError(fact, f"import the image with --platform linux/{here}", connection.host)
-        found = connection.call(
-            "host.images.look",
-            runtime=node.runtime,
-            digest=self.digest,
-            path=str(image.path),
-            size=self._size,
-            compression=self._compression,
-            docker_id=image.docker_id,
-        )
-        return Target(connection, node, found["root"], found["file"], None if found["root"] else "file")
+        form, path = _image_form(node), str(image.path)
+        found = connection.call(images.look, form, self.digest, path, self._size, self._compression, image.docker_id)
+        return Target(connection, node, found.root, found.file, None if found.root else "file")
 
     def spread(self, targets: Sequence[Target], need_network: bool) -> None:
         """Get the file to the hosts that lack the image. With `need_network`, hosts that are cut off are refused."""
@@ -67,44 +63,38 @@ class Stager:
         if len(holders) + len(lacking) > 1:
             try:
                 members = on_each([*holders, *lacking], lambda each: network.member_at(each.connection))
-                chosen = network.choose(members, [each.connection for each in (*holders, *lacking)], self._wishes)
+                chosen = network.choose(members, [each.connection for each in (*holders, *lacking)], self._between)
             except HvdctrError as error:
                 if need_network:
                     raise
                 report.note(f"{error}, so each host is sent the image from here")
             else:
                 self._pass_along(holders, lacking, [str(each.address.ip) for each in chosen.interfaces])
-            on_each([*holders, *lacking], lambda each: each.connection.call("common.network.stop_serving"))
+            on_each([*holders, *lacking], lambda each: each.connection.call(stop_serving))
         on_each([each for each in lacking if not each.file], self._send)
 
     def _pass_along(self, holders: list[Target], lacking: list[Target], addresses: list[str]) -> None:
         """Along a chain from each holder, or else from us. All links flow at once, so a chain takes one copy's time."""
         token, order, chains = secrets.token_hex(16), [*holders, *lacking], len(holders) or 1
-        within = self._wishes.port_range
-        ports = on_each(
-            order[:-chains],
-            lambda each: each.connection.call("host.sharing.offer", token=token, path=each.file, within=within),
-        )
-        for before, target in enumerate(order[chains:]):
-            source = {"address": addresses[before], "port": ports[before], "token": token}
-            target.source = order[before].connection.host
-            target.connection.request("host.sharing.fetch", digest=self.digest, size=self._size, source=source)
-        report.note(f"passing {self.image.name} on to {len(order) - chains} host{'s' * (len(order) - chains > 1)}")
+        within = self._between.port_range
+        ports = on_each(order[:-chains], lambda each: each.connection.call(sharing.offer, token, each.file, within))
+        receivers, pending = order[chains:], []
+        for sender, address, port, target in zip(order, addresses, ports, receivers, strict=False):
+            target.source = sender.connection.host
+            pending.append(
+                target.connection.begin(sharing.fetch, self.digest, self._size, Endpoint(address, port, token))
+            )
+        report.note(f"passing {self.image.name} on to {counted(len(receivers), 'host')}")
         if not holders:
             self._send(order[0])
-        for target, answer in zip(
-            order[chains:], on_each(order[chains:], lambda t: t.connection.result()), strict=True
-        ):
-            target.file = answer["file"]
+        for target, fetched in zip(receivers, on_each(pending, Pending.result), strict=True):
+            target.file = fetched.file
             if not target.file:
-                report.note(f"{target.connection.host}: no image came from {target.source}: {answer['problem']}")
+                report.note(f"{target.connection.host}: no image came from {target.source}: {fetched.problem}")
 
     def _send(self, target: Target) -> None:
-        link = target.connection
-        answer = link.call(
-            "host.sharing.fetch", upload=self._chunks(link.host), digest=self.digest, size=self._size, source=None
-        )
-        target.file, target.source = answer["file"], "launcher"
+        fetching = target.connection.begin(sharing.fetch, self.digest, self._size, source=None)
+        target.file, target.source = fetching.result(self._chunks(target.connection.host)).file, "launcher"
 
     def _chunks(self, host: str) -> Iterator[bytes]:
         report.note(f"{host}: sending {self.image.name} ({report.size_text(self._size)})")
@@ -115,31 +105,26 @@ class Stager:
 
     def install(self, target: Target) -> str:
         """Returns what the host's runtime starts from."""
-        target.root = target.root or target.connection.call(
-            "host.images.install",
-            events=lambda event, _: report.note(f"{target.connection.host}: {event['text']}"),
-            runtime=target.node.runtime,
-            digest=self.digest,
-            path=target.file,
-        )
+        if not target.root:
+            link = target.connection
+            installing = link.begin(images.install, _image_form(target.node), self.digest, target.file or "")
+            target.root = installing.result(on_data=lambda step: report.note(f"{link.host}: {step.decode()}"))
         return target.root
 
 
-def survey(connection: Connection, runtime: str, paths: Sequence[str] = ()) -> tuple[Node, dict[str, Any]]:
-    wanted = runtimes.AUTO_ORDER if runtime == "auto" else [runtime]
-    found = connection.call("common.facts.survey", runtimes=wanted, paths=paths)
-    return Node.from_facts(found["node"]), found
+def _image_form(node: Node) -> str:
+    return runtimes.RUNTIMES[node.runtime].image_form or ""
 
 
 def stage(
-    hosts: Sequence[Host], ssh: ConnectOptions, image: LocalImage, runtime: str, wishes: NetworkOptions
+    hosts: Sequence[Host], options: ConnectOptions, image: LocalImage, runtime: str, between: NetworkOptions
 ) -> list[Target]:
-    stager = Stager(image, wishes)
-    with Fleet(ssh) as fleet:
+    stager = Stager(image, between)
+    with Fleet(options) as fleet:
 
         def look(host: Host) -> Target:
             connection = fleet.to_host(host)
-            return stager.look(connection, survey(connection, runtime)[0])
+            return stager.look(connection, connection.call(machine.survey, runtimes.probes(runtime), []).node)
 
         targets = on_each(hosts, look)
         stager.spread(targets, need_network=False)
@@ -147,9 +132,6 @@ def stage(
     return targets
 
 
-def prune(hosts: Sequence[Host], ssh: ConnectOptions, dry_run: bool) -> list[dict[str, Any]]:
-    """For each host: what was removed, what was in use, and the bytes freed."""
-    with Fleet(ssh) as fleet:
-        return on_each(
-            hosts, lambda host: {"host": host.label, **fleet.to_host(host).call("host.prune.prune", dry_run=dry_run)}
-        )
+def prune(hosts: Sequence[Host], options: ConnectOptions, dry_run: bool) -> list[pruning.Pruned]:
+    with Fleet(options) as fleet:
+        return on_each(hosts, lambda host: fleet.to_host(host).call(pruning.prune, dry_run))

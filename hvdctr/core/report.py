@@ -6,29 +6,17 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
+from hvdctr.remote.messages import note, show, warn
+
 if TYPE_CHECKING:
     from rich.progress import Progress
+
+__all__ = ["Advance", "note", "progress", "show", "size_text", "warn"]
 
 Advance = Callable[[int], None]
 
 _lock = threading.RLock()
 _bars: "Progress | None" = None
-
-
-def note(text: str) -> None:
-    with _lock:
-        sys.stderr.write(text + "\n")
-        sys.stderr.flush()
-
-
-def worded(level: str, fact: str, detail: str, fix: str | None) -> str:
-    """`detail` is another program's own words."""
-    quoted = [f"  | {line}" for line in detail.splitlines()]
-    return "\n".join([f"{level}: {fact}", *quoted, *[f"  fix: {fix}"] * bool(fix)])
-
-
-def warn(text: str, fix: str | None = None) -> None:
-    note(worded("warning", text, "", fix))
 
 
 def size_text(size: float) -> str:

@@ -1,8 +1,7 @@
 """The checks of a host itself: whether it could run a worker."""
 
 import time
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from hvdctr import runtimes
 from hvdctr.cluster.fleet import Fleet, on_each
@@ -13,53 +12,63 @@ from hvdctr.doctor.report import Report
 from hvdctr.launch.checks import quick
 from hvdctr.launch.findings import Finding, refusal, warning
 from hvdctr.remote.common.facts import DRIVER_FIX, USER_NAMESPACES_FIX
+from hvdctr.remote.host import machine
 
-_LEAST_ROOM = {"cache": (5 * 10**9, "images"), "run": (10**8, "workers' files")}
+_LEAST_CACHE_ROOM, _LEAST_RUN_ROOM = 5 * 10**9, 10**8
 
 
-def examine(result: Report, fleet: Fleet, hosts: Sequence[Host], runtime: str, gpus: bool) -> list[Connection]:
+def examine(outcome: Report, fleet: Fleet, hosts: Sequence[Host], runtime: str, gpus: bool) -> list[Connection]:
     """Returns the connections to the hosts that could be reached."""
-    reached: dict[str, tuple[Connection, Any]] = {}
+    probes = runtimes.probes(runtime)
+    reached: dict[str, tuple[Connection, machine.Health]] = {}
 
-    def visit(host: Host) -> None:
+    def survey(host: Host) -> None:
         connection = fleet.to_host(host)
-        found = connection.call("host.machine.survey", runtimes=runtimes.AUTO_ORDER if runtime == "auto" else [runtime])
-        reached[host.label] = (connection, found | {"clock": found["clock"] - time.time()})
+        found = connection.call(machine.examine, probes)
+        reached[host.label] = (connection, found._replace(clock=found.clock - time.time()))
 
-    with result.trying("login", [host.label for host in hosts]):
-        on_each(hosts, visit, named=lambda host: host.label)
+    with outcome.trying("login", [host.label for host in hosts]):
+        on_each(hosts, survey, named=lambda host: host.label)
     for host in (host for host in hosts if host.label in reached):
-        _judge(result, host, reached[host.label][1], gpus)
+        _judge(outcome, host, reached[host.label][1], gpus)
     if len(reached) > 1:
-        result.record(
-            "clocks", reached, quick.clock_findings({host: each[1]["clock"] for host, each in reached.items()})
-        )
+        outcome.record("clocks", reached, quick.clock_findings({host: each[1].clock for host, each in reached.items()}))
     return [reached[host.label][0] for host in hosts if host.label in reached]
 
 
-def _judge(result: Report, host: Host, found: Mapping[str, Any], gpus: bool) -> None:
-    label, problems = host.label, found["runtimes"]
+def _judge(outcome: Report, host: Host, found: machine.Health, gpus: bool) -> None:
+    label, problems = host.label, found.runtime_problems
     if host.is_local:
         lack = refusal(label, "there is no ssh command", "install it: apt install openssh-client")
-        result.record("login", [label], [] if found["ssh"] else [lack])
+        outcome.record("login", [label], [] if found.has_ssh else [lack])
     working = [name for name, problem in problems.items() if not problem]
-    installed = [name for name, problem in problems.items() if not problem or "not installed" not in problem[0]]
-    result.record("runtime", [label], note=", ".join(working))
+    broken = [name for name, problem in problems.items() if problem not in (None, machine.NOT_INSTALLED)]
+    fixes = [runtimes.RUNTIMES[name].probe.fix for name in broken]
+    outcome.record("runtime", [label], note=", ".join(working))
     if not working:
-        said = "\n".join(problem[0] for problem in problems.values())
-        fix = problems[(installed or list(problems))[-1]][1]
-        result.record("runtime", [label], [Finding((label,), "no container runtime works", fix, True, said)])
-    result.record("userns", [label], note="not allowed" if found["user_namespaces"] else "allowed")
-    if found["user_namespaces"] and {"enroot", "bwrap"} & {*installed} - {*working}:
-        fact = f"enroot and bwrap need user namespaces, and making one fails: {found['user_namespaces']}"
-        result.record("userns", [label], [warning(label, fact, USER_NAMESPACES_FIX)])
-    result.record("space", [label], note=f"{size_text(found['cache'][1])} free for {found['cache'][0]}")
-    for kind, (least, use) in _LEAST_ROOM.items():
-        if found[kind][1] < least:
-            fact = f"{found[kind][0]} has only {size_text(found[kind][1])} free for {use}"
+        said, fix = (
+            "\n".join(f"{name}: {problem}" for name, problem in problems.items()),
+            [machine.INSTALL_FIX, *fixes][-1],
+        )
+        outcome.record("runtime", [label], [Finding((label,), "no container runtime works", fix, True, said)])
+
+    outcome.record("userns", [label], note="not allowed" if found.user_namespace_problem else "allowed")
+    if found.user_namespace_problem and USER_NAMESPACES_FIX in fixes:
+        fact = f"enroot and bwrap need user namespaces, and making one fails: {found.user_namespace_problem}"
+        outcome.record("userns", [label], [warning(label, fact, USER_NAMESPACES_FIX)])
+
+    outcome.record("space", [label], note=f"{size_text(found.cache_room[1])} free for {found.cache_room[0]}")
+    for (folder, free), least, use in (
+        (found.cache_room, _LEAST_CACHE_ROOM, "images"),
+        (found.run_room, _LEAST_RUN_ROOM, "workers' files"),
+    ):
+        if free < least:
             fix = "free some space (`hvdctr images prune`), or set HVDCTR_HOME to a folder on a larger disk"
-            result.record("space", [label], [warning(label, fact, fix)])
-    result.record("gpus", [label], note=str(found["gpus"] or "none"))
-    if found["gpu_problem"] and gpus:
-        broken = Finding((label,), "nvidia-smi cannot list the GPUs", DRIVER_FIX, True, found["gpu_problem"])
-        result.record("gpus", [label], [broken])
+            outcome.record(
+                "space", [label], [warning(label, f"{folder} has only {size_text(free)} free for {use}", fix)]
+            )
+
+    outcome.record("gpus", [label], note=str(found.gpus or "none"))
+    if found.gpu_problem and gpus:
+        failing = Finding((label,), "nvidia-smi cannot list the GPUs", DRIVER_FIX, True, found.gpu_problem)
+        outcome.record("gpus", [label], [failing])

@@ -12,62 +12,59 @@ from hvdctr.core import report
 from hvdctr.core.errors import HostErrors, HvdctrError, UsageError
 from hvdctr.doctor import deep, machines
 from hvdctr.doctor.report import Report
-from hvdctr.launch import execute, placement
+from hvdctr.launch import lifecycle, placement, planning
 from hvdctr.launch.checks import quick
 from hvdctr.launch.findings import Finding
-from hvdctr.launch.lifecycle import OnOwnWorkers, OnRunning
 from hvdctr.launch.placement import Placement
-from hvdctr.launch.spec import JobSpec, Launch
+from hvdctr.launch.spec import JobSpec
 from hvdctr.launch.workers import Worker
 
 
 class DoctorRun:
-    def __init__(self, asked: Launch, runtime: str, thorough: bool) -> None:
-        self._asked, self._runtime, self._thorough = asked, runtime, thorough
-        self.result = Report({host.label: {} for host in asked.hosts})
+    def __init__(self, job: JobSpec, thorough: bool) -> None:
+        self._job, self._thorough = job, thorough
+        self.outcome = Report({host.label: {} for host in job.hosts})
 
     def of_hosts(self) -> None:
         """The hosts alone, with no container."""
-        asked, result = self._asked, self.result
-        with Fleet(asked.ssh) as fleet:
-            connections = machines.examine(result, fleet, asked.hosts, self._runtime, gpus=True)
-            if all(host.slots for host in asked.hosts):
-                self._lay_out(asked.job, [(host.label, host.slots or 0) for host in asked.hosts])
-            if len(connections) > 1 and asked.job.network.tried:
-                with result.trying("network", [each.host for each in connections]):
-                    chosen = network.choose(on_each(connections, network.member_at), connections, asked.job.network)
-                    result.record("network", [each.host for each in connections], note=str(chosen.subnet))
+        job, outcome = self._job, self.outcome
+        with Fleet(job.connect) as fleet:
+            connections = machines.examine(outcome, fleet, job.hosts, job.runtime, gpus=True)
+            if all(host.slots for host in job.hosts):
+                self._lay_out(job, [(host.label, host.slots or 0) for host in job.hosts])
+            if len(connections) > 1 and job.network.tried:
+                with outcome.trying("network", [each.host for each in connections]):
+                    chosen = network.choose(on_each(connections, network.member_at), connections, job.network)
+                    outcome.record("network", [each.host for each in connections], note=str(chosen.subnet))
                     if self._thorough:
-                        deep.measure_links(result, connections, chosen, asked.job.network)
+                        deep.measure_links(outcome, connections, chosen, job.network)
         if self._thorough:
             report.warn("no allreduce was run, since that needs containers", "name an --image")
 
     def of_own_workers(self) -> None:
-        asked, own = self._asked, self._asked.own_workers
+        job, own = self._job, self._job.own_workers
         assert own
-        with Fleet(asked.ssh) as fleet:
-            machines.examine(self.result, fleet, asked.hosts, self._runtime, gpus=own.options.gpu_count != 0)
-        self._in_containers([host for host in asked.hosts if not self.result.is_refused(host.label)], optional=False)
+        with Fleet(job.connect) as fleet:
+            machines.examine(self.outcome, fleet, job.hosts, job.runtime, gpus=own.options.gpu_count != 0)
+        self._in_containers([host for host in job.hosts if not self.outcome.is_refused(host.label)], optional=False)
 
     def of_running_workers(self, optional: bool) -> None:
         """With `optional`, hosts of which none has a worker are checked themselves."""
-        if not self._in_containers(self._asked.hosts, optional):
+        if not self._in_containers(self._job.hosts, optional):
             report.note(
-                f"no worker is up on port {self._asked.port}, so these are the hosts' own checks; --image adds more"
+                f"no worker is up on port {self._job.port}, so these are the hosts' own checks; --image adds more"
             )
             self.of_hosts()
 
     def _in_containers(self, hosts: Sequence[Host], optional: bool) -> bool:
         """A host whose container cannot be reached is left out, and the rest are tried again."""
-        asked = self._asked
+        job = self._job
         while hosts:
             labels = [host.label for host in hosts]
-            with Fleet(asked.ssh) as fleet:
-                workers = (
-                    OnOwnWorkers(fleet, asked, asked.own_workers) if asked.own_workers else OnRunning(fleet, asked)
-                )
+            with Fleet(job.connect) as fleet:
+                provider = lifecycle.provider_for(job, fleet)
                 try:
-                    found = workers.reach(hosts)
+                    found = provider.reach(hosts)
                 except HvdctrError as error:
                     parts = error.parts if isinstance(error, HostErrors) else []
                     if optional and (
@@ -75,12 +72,12 @@ class DoctorRun:
                     ):
                         return False
                     check = "network" if isinstance(error, network.Unconnected) else "worker"
-                    blamed = self.result.fail(check, error, labels)
+                    blamed = self.outcome.fail(check, error, labels)
                     hosts = [host for host in hosts if host.label not in blamed] if blamed & {*labels} else []
                     optional = False
                 else:
-                    self.result.record("worker", labels)
-                    self._examine(found, workers.key, whole=len(hosts) == len(asked.hosts))
+                    self.outcome.record("worker", labels)
+                    self._examine(found, provider.key, whole=len(hosts) == len(job.hosts))
                     break
         return True
 
@@ -88,26 +85,26 @@ class DoctorRun:
         try:
             placements = placement.place(slots, job.ranks, job.map_by)
         except UsageError as error:
-            self.result.fail("slots", error, [label for label, _ in slots])
+            self.outcome.fail("slots", error, [label for label, _ in slots])
             return []
         if idle := placement.idle(placements, job.map_by):
-            self.result.record("idle", idle, [Finding(idle, f"-np {job.ranks} leaves it idle", placement.IDLE_FIX)])
+            self.outcome.record("idle", idle, [Finding(idle, f"-np {job.ranks} leaves it idle", placement.IDLE_FIX)])
         return placements
 
     def _examine(self, found: Sequence[Worker], key: KeyPair | None, whole: bool) -> None:
-        result, job = self.result, self._asked.job if whole else replace(self._asked.job, ranks=None)
+        outcome, job = self.outcome, self._job if whole else replace(self._job, ranks=None)
         if not (placements := self._lay_out(job, [(worker.label, worker.slots) for worker in found])):
             job = replace(job, ranks=None)
             placements = self._lay_out(job, [(worker.label, worker.slots) for worker in found])
         labels = [worker.label for worker in found]
-        findings = quick.judge(execute.context_of(job, found, placements))
+        findings = quick.judge(quick.CheckContext.of(job, found, placements))
         for check in (name for name in quick.CHECKS if name not in job.skipped_checks):
             if check != "script" or job.script:
-                result.record(check, labels, [each for each in findings if each.check == check])
-        with result.trying("network", labels):
-            chosen = execute.choose_network(job, found)
-            result.record("network", labels, note=str(chosen.subnet))
+                outcome.record(check, labels, [each for each in findings if each.check == check])
+        with outcome.trying("network", labels):
+            chosen = planning.choose_network(job, found)
+            outcome.record("network", labels, note=str(chosen.subnet))
             if self._thorough and len(found) > 1:
-                deep.measure_links(result, [worker.connection for worker in found], chosen, job.network)
-        if self._thorough and not any(map(result.is_refused, labels)):
-            deep.allreduce(result, job, found, sum(len(each.ranks) for each in placements), key, self._asked.ssh)
+                deep.measure_links(outcome, [worker.connection for worker in found], chosen, job.network)
+        if self._thorough and not any(map(outcome.is_refused, labels)):
+            deep.allreduce(outcome, job, found, key)

@@ -1,1 +1,1 @@
-"""Turns running workers and a command into an MPI job."""
+"""The way of a job: JobSpec, workers, their facts, Plan, attempt, Result. lifecycle.py has it from end to end."""

@@ -1,4 +1,4 @@
-"""hvdctr.workloads as a job gets it: a zip file on the ranks' PYTHONPATH."""
+"""Our own code as a job gets it, in zip files: the workloads on the ranks' PYTHONPATH, and the pods' program."""
 
 import io
 import json
@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
 
-from hvdctr import workloads
+from hvdctr import remote, workloads
 
-FILE = "workloads.zip"
 PACKAGE = "hvdctr_workloads"
 _START = ("python3", "-m", PACKAGE)
 _AUDIT = f"from {PACKAGE}.audit import hooks\n\nhooks.install()\n"
+_POD_MAIN = "import sys\n\nfrom hvdctr_pod.remote.pod.roles import main\n\nmain(*sys.argv[1:])\n"
 
 
 def command(name: str, settings: Mapping[str, object]) -> tuple[str, ...]:
@@ -25,14 +25,23 @@ def is_run_by(words: tuple[str, ...]) -> bool:
 
 
 def content(audit: bool) -> bytes:
-    return zipped(workloads, PACKAGE, {"sitecustomize.py": _AUDIT} if audit else {})
+    return _zipped(_sources(workloads, PACKAGE) | ({"sitecustomize.py": _AUDIT} if audit else {}))
 
 
-def zipped(package: ModuleType, name: str, beside: Mapping[str, str]) -> bytes:
-    """One of our packages under a name of its own, with these files beside it."""
-    folder, made = Path(package.__path__[0]), io.BytesIO()
-    files = {f"{name}/{path.relative_to(folder)}": path.read_text("utf-8") for path in sorted(folder.rglob("*.py"))}
+def pod_program() -> bytes:
+    """The program of a job's pods on Kubernetes. See hvdctr.remote.pod."""
+    files = {"__main__.py": _POD_MAIN, "hvdctr_pod/__init__.py": ""}
+    return _zipped(files | _sources(remote, "hvdctr_pod/remote") | _sources(workloads, "hvdctr_pod/workloads"))
+
+
+def _sources(package: ModuleType, place: str) -> dict[str, str]:
+    folder = Path(package.__path__[0])
+    return {f"{place}/{path.relative_to(folder)}": path.read_text("utf-8") for path in sorted(folder.rglob("*.py"))}
+
+
+def _zipped(files: Mapping[str, str]) -> bytes:
+    made = io.BytesIO()
     with zipfile.ZipFile(made, "w") as archive:
-        for path, text in {**files, **beside}.items():
+        for path, text in files.items():
             archive.writestr(zipfile.ZipInfo(path), text, zipfile.ZIP_DEFLATED)
     return made.getvalue()

@@ -1,87 +1,111 @@
 """A launch from beginning to end."""
 
 import contextlib
+import os
+import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import BinaryIO
 
-from hvdctr.cluster import keys, sync
-from hvdctr.cluster.fleet import Fleet
-from hvdctr.cluster.hosts import LOCAL, Host
-from hvdctr.cluster.workers.login import WorkerAddress
+from hvdctr import runtimes
+from hvdctr.cluster import hostfiles, keys, sync
+from hvdctr.cluster.fleet import Fleet, on_each
+from hvdctr.cluster.hosts import LOCAL, Host, merged
+from hvdctr.cluster.transport import connection
+from hvdctr.cluster.workers.login import Login, WorkerAddress, log_in
 from hvdctr.core import report
-from hvdctr.core.errors import HvdctrError
-from hvdctr.launch import placement, workers
+from hvdctr.core.errors import HvdctrError, UsageError
+from hvdctr.launch import placement, planning
 from hvdctr.launch.elastic import discovery
-from hvdctr.launch.execute import run
-from hvdctr.launch.spec import Launch, OwnWorkers, Running
-from hvdctr.launch.workers import Worker
-from hvdctr.workloads.notes import Note
+from hvdctr.launch.execute import Result, Running, Streams, attempt
+from hvdctr.launch.launchers import LAUNCHERS
+from hvdctr.launch.spec import JobSpec, OwnWorkers
+from hvdctr.launch.workers import Worker, survey, survey_started
+from hvdctr.remote.common.facts import in_container
+
+HERE = replace(LOCAL, slots=0)  # the primary of a job that starts in place, and whose ranks all run elsewhere
 
 
-def launch(
-    asked: Launch, started: Callable[[Running], None] = lambda _: None, streams: Mapping[str, BinaryIO] | None = None
-) -> list[Note]:
-    """A job that fails raises its first cause, whose `exit_status` is the job's."""
-    asked, job = with_hosts(asked), asked.job
-    if all(host.slots for host in asked.hosts):  # then too high an -np can be refused before any login
-        placement.place([(host.label, host.slots or 0) for host in asked.hosts], job.ranks, job.map_by)
-    with Fleet(asked.ssh) as fleet:
-        workers = OnOwnWorkers(fleet, asked, asked.own_workers) if asked.own_workers else OnRunning(fleet, asked)
-        found = workers.reach(asked.hosts)
+def located(job: JobSpec) -> JobSpec:
+    """With what Slurm, DNS and the PATH have to say of where it runs. No host is contacted, and no script is run."""
+    hosts = list(job.hosts)
+    if not hosts and not (job.elastic and job.elastic.script):
+        hosts = hostfiles.slurm_allocation(os.environ) or merged([replace(LOCAL, slots=job.ranks)])
+    if job.elastic and len(hosts) == 1:
+        raise UsageError("an elastic job needs two hosts or more", "name more, or give --host-discovery-script")
+    could_run_here = job.runtime == runtimes.AUTO and not job.own_workers and hosts and in_container()
+    if could_run_here and shutil.which(LAUNCHERS[job.launcher].needs(job).program) and hosts[0].resolves_here():
+        job = replace(job, in_place=True)
+    return replace(job, hosts=tuple(hosts[:1] if job.first_host_only else hosts))
+
+
+def discovered(job: JobSpec) -> JobSpec:
+    """With the hosts that its discovery script names first, if it has one."""
+    if not job.elastic or not job.elastic.script:
+        return job
+    least = 1 if job.network.names else 2
+    return replace(job, hosts=tuple(discovery.first_hosts(job.elastic, job.ranks, least_hosts=least)))
+
+
+def with_primary(job: JobSpec, hosts: Sequence[Host]) -> list[Host]:
+    return [HERE, *hosts] if job.in_place and hosts and not hosts[0].resolves_here() else list(hosts)
+
+
+def launch(job: JobSpec, started: Callable[[Running], None] = lambda _: None, streams: Streams | None = None) -> Result:
+    """Run a job that has been `located`. One that fails raises its first cause, whose `exit_status` is the job's."""
+    job = discovered(job)
+    if all(host.slots for host in job.hosts):  # then too high an -np can be refused before any login
+        placement.place([(host.label, host.slots or 0) for host in job.hosts], job.ranks, job.map_by)
+    with Fleet(job.connect) as fleet:
+        provider = provider_for(job, fleet)
+        workers = provider.reach(job.hosts)
+
+        def has_started(running: Running) -> None:
+            started(replace(running, commit=provider.commit))
+
         try:
-            notes = run(
-                job,
-                found,
-                workers.key,
-                asked.ssh,
-                streams,
-                reach=workers.joining,
-                started=lambda running: started(replace(running, commit=workers.commit)),
-            )
+            plan = planning.for_workers(job, workers)
+            result = attempt(plan, workers, provider.key, streams, has_started, provider.joining)
+            if result.error:
+                raise result.error
         except (HvdctrError, OSError, KeyboardInterrupt, SystemExit):
             # The checkpoints of a job that was cut short may be all that there is, and a copied folder is about to go.
-            workers.collect(may_lose_hosts=True)
+            provider.collect(may_lose_hosts=True)
             raise
-        workers.collect(may_lose_hosts=bool(job.elastic))
-    return notes
+        provider.collect(may_lose_hosts=bool(job.elastic))
+    return result
 
 
-def with_hosts(asked: Launch) -> Launch:
-    """Those that a discovery script names first, if there is one."""
-    job = asked.job
-    if not job.elastic or not job.elastic.script:
-        return asked
-    least = 1 if job.network.names else 2
-    return replace(asked, hosts=tuple(discovery.first_hosts(job.elastic, job.ranks, least_hosts=least)))
+def provider_for(job: JobSpec, fleet: Fleet) -> "RunningWorkers | NewWorkers":
+    return NewWorkers(fleet, job, job.own_workers) if job.own_workers else RunningWorkers(fleet, job)
 
 
-class OnRunning:
-    """Workers that are up. In place, the job is started here, and a local first host needs no worker."""
+class RunningWorkers:
+    """Workers that are up already. A job that starts in place has the container that we are in for its first."""
 
-    def __init__(self, fleet: Fleet, asked: Launch) -> None:
-        self._fleet, self._asked = fleet, asked
+    def __init__(self, fleet: Fleet, job: JobSpec) -> None:
+        self._fleet, self._job = fleet, job
         self.key: keys.KeyPair | None = None
         self.commit: str | None = None
 
     def reach(self, hosts: Sequence[Host]) -> list[Worker]:
         found = []
-        if self._asked.in_place:
-            local_first = hosts[0].resolves_here()
-            here = hosts[0] if local_first else replace(LOCAL, slots=0)
-            found.append(workers.in_place(self._fleet, here, self._asked.job))
-            hosts = hosts[local_first:]
-        return found + (self._log_in(hosts) if hosts or self._asked.job.elastic else [])
+        if self._job.in_place:
+            here, *hosts = with_primary(self._job, hosts)
+            found.append(
+                survey(self._job, here, None, Login(self._fleet.open(here.label, connection.local_command()), ()))
+            )
+        return found + (self._log_in(hosts) if hosts or self._job.elastic else [])
 
     def _log_in(self, hosts: Sequence[Host]) -> list[Worker]:
-        asked = self._asked
-        login_keys = keys.for_login(asked.ssh_dir, asked.identity_file)
+        job, login_keys = self._job, keys.for_login(self._job.ssh_dir, self._job.identity_file)
         self.key = login_keys.identity
-        return workers.at_workers(
-            self._fleet, [WorkerAddress(host, asked.port) for host in hosts], login_keys, asked.job
-        )
+
+        def enter(host: Host) -> Worker:
+            return survey(job, host, job.port, log_in(self._fleet, WorkerAddress(host, job.port), login_keys))
+
+        return on_each(hosts, enter)
 
     @contextlib.contextmanager
     def joining(self, host: Host) -> Iterator[Worker]:
@@ -92,14 +116,16 @@ class OnRunning:
         """Only workers of a job's own have anything to bring back."""
 
 
-class OnOwnWorkers:
-    def __init__(self, fleet: Fleet, asked: Launch, own: OwnWorkers) -> None:
+class NewWorkers:
+    """Workers that are started for this job, and end with the fleet's connections."""
+
+    def __init__(self, fleet: Fleet, job: JobSpec, own: OwnWorkers) -> None:
         # Loaded here, so that a launch on running workers does not wait for the image libraries.
         from hvdctr.cluster.workers.starter import Started, Starter
         from hvdctr.images.resolve import resolve
 
-        self._fleet, self._asked, self._own = fleet, asked, own
-        self._folder = Path(asked.job.folder or ".")
+        self._fleet, self._job, self._own = fleet, job, own
+        self._folder = Path(job.folder or ".")
         copied = sync.Copy(self._folder) if own.sync else None
         job_keys = keys.Keys.generate()
         self.key = job_keys.identity
@@ -112,13 +138,13 @@ class OnOwnWorkers:
         self._started: list[Started] = []
 
     def reach(self, hosts: Sequence[Host]) -> list[Worker]:
-        started = self._starter.start_all(hosts, self._asked.port)
+        started = self._starter.start_all(hosts, self._job.port)
         self._started += started
-        if lacking := [each.worker.host.label for each in started if not each.folder and not self._asked.job.workdir]:
+        if lacking := [each.worker.host.label for each in started if not each.folder and not self._job.workdir]:
             report.warn(f"{', '.join(lacking)}: there is no folder {self._folder}", "pass --sync to copy it there")
         if not self._own.collect and self._own.sync and any(each.folder != str(self._folder) for each in started):
             report.note("what the job writes to a copy of the folder goes with it; --collect PATH brings that back")
-        return workers.at_started(started, self._asked.job)
+        return survey_started(self._job, started)
 
     @contextlib.contextmanager
     def joining(self, host: Host) -> Iterator[Worker]:

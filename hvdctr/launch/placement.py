@@ -3,13 +3,10 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from hvdctr.core import report
 from hvdctr.core.errors import UsageError
-
-if TYPE_CHECKING:
-    from hvdctr.launch.spec import JobSpec
+from hvdctr.launch.spec import JobSpec
 
 IDLE_FIX = "raise -np, or give the first hosts fewer slots"
 
@@ -37,9 +34,11 @@ def place(
         raise UsageError(
             f"{flag} is {count}, but {listed} has only {total} slots", f"lower {flag}, or give more, as in a:4"
         )
-    seats = [(seat, index) for index, (_, number) in enumerate(slots) for seat in range(number)]
+    every_slot = [(slot, index) for index, (_, number) in enumerate(slots) for slot in range(number)]
     ranks: list[list[int]] = [[] for _ in slots]
-    for rank, (_, index) in enumerate((sorted(seats) if map_by.lower().startswith("node") else seats)[:count]):
+    for rank, (_, index) in enumerate(
+        (sorted(every_slot) if map_by.lower().startswith("node") else every_slot)[:count]
+    ):
         ranks[index].append(rank)
     return [Placement(host, number, tuple(own)) for (host, number), own in zip(slots, ranks, strict=True)]
 
@@ -53,7 +52,9 @@ def idle(placements: Sequence[Placement], map_by: str) -> tuple[str, ...]:
     return tuple(each.host for each in placements if each.slots and not each.ranks and is_foreseeable(map_by))
 
 
-def warn_of_idle(placements: Sequence[Placement], job: "JobSpec") -> None:
-    """An elastic job uses all slots, whatever it starts with."""
+def for_job(job: JobSpec, slots: Sequence[tuple[str, int]]) -> list[Placement]:
+    """As `place`, with a warning of idle hosts. An elastic job has none, since it grows into all slots."""
+    placements = place(slots, job.ranks, job.map_by)
     if not job.elastic and "idle" not in job.skipped_checks and (hosts := idle(placements, job.map_by)):
-        report.warn(f"-np {sum(len(each.ranks) for each in placements)} leaves {', '.join(hosts)} idle", IDLE_FIX)
+        report.warn(f"-np {job.ranks} leaves {', '.join(hosts)} idle", IDLE_FIX)
+    return placements

@@ -1,29 +1,42 @@
-"""What a launcher is given, and what it gives back."""
+"""A job's Plan: all that is decided before it starts. Nothing here touches a machine."""
 
+import posixpath
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+
+from hvdctr.launch.launchers import LAUNCHERS
+from hvdctr.launch.spec import JobSpec
+from hvdctr.launch.topology import JobHost, Topology
+from hvdctr.remote.job import rank_script
+from hvdctr.remote.job.runner import Start
+from hvdctr.remote.monitor import stalls
 
 
 @dataclass(frozen=True)
-class Topology:
-    """What was found and chosen on the hosts. The primary is first."""
-
-    slots: tuple[int, ...]
-    ranks: int
-    subnet: str
-    interface: str  # the primary's, on that subnet
-    rdma: bool = False
-    control_port: int | None = None
-    open_mpi: int = 4  # its major version
-    excluding: frozenset[str] = frozenset()  # the layers to which a settings file gives an exclude list
-    other_interfaces: tuple[str, ...] = ()
+class HostPlan:
+    host: JobHost
+    variables: Mapping[str, str]  # what its ranks get beside the container's own
+    rank_script: str
+    start: Start | None  # the launcher's process, if it has one here
 
 
 @dataclass(frozen=True)
-class Start:
-    """The process that runs the job, in the primary's private folder."""
+class Plan:
+    job: JobSpec
+    topology: Topology
+    hosts: tuple[HostPlan, ...]  # the primary is first
 
-    argv: tuple[str, ...]
-    files: Mapping[str, str] = field(default_factory=dict)
-    inherits: str = ".*"  # the names of the container's variables that it gets
-    rank_prologue: str = ""
+
+def make_plan(job: JobSpec, topology: Topology) -> Plan:
+    starts = LAUNCHERS[job.launcher].starts(job, topology)
+    hosts = (plan_host(job, topology, host, starts.get(index)) for index, host in enumerate(topology.hosts))
+    return Plan(job, topology, tuple(hosts))
+
+
+def plan_host(job: JobSpec, topology: Topology, host: JobHost, start: Start | None = None) -> HostPlan:
+    setup = LAUNCHERS[job.launcher].rank_setup(job, topology, host)
+    variables = {**host.defaults, **setup.variables, "HVDCTR_LOGDIR": posixpath.join(host.workdir, job.logdir)}
+    variables |= {**job.env, **stalls.variables(job.stall_timeout)}
+    fallbacks = {"NCCL_SOCKET_IFNAME": f"={host.interface}"}
+    script = rank_script.script(job.command, host.workdir, setup, variables, fallbacks, job.needs_workloads)
+    return HostPlan(host, fallbacks | variables, script, start)

@@ -1,21 +1,18 @@
-"""What the user asks of a launch."""
+"""What the user asks of a job: plain data, made without a look at DNS, the PATH or Slurm."""
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from hvdctr.cluster.gitsource import Source
 from hvdctr.cluster.hosts import Host
 from hvdctr.cluster.network import NetworkOptions
-from hvdctr.cluster.transport.ssh import ConnectOptions
+from hvdctr.cluster.transport.base import ConnectOptions
 from hvdctr.cluster.workers.workerplan import WorkerOptions
 from hvdctr.launch import bundle
-from hvdctr.launch.placement import Placement
 
-_FORWARDED_FAMILIES = ("HOROVOD_", "NCCL_", "TF_", "UCX_")
-_MCA = "OMPI_MCA_"
 _INTERPRETER = re.compile(r"python[0-9.]*|(?:ba|da)?sh")
 
 
@@ -43,6 +40,17 @@ class Bench:
 
 
 @dataclass(frozen=True)
+class OwnWorkers:
+    """Workers that are started for one job, and removed with it."""
+
+    image: str
+    options: WorkerOptions
+    sync: bool = False
+    collect: tuple[str, ...] = ()  # relative to the current folder
+    source: Source | None = None
+
+
+@dataclass(frozen=True)
 class JobSpec:
     command: tuple[str, ...]
     ranks: int | None = None  # None: one for each slot
@@ -66,6 +74,18 @@ class JobSpec:
     tensorboard: bool = False
     audit: bool = False
     bench: Bench | None = None
+    name: str | None = None  # None: no record is kept; empty: a name is made up
+    detach: bool = False
+    # Where it runs. Kubernetes has other means for these.
+    hosts: tuple[Host, ...] = ()  # none: the discovery script's, the Slurm allocation's, or else this machine
+    first_host_only: bool = False
+    port: int = 0  # the workers'; 0: any free one
+    runtime: str = "auto"
+    in_place: bool = False  # the launcher is started in the container that we are in
+    own_workers: OwnWorkers | None = None
+    connect: ConnectOptions = field(default_factory=ConnectOptions)
+    ssh_dir: Path | None = None
+    identity_file: Path | None = None
 
     @property
     def needs_workloads(self) -> bool:
@@ -87,57 +107,3 @@ class JobSpec:
         # A shell looks for a bare name on the PATH too.
         certain = "python" in program or "/" in word or word.endswith(".sh")
         return word if certain and not word.startswith(("-", "+")) else None
-
-    @property
-    def stall_warning(self) -> int:
-        return min(60, max(1, (self.stall_timeout or 240) // 4))
-
-    @property
-    def stall_variables(self) -> dict[str, str]:
-        """Horovod looks for stalls only as often as it warns of them."""
-        limits = {"CHECK_TIME_SECONDS": self.stall_warning, "SHUTDOWN_TIME_SECONDS": self.stall_timeout}
-        settings = {"CHECK_DISABLE": 0, **limits} if self.stall_timeout else {}
-        return {f"HOROVOD_STALL_{name}": str(value) for name, value in settings.items()}
-
-
-@dataclass(frozen=True)
-class OwnWorkers:
-    """Workers that are started for one job, and removed with it."""
-
-    image: str
-    options: WorkerOptions
-    sync: bool = False
-    collect: tuple[str, ...] = ()  # relative to the current folder
-    source: Source | None = None
-
-
-@dataclass(frozen=True)
-class Launch:
-    job: JobSpec
-    hosts: tuple[Host, ...]
-    port: int  # 0: any free one
-    ssh: ConnectOptions
-    in_place: bool = False
-    own_workers: OwnWorkers | None = None
-    ssh_dir: Path | None = None
-    identity_file: Path | None = None
-
-
-@dataclass(frozen=True)
-class Running:
-    """A job that has just started."""
-
-    placements: Sequence[Placement]
-    digest: str | None
-    tensorboard: str | None
-    commit: str | None = None
-
-
-def family_variables(environment: Mapping[str, str]) -> dict[str, str]:
-    """The launcher's variables that ranks get without being named. The rest may be secrets, or wrong over there."""
-    return {name: value for name, value in environment.items() if name.startswith(_FORWARDED_FAMILIES)}
-
-
-def mca_variables(environment: Mapping[str, str]) -> dict[str, str]:
-    """Open MPI's parameters among these variables. mpirun itself must have them, not just the ranks."""
-    return {name.removeprefix(_MCA): value for name, value in environment.items() if name.startswith(_MCA)}

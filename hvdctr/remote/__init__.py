@@ -1,5 +1,4 @@
-"""The agent that runs on nodes and inside containers.
+"""Code that is sent to other machines: the agent on hosts and in workers, and the program of the pods.
 
-It is sent over the connection as source text, so it keeps to the standard library of Python 3.6, uses relative
-imports, and imports nothing else of hvdctr.
+It travels as source text, so it keeps to the standard library of Python 3.6 and to relative imports.
 """

@@ -1,7 +1,6 @@
 """The agent's main loop: answer the launcher's calls, one at a time, and clean up when it goes."""
 
 import contextlib
-import importlib
 import os
 import signal
 import traceback
@@ -28,7 +27,7 @@ def main() -> None:
             frame = session.receive()
             if frame is None:
                 return
-            if "call" in frame[0]:  # anything else is the rest of an upload that failed
+            if isinstance(frame[0], wire.Call):  # anything else is the rest of an upload that failed
                 session.send(_answer(session, frame[0]))
 
 
@@ -38,15 +37,11 @@ def _hang_up(*_: Any) -> None:
     raise Disconnected
 
 
-def _answer(session: Session, request: wire.Message) -> wire.Message:
-    module, _, name = request["call"].rpartition(".")
+def _answer(session: Session, call: wire.Call) -> object:
     try:
-        try:
-            operation = getattr(importlib.import_module("." + module, __package__), name)
-            return {"result": operation(session, **request["arguments"])}
-        except OSError as error:
-            raise from_os_error(error) from None
-    except HvdctrError as error:
-        return {"error": {"fact": error.fact, "fix": error.fix, "detail": error.detail}}
+        return wire.Reply(wire.find(call.operation)(session, *call.arguments, **call.keywords))
+    except (HvdctrError, OSError) as raised:
+        error = from_os_error(raised) if isinstance(raised, OSError) else raised
+        return wire.Failure(error.fact, error.fix, error.detail)
     except Exception:
-        return {"bug": traceback.format_exc()}
+        return wire.Crash(traceback.format_exc())

@@ -1,18 +1,23 @@
-"""A container spec in, a command line out. Nothing here touches a machine."""
+"""The container runtimes. Each turns a ContainerSpec into a command line, and touches no machine."""
 
-from collections.abc import Callable
-
+from hvdctr.remote.host.machine import Probe
 from hvdctr.runtimes import bwrap, docker, enroot, none
-from hvdctr.runtimes.base import Command, ContainerSpec, Node
+from hvdctr.runtimes.base import Runtime
 
-_RUNTIMES: dict[str, Callable[[ContainerSpec, Node], Command]] = {
-    "docker": docker.command,
-    "enroot": enroot.command,
-    "bwrap": bwrap.command,
-    "none": none.command,
+AUTO, IN_PLACE = "auto", "none"
+RUNTIMES: dict[str, Runtime] = {  # --runtime auto tries them in this order
+    "docker": docker.Docker(),
+    "enroot": enroot.Enroot(),
+    "bwrap": bwrap.Bubblewrap(),
+    IN_PLACE: none.InPlace(),
 }
-AUTO_ORDER = ("docker", "enroot", "bwrap")
 
 
-def command_for(spec: ContainerSpec, node: Node) -> Command:
-    return _RUNTIMES[node.runtime](spec, node)
+def starts_image(name: str) -> bool:
+    """False for a runtime that runs things in the container that we are in already."""
+    return name == AUTO or RUNTIMES[name].image_form is not None
+
+
+def probes(*names: str) -> dict[str, Probe]:
+    """What a host is to try in order to choose among these runtimes."""
+    return {name: RUNTIMES[name].probe for name in (filter(starts_image, RUNTIMES) if AUTO in names else names)}

@@ -1,43 +1,15 @@
-"""What goes into a runtime, and what comes out."""
+"""The Runtime interface, and the description of a container that it is given."""
 
 import os
 import posixpath
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Protocol
 
 from hvdctr.core.errors import UsageError
-
-
-@dataclass(frozen=True)
-class Gpu:
-    index: int
-    uuid: str
-
-
-@dataclass(frozen=True)
-class Node:
-    """A machine, as hvdctr.remote.common.facts found it."""
-
-    runtime: str
-    program: str
-    user: str
-    uid: int
-    gid: int
-    groups: tuple[int, ...] = ()
-    architecture: str = "x86_64"
-    rootless_docker: bool = False
-    gpus: tuple[Gpu, ...] = ()
-    gpu_problem: str | None = None
-    cuda_visible_devices: str | None = None
-    driver_files: Mapping[str, str] = field(default_factory=dict)
-    rdma_devices: tuple[str, ...] = ()
-
-    @classmethod
-    def from_facts(cls, facts: Mapping[str, Any]) -> "Node":
-        fields = {name: tuple(value) if isinstance(value, list) else value for name, value in facts.items()}
-        fields["gpus"] = tuple(Gpu(**gpu) for gpu in facts["gpus"])
-        return cls(**fields)  # type: ignore[arg-type]
+from hvdctr.remote.common.facts import Gpu
+from hvdctr.remote.host.machine import Node, Probe
+from hvdctr.remote.host.workers import Command
 
 
 @dataclass(frozen=True)
@@ -69,7 +41,7 @@ class ContainerSpec:
     name: str
     root: str  # a Docker image, or the folder of an unpacked tree
     command: tuple[str, ...]
-    scratch: str  # the private folder on the host in which Command.files will be
+    scratch: str  # the private folder on the host that will hold the command's files
     image_env: Mapping[str, str] = field(default_factory=dict)  # may reach argv, so no secrets
     home: str = "/"
     mounts: tuple[Mount, ...] = ()
@@ -84,10 +56,17 @@ class ContainerSpec:
         return sorted(self.mounts, key=lambda mount: mount.target.count("/"))
 
 
-@dataclass(frozen=True)
-class Command:
-    argv: tuple[str, ...]
-    env: Mapping[str, str] = field(default_factory=dict)
-    inherit_env: bool = True
-    files: Mapping[str, str] = field(default_factory=dict)  # to be written into the spec's scratch folder
-    stop: tuple[str, ...] = ()  # ends the container, where killing the command's descendants does not
+class Runtime(Protocol):
+    probe: Probe  # whether a host can use it
+    image_form: str | None  # TREE or DOCKER_IMAGE, of hvdctr.remote.host.images; None if it starts no image
+    failures: Mapping[str, tuple[str, str]] = {}  # by its words as it fails: what that means, and the fix
+
+    def command(self, spec: ContainerSpec, node: Node) -> Command: ...
+
+    def runs_as_root(self, node: Node) -> bool:
+        """Whether the user is root inside the container."""
+        return node.uid == 0
+
+    def retry(self, spec: ContainerSpec, said: str) -> ContainerSpec | None:
+        """What to start instead of a container that failed with these words, if anything may do better."""
+        return None

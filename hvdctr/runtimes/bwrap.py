@@ -2,41 +2,51 @@
 
 import os
 
-from hvdctr.runtimes.base import Command, ContainerSpec, Mount, Node
+from hvdctr.remote.common.facts import USER_NAMESPACES_FIX
+from hvdctr.remote.host.images import TREE
+from hvdctr.remote.host.machine import Node, Probe
+from hvdctr.remote.host.workers import Command
+from hvdctr.runtimes.base import ContainerSpec, Mount, Runtime
 from hvdctr.runtimes.common import account_files, cuda_env, etc_mounts
 from hvdctr.runtimes.seccomp import pretend_root_filter
 
 _DRIVER = "/usr/local/nvidia"  # where NVIDIA's images already look
 
 
-def command(spec: ContainerSpec, node: Node) -> Command:
-    # The host's /dev brings its GPUs, RDMA devices and shared memory.
-    argv = [node.program, "--bind", spec.root, "/", "--dev-bind", "/dev", "/dev", "--bind", "/proc", "/proc"]
-    argv += ["--ro-bind", "/sys", "/sys", "--chdir", "/"]
-    for path in ("/etc/hosts", "/etc/resolv.conf"):
-        argv += ["--ro-bind-try", path, path]
-    env = dict(spec.image_env)
-    mounts = spec.ordered_mounts
-    if spec.building:
-        files = {"seccomp": os.fsdecode(pretend_root_filter(node.architecture))}
-        argv = ["/bin/sh", "-c", 'exec "$@" 9<"$0"', f"{spec.scratch}/seccomp", *argv, "--seccomp", "9"]
-        argv += ["--unshare-user", "--uid", "0", "--gid", "0", "--cap-add", "ALL"]
-    else:
-        files = account_files(node.user, node.uid, node.gid, spec.home)
-        mounts += etc_mounts(spec, *files)
-        argv += ["--tmpfs", "/tmp", "--tmpfs", "/run"]
-        if node.gpus:
-            env |= cuda_env(spec)
-        if spec.gpus:
-            argv += ["--tmpfs", _DRIVER]
-            for name, path in node.driver_files.items():
-                mounts.append(Mount(path, f"{_DRIVER}/{'lib64' if '.so' in name else 'bin'}/{name}", read_only=True))
-            for variable, folder in (("PATH", "bin"), ("LD_LIBRARY_PATH", "lib64")):
-                env[variable] = ":".join(filter(None, [env.get(variable), f"{_DRIVER}/{folder}"]))
-    for mount in mounts:
-        argv += ["--ro-bind" if mount.read_only else "--bind", mount.source, mount.target]
-    if not spec.building:
-        argv += ["--remount-ro", "/"]  # only now, since bwrap has had to make the mount points
-    for variable, value in env.items():
-        argv += ["--setenv", variable, value]
-    return Command((*argv, "--", *spec.command), inherit_env=False, files=files)
+class Bubblewrap(Runtime):
+    probe = Probe("bwrap", ("bwrap", "--ro-bind", "/", "/", "true"), USER_NAMESPACES_FIX)
+    image_form = TREE
+
+    def command(self, spec: ContainerSpec, node: Node) -> Command:
+        # The host's /dev brings its GPUs, RDMA devices and shared memory.
+        argv = [node.program, "--bind", spec.root, "/", "--dev-bind", "/dev", "/dev", "--bind", "/proc", "/proc"]
+        argv += ["--ro-bind", "/sys", "/sys", "--chdir", "/"]
+        for path in ("/etc/hosts", "/etc/resolv.conf"):
+            argv += ["--ro-bind-try", path, path]
+        env = dict(spec.image_env)
+        mounts = spec.ordered_mounts
+        if spec.building:
+            files = {"seccomp": os.fsdecode(pretend_root_filter(node.architecture))}
+            argv = ["/bin/sh", "-c", 'exec "$@" 9<"$0"', f"{spec.scratch}/seccomp", *argv, "--seccomp", "9"]
+            argv += ["--unshare-user", "--uid", "0", "--gid", "0", "--cap-add", "ALL"]
+        else:
+            files = account_files(node.user, node.uid, node.gid, spec.home)
+            mounts += etc_mounts(spec, *files)
+            argv += ["--tmpfs", "/tmp", "--tmpfs", "/run"]
+            if node.gpus:
+                env |= cuda_env(spec)
+            if spec.gpus:
+                argv += ["--tmpfs", _DRIVER]
+                for name, path in node.driver_files.items():
+                    mounts.append(
+                        Mount(path, f"{_DRIVER}/{'lib64' if '.so' in name else 'bin'}/{name}", read_only=True)
+                    )
+                for variable, folder in (("PATH", "bin"), ("LD_LIBRARY_PATH", "lib64")):
+                    env[variable] = ":".join(filter(None, [env.get(variable), f"{_DRIVER}/{folder}"]))
+        for mount in mounts:
+            argv += ["--ro-bind" if mount.read_only else "--bind", mount.source, mount.target]
+        if not spec.building:
+            argv += ["--remount-ro", "/"]  # only now, since bwrap has had to make the mount points
+        for variable, value in env.items():
+            argv += ["--setenv", variable, value]
+        return Command((*argv, "--", *spec.command), inherit_env=False, files=files)

@@ -3,6 +3,13 @@
 from hvdctr.runtimes.base import ContainerSpec, Mount
 
 DISABLE_REQUIRE = "NVIDIA_DISABLE_REQUIRE"  # the hook then overlooks what the image demands of the driver
+HOOK_FAILURES = {
+    "requirement error": (
+        "its NVIDIA driver is too old for the image",
+        "have it upgraded, or use an older image; --env NVIDIA_DISABLE_REQUIRE=1 tries regardless",
+    ),
+    "nvidia-container-cli: ": ("NVIDIA's hook has failed", "see its words above, and whether nvidia-smi works there"),
+}
 
 
 def account_files(user: str, uid: int, gid: int, home: str) -> dict[str, str]:

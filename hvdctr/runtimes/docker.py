@@ -1,31 +1,66 @@
 """Docker, through its command: nodes have no SDK."""
 
-from hvdctr.runtimes.base import Command, ContainerSpec, Node
-from hvdctr.runtimes.common import account_files, etc_mounts, nvidia_hook_env
+from dataclasses import replace
+
+from hvdctr.remote.host.images import DOCKER_IMAGE
+from hvdctr.remote.host.machine import Node, Probe
+from hvdctr.remote.host.workers import Command
+from hvdctr.runtimes.base import ContainerSpec, Runtime
+from hvdctr.runtimes.common import HOOK_FAILURES, account_files, etc_mounts, nvidia_hook_env
 
 _STACK_BYTES = 64 << 20  # what NGC images recommend
+_ROOTLESS = "name=rootless"
+_FAILURES = HOOK_FAILURES | {
+    "could not select device driver": (
+        "Docker cannot hand out GPUs",
+        "have the NVIDIA Container Toolkit installed there, or pass --gpus 0",
+    )
+}
 
 
-def command(spec: ContainerSpec, node: Node) -> Command:
-    # Under rootless Docker the container's root is the user, and any other id is a stranger to the host.
-    uid, gid, groups = (0, 0, ()) if node.rootless_docker else (node.uid, node.gid, node.groups)
-    argv = [node.program, "run", "--rm", "--init", "--pull=never", "--no-healthcheck", "--log-driver=none"]
-    argv += [f"--name={spec.name}", "--network=host", "--ipc=host", "--userns=host", "--security-opt=label=disable"]
-    argv += [f"--user={uid}:{gid}", *(f"--group-add={group}" for group in groups)]
-    if spec.unlimited_memlock:
-        argv += ["--ulimit=memlock=-1", f"--ulimit=stack={_STACK_BYTES}"]
-    if spec.gpus:
-        devices = _csv("device=" + ",".join(gpu.uuid for gpu in spec.gpus))
-        argv.append("--runtime=nvidia" if spec.by_nvidia_runtime else f"--gpus={devices}")
-    if node.rdma_devices:
-        argv += ["--cap-add=IPC_LOCK", *(f"--device={device}" for device in node.rdma_devices)]
-    argv += [f"--env={name}={value}" for name, value in {**spec.image_env, **nvidia_hook_env(spec)}.items()]
-    files = account_files(node.user, uid, gid, spec.home)
-    for mount in spec.ordered_mounts + etc_mounts(spec, *files):
-        fields = ["type=bind", f"source={mount.source}", f"target={mount.target}"] + ["readonly"] * mount.read_only
-        argv.append("--mount=" + ",".join(map(_csv, fields)))
-    argv += ["--workdir=/", f"--entrypoint={spec.command[0]}", spec.root, *spec.command[1:]]
-    return Command(tuple(argv), files=files, stop=(node.program, "rm", "--force", "--volumes", spec.name))
+class Docker(Runtime):
+    probe = Probe(
+        "docker",
+        test=("docker", "version", "--format", "{{.Server.Version}}"),
+        fix="start the Docker daemon, and ask an administrator to add you to the docker group",
+        info=("docker", "info", "--format", "{{.SecurityOptions}}"),
+    )
+    image_form = DOCKER_IMAGE
+    failures = _FAILURES
+
+    def command(self, spec: ContainerSpec, node: Node) -> Command:
+        # Under rootless Docker the container's root is the user, and any other id is a stranger to the host.
+        uid, gid, groups = (0, 0, ()) if _ROOTLESS in node.runtime_info else (node.uid, node.gid, node.groups)
+        argv = [node.program, "run", "--rm", "--init", "--pull=never", "--no-healthcheck", "--log-driver=none"]
+        argv += [f"--name={spec.name}", "--network=host", "--ipc=host", "--userns=host", "--security-opt=label=disable"]
+        argv += [f"--user={uid}:{gid}", *(f"--group-add={group}" for group in groups)]
+        if spec.unlimited_memlock:
+            argv += ["--ulimit=memlock=-1", f"--ulimit=stack={_STACK_BYTES}"]
+        if spec.gpus:
+            devices = _csv("device=" + ",".join(gpu.uuid for gpu in spec.gpus))
+            argv.append("--runtime=nvidia" if spec.by_nvidia_runtime else f"--gpus={devices}")
+        if node.rdma_devices:
+            argv += ["--cap-add=IPC_LOCK", *(f"--device={device}" for device in node.rdma_devices)]
+        argv += [f"--env={name}={value}" for name, value in {**spec.image_env, **nvidia_hook_env(spec)}.items()]
+        files = account_files(node.user, uid, gid, spec.home)
+        for mount in spec.ordered_mounts + etc_mounts(spec, *files):
+            fields = ["type=bind", f"source={mount.source}", f"target={mount.target}"] + (
+                ["readonly"] if mount.read_only else []
+            )
+            argv.append("--mount=" + ",".join(map(_csv, fields)))
+        argv += ["--workdir=/", f"--entrypoint={spec.command[0]}", spec.root, *spec.command[1:]]
+        return Command(tuple(argv), files=files, stop=(node.program, "rm", "--force", "--volumes", spec.name))
+
+    def runs_as_root(self, node: Node) -> bool:
+        return node.uid == 0 or _ROOTLESS in node.runtime_info
+
+    def retry(self, spec: ContainerSpec, said: str) -> ContainerSpec | None:
+        if "--runtime=nvidia" in said and not spec.by_nvidia_runtime:
+            return replace(spec, by_nvidia_runtime=True)
+        # A rootless or nested daemon may not raise limits, and says so only when it is asked to.
+        if "error setting rlimit" in said and spec.unlimited_memlock:
+            return replace(spec, unlimited_memlock=False)
+        return None
 
 
 def _csv(field: str) -> str:

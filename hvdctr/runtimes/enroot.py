@@ -5,9 +5,24 @@ import re
 import shlex
 from collections.abc import Iterable
 
-from hvdctr.runtimes.base import Command, ContainerSpec, Mount, Node
-from hvdctr.runtimes.common import account_files, cuda_env, nvidia_hook_env
+from hvdctr.remote.common.facts import USER_NAMESPACES_FIX
+from hvdctr.remote.host.images import TREE
+from hvdctr.remote.host.machine import Node, Probe
+from hvdctr.remote.host.workers import Command
+from hvdctr.runtimes.base import ContainerSpec, Mount, Runtime
+from hvdctr.runtimes.common import HOOK_FAILURES, account_files, cuda_env, nvidia_hook_env
 
+_TREE_LOCKED = "Could not acquire rootfs lock"
+_FAILURES = HOOK_FAILURES | {
+    "Command not found: nvidia-container-cli": (
+        "enroot cannot hand out GPUs",
+        "have libnvidia-container-tools installed there, or pass --runtime bwrap or --gpus 0",
+    ),
+    _TREE_LOCKED: (
+        "enroot cannot lock the image's folder: too many hosts share it, or its file system has no locks",
+        "set HVDCTR_HOME to a folder on the hosts' own disks, or raise --start-timeout",
+    ),
+}
 _BUILD_MOUNTS = """\
 /proc /proc none x-create=dir,rbind
 /sys /sys none x-create=dir,rbind
@@ -17,38 +32,47 @@ _BUILD_MOUNTS = """\
 """
 
 
-def command(spec: ContainerSpec, node: Node) -> Command:
-    trees, name = posixpath.split(spec.root)
-    # Unless the site has set ENROOT_RESTRICT_DEV, the container has all of the host's /dev, whatever the hook is told.
-    hooks = nvidia_hook_env(spec) | (cuda_env(spec) if node.gpus else {})
-    env = hooks | {  # a hook prefers the host's value of a variable to the container's
-        "ENROOT_DATA_PATH": trees,
-        "ENROOT_RUNTIME_PATH": f"{spec.scratch}/enroot",  # the default needs a login session
-        "ENROOT_CACHE_PATH": f"{spec.scratch}/enroot",
-        "ENROOT_LOGIN_SHELL": "n",  # a login shell would reset the image's PATH
-        "ENROOT_REMAP_ROOT": "n",  # sshd drops every login under a pretended root
-        "ENROOT_ALLOW_SUPERUSER": "y" if node.uid == 0 and not spec.building else "n",
-        "ENROOT_ROOTFS_WRITABLE": "n",  # many sites turn it on, and all of a user's jobs share the tree
-        "ENROOT_MOUNT_HOME": "n",
-    }
-    env |= {f"ENROOT_UNSHARE_{kind}": "n" for kind in ("NET", "PID", "IPC", "UTS")}
-    files = {"rc": 'exec "$@"\n'}
-    argv = [node.program, "start", "--rc", f"{spec.scratch}/rc"]
-    if spec.building:
-        # No hooks: they would rewrite /etc/passwd, and leave other marks of this machine in the image.
-        env |= {"ENROOT_SYSCONF_PATH": f"{spec.scratch}/enroot", "ENROOT_CONFIG_PATH": f"{spec.scratch}/config"}
-        files["config/mounts.d/build.fstab"] = _BUILD_MOUNTS
-        argv += ["--root", "--rw"]
-    else:
-        accounts = account_files(node.user, node.uid, node.gid, spec.home)
-        files |= accounts | {"conf": _replace_accounts(spec.scratch, accounts)}
-        argv += ["--conf", f"{spec.scratch}/conf"]
-    for variable, value in hooks.items():
-        argv += ["--env", f"{variable}={value}"]
-    # Not through the Mellanox hook, which hides other makers' cards, and fails where ib_umad is not loaded.
-    for mount in spec.ordered_mounts + [Mount("/dev/infiniband", "/dev/infiniband")] * bool(node.rdma_devices):
-        argv += ["--mount", _fstab_entry(mount)]
-    return Command((*argv, name, *spec.command), env, files=files)
+class Enroot(Runtime):
+    probe = Probe("enroot", ("enroot-nsenter", "--user", "--mount", "true"), USER_NAMESPACES_FIX, skipped_by_root=True)
+    image_form = TREE
+    failures = _FAILURES
+
+    def command(self, spec: ContainerSpec, node: Node) -> Command:
+        trees, name = posixpath.split(spec.root)
+        # Unless the site has set ENROOT_RESTRICT_DEV, the container has all of /dev, whatever the hook is told.
+        hooks = nvidia_hook_env(spec) | (cuda_env(spec) if node.gpus else {})
+        env = hooks | {  # a hook prefers the host's value of a variable to the container's
+            "ENROOT_DATA_PATH": trees,
+            "ENROOT_RUNTIME_PATH": f"{spec.scratch}/enroot",  # the default needs a login session
+            "ENROOT_CACHE_PATH": f"{spec.scratch}/enroot",
+            "ENROOT_LOGIN_SHELL": "n",  # a login shell would reset the image's PATH
+            "ENROOT_REMAP_ROOT": "n",  # sshd drops every login under a pretended root
+            "ENROOT_ALLOW_SUPERUSER": "y" if node.uid == 0 and not spec.building else "n",
+            "ENROOT_ROOTFS_WRITABLE": "n",  # many sites turn it on, and all of a user's jobs share the tree
+            "ENROOT_MOUNT_HOME": "n",
+        }
+        env |= {f"ENROOT_UNSHARE_{kind}": "n" for kind in ("NET", "PID", "IPC", "UTS")}
+        files = {"rc": 'exec "$@"\n'}
+        argv = [node.program, "start", "--rc", f"{spec.scratch}/rc"]
+        if spec.building:
+            # No hooks: they would rewrite /etc/passwd, and leave other marks of this machine in the image.
+            env |= {"ENROOT_SYSCONF_PATH": f"{spec.scratch}/enroot", "ENROOT_CONFIG_PATH": f"{spec.scratch}/config"}
+            files["config/mounts.d/build.fstab"] = _BUILD_MOUNTS
+            argv += ["--root", "--rw"]
+        else:
+            accounts = account_files(node.user, node.uid, node.gid, spec.home)
+            files |= accounts | {"conf": _replace_accounts(spec.scratch, accounts)}
+            argv += ["--conf", f"{spec.scratch}/conf"]
+        for variable, value in hooks.items():
+            argv += ["--env", f"{variable}={value}"]
+        # Not through the Mellanox hook, which hides other makers' cards, and fails where ib_umad is not loaded.
+        for mount in spec.ordered_mounts + ([Mount("/dev/infiniband", "/dev/infiniband")] if node.rdma_devices else []):
+            argv += ["--mount", _fstab_entry(mount)]
+        return Command((*argv, name, *spec.command), env, files=files)
+
+    def retry(self, spec: ContainerSpec, said: str) -> ContainerSpec | None:
+        """Hosts that share a tree start it in turn, and enroot waits only 30 s for its own."""
+        return spec if _TREE_LOCKED in said else None
 
 
 def _replace_accounts(scratch: str, names: Iterable[str]) -> str:
@@ -72,4 +96,6 @@ def _fstab_entry(mount: Mount) -> str:
     def escaped(path: str) -> str:
         return re.sub(r"[\s:\\]", lambda mark: "".join(f"\\{byte:03o}" for byte in mark[0].encode()), path)
 
-    return f"{escaped(mount.source)}:{escaped(mount.target)}:none:x-create=auto,rbind" + ",ro" * mount.read_only
+    return f"{escaped(mount.source)}:{escaped(mount.target)}:none:x-create=auto,rbind" + (
+        ",ro" if mount.read_only else ""
+    )

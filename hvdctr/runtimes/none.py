@@ -1,8 +1,14 @@
 """No runtime: we are inside the container already."""
 
-from hvdctr.runtimes.base import Command, ContainerSpec, Node
+from hvdctr.remote.host.machine import Node, Probe
+from hvdctr.remote.host.workers import Command
+from hvdctr.runtimes.base import ContainerSpec, Runtime
 from hvdctr.runtimes.common import cuda_env
 
 
-def command(spec: ContainerSpec, node: Node) -> Command:
-    return Command(spec.command, cuda_env(spec) if node.gpus else {})
+class InPlace(Runtime):
+    probe = Probe()
+    image_form = None
+
+    def command(self, spec: ContainerSpec, node: Node) -> Command:
+        return Command(spec.command, cuda_env(spec) if node.gpus else {})

@@ -30,7 +30,7 @@ class Flag:
 
 
 @dataclass(frozen=True)
-class Scheduler:
+class SchedulerFlags:
     """The options that `submit` has beside launch's. A job file holds them under this name."""
 
     name: str

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from hvdctr.core import yamlfiles
 from hvdctr.core.yamlfiles import Value, plain_key
-from hvdctr.settings.flags import OFF, ON, Flag, Parsed, Scheduler, Use
+from hvdctr.settings.flags import OFF, ON, Flag, Parsed, SchedulerFlags, Use
 from hvdctr.settings.horovod_flags import KNOBS
 from hvdctr.settings.launch_flags import SETTINGS
 
@@ -17,7 +17,7 @@ _SCHEDULERS = ("slurm", "k8s")
 _LISTS = ("gpu-ids", "network-interfaces")
 
 
-def job_file(path: Path, scheduler: Scheduler | None = None) -> Parsed:
+def job_file(path: Path, scheduler: SchedulerFlags | None = None) -> Parsed:
     root = yamlfiles.read(path, "job file", "mend the job file; docs/job-files.md describes the format")
     given = {}
     command: tuple[str, ...] = ()
@@ -34,7 +34,7 @@ def job_file(path: Path, scheduler: Scheduler | None = None) -> Parsed:
     return Parsed(given, command)
 
 
-def _for_scheduler(section: Value, scheduler: Scheduler) -> dict[str, list[Use]]:
+def _for_scheduler(section: Value, scheduler: SchedulerFlags) -> dict[str, list[Use]]:
     """Besides our flags for a scheduler, its section may hold any option that the scheduler passes on."""
     known = {spelling[2:].lower(): flag for flag in scheduler.flags for spelling in flag.spellings.split()}
     if isinstance(section.content, dict):

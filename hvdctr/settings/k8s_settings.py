@@ -1,4 +1,4 @@
-"""hvdctr submit k8s, which also takes the flags of Arena's `submit mpi`."""
+"""The settings of `hvdctr submit k8s`, which also takes the flags of Arena's `submit mpi`."""
 
 import os
 import posixpath
@@ -7,20 +7,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import yaml
-
 from hvdctr.cluster.hosts import MOST_HOSTS, MOST_SLOTS
 from hvdctr.core import report
 from hvdctr.core.errors import UsageError
 from hvdctr.images.build import recipe
 from hvdctr.images.sources import reference
 from hvdctr.jobs import records
-from hvdctr.jobs.schedulers.k8s import manifests
 from hvdctr.jobs.schedulers.k8s.request import Request, Volume
 from hvdctr.launch import placement
 from hvdctr.runtimes.base import Mount
 from hvdctr.settings import flags, launch_settings, submit_line
-from hvdctr.settings.flags import Flag, Parsed, Scheduler, one_of
+from hvdctr.settings.flags import Flag, Parsed, SchedulerFlags, one_of
 
 _MOST_FILE_BYTES = 512 << 10  # a Secret holds 1 MiB
 
@@ -87,53 +84,25 @@ _SHOWN = ("name", "image", "np", "env", "sync-source", "sync-branch", "tensorboa
 TABLE = [*_OWN, *_IGNORED, *submit_line.launch_flags(without=[*(flag.key for flag in _OWN), *_NOT_HERE.split()])]
 
 
-def submit(words: Sequence[str]) -> None:
-    given = flags.parse(TABLE, words)
-    if "help" in given:
-        return submit_line.print_help("k8s", _OWN, _SHOWN, "launch's options for mpirun and for Horovod apply too.")
-    given = _with_files(given)
-    asked, kind = _request(given), given.last("kind", one_of("auto", "mpijob", "job")) or "auto"
-    if "dry-run" in given:
-        if kind == "auto":
-            report.note("no cluster is asked, so this is the form without the MPI Operator; see also --kind mpijob")
-        return print(_as_yaml(manifests.build(asked, kind, None), given.text("namespace")), end="")
-
-    from hvdctr.jobs.schedulers.k8s import status
-    from hvdctr.jobs.schedulers.k8s.api import Api
-
-    named = given.text("kubeconfig") or os.environ.get("KUBECONFIG")
-    kubeconfig = named and os.pathsep.join(
-        os.path.abspath(os.path.expanduser(each)) for each in named.split(os.pathsep)
-    )
-    api = Api(kubeconfig or None, given.text("context"), given.text("namespace"))
-    status.submit(api, replace(asked, source=asked.source and asked.source.pinned()), kind, kubeconfig or None)
-    report.note(f"it is in the namespace {api.namespace}; `hvdctr logs -f {asked.name}` follows it")
-    return print(asked.name)
+def parse(words: Sequence[str]) -> Parsed:
+    typed = flags.parse(TABLE, words)
+    return typed if "help" in typed else _with_files(typed)
 
 
-def _as_yaml(documents: Sequence[manifests.Manifest], namespace: str | None) -> str:
-    class Dumper(yaml.SafeDumper):
-        def ignore_aliases(self, data: object) -> bool:
-            return True
-
-    Dumper.add_representer(
-        str, lambda dumper, text: dumper.represent_scalar("tag:yaml.org,2002:str", text, "|" if "\n" in text else None)
-    )
-    for each in documents if namespace else ():
-        each["metadata"]["namespace"] = namespace
-    return str(yaml.dump_all(documents, Dumper=Dumper, sort_keys=False, width=120))
+def help_text() -> str:
+    return submit_line.help_text("k8s", _OWN, _SHOWN, "launch's options for mpirun and for Horovod apply too.")
 
 
 def _with_files(given: Parsed) -> Parsed:
     files = [use for use in given.given.get("config-file", []) if ":/" in use.values[0]]  # Arena's, not horovodrun's
     others = [use for use in given.given.get("config-file", []) if use not in files]
     rest = {key: uses for key, uses in (given.given | {"config-file": others, "file": files}).items() if uses}
-    return submit_line.with_files(submit_line.unwrapped(replace(given, given=rest)), Scheduler("k8s", _OWN))
+    return submit_line.with_files(submit_line.unwrapped(replace(given, given=rest)), SchedulerFlags("k8s", _OWN))
 
 
-def _request(given: Parsed) -> Request:
-    for key in (key for key in _NOT_HERE.split() if key in given):
-        raise UsageError(f"{given.given[key][0].name} does not apply on Kubernetes", "leave it out")
+def request(given: Parsed) -> Request:
+    if keys := [key for key in _NOT_HERE.split() if key in given]:
+        raise UsageError(f"{given.given[keys[0]][0].name} does not apply on Kubernetes", "leave it out")
     if ignored := [f"--{flag.key}" for flag in _IGNORED if flag.key in given]:
         report.warn(f"{', '.join(ignored)}: accepted for Arena's sake, to no effect")
     given.last("sync-mode", one_of("git"))
@@ -143,16 +112,18 @@ def _request(given: Parsed) -> Request:
     job = replace(job, workdir=workdir, folder=None, logdir=given.text("logdir") or "/training_logs")
     workers, gpus = given.number("workers", MOST_HOSTS) or 1, given.number("gpus", MOST_SLOTS, least=0)
     slots = gpus or min(-(-(job.ranks or 1) // workers), MOST_SLOTS)
-    placement.warn_of_idle(
-        placement.place([(f"worker-{at}", slots) for at in range(workers)], job.ranks, job.map_by), job
-    )
+    listed = (given.text("kubeconfig") or os.environ.get("KUBECONFIG") or "").split(os.pathsep)
     resources = {key: amount for key in ("cpu", "memory") if (amount := given.text(key))}
     resources |= ({"nvidia.com/gpu": str(gpus)} if gpus else {}) | ({"rdma/hca": "1"} if given.switch("rdma") else {})
     return Request(
-        name=records.checked_name(given.text("name") or records.new_name(job.title)),
+        name=records.checked_name(job.name or records.new_name(job.title)),
         image=given.last("image", _pullable) or "",
         job=job,
-        workers=workers,
+        placements=placement.for_job(job, [(f"worker-{at}", slots) for at in range(workers)]),
+        kind=given.last("kind", one_of("auto", "mpijob", "job")) or "auto",
+        kubeconfig=os.pathsep.join(os.path.abspath(os.path.expanduser(each)) for each in listed if each) or None,
+        context=given.text("context"),
+        namespace=given.text("namespace"),
         slots=slots,
         resources=resources | dict(given.each("device", _pair)),
         volumes=[*given.each("data", _claim), *given.each("mount", _host_path), *given.each("file", _file)],

@@ -1,8 +1,9 @@
 """The table of `launch`'s flags: ours, mpirun's and horovodrun's."""
 
-from hvdctr.cli.options import DEFAULT_PORT
-from hvdctr.settings.flags import Flag, section
+from hvdctr.runtimes import RUNTIMES
+from hvdctr.settings.flags import Flag, help_text, section
 from hvdctr.settings.horovod_flags import KNOBS
+from hvdctr.settings.values import DEFAULT_PORT
 
 PLACE = section(
     "Where the job runs",
@@ -12,7 +13,7 @@ PLACE = section(
     Flag("port", "-p --port --ssh-port", "PORT", f"The workers' ssh port. Default: {DEFAULT_PORT}; with --image, any."),
     Flag("workdir", "--workdir -wdir --wdir", "FOLDER", "Where ranks run. Default: the current folder."),
     Flag("env", "-x --env", "NAME[=VALUE]", "Give the ranks a variable.", adds_up=True),
-    Flag("runtime", "--runtime", "NAME", "auto, docker, enroot, bwrap, or none: run mpirun in this container."),
+    Flag("runtime", "--runtime", "NAME", f"auto, {', '.join(RUNTIMES)}. With none, the job starts in this container."),
 )
 OWN_WORKERS = section(
     "Workers for this job alone",
@@ -114,3 +115,21 @@ COMMAND_LINE_ONLY = section(
 )
 SETTINGS = [*PLACE, *OWN_WORKERS, *NAMED, *REACH, *FAULTS, *MPIRUN, *LAUNCHER, *ELASTIC, *OUTPUT, *HOROVODRUN]
 FLAGS = [*SETTINGS, *COMMAND_LINE_ONLY]
+
+_COMMON = ("hosts", "np", "image", "sync", "collect", "mount", "env", "name", "detach", "dry-run")
+_EXAMPLES = """\
+Examples:
+  Four ranks on each of two hosts, in workers that are started for this job:
+    hvdctr launch --image ngc-tf2 -H a:4,b:4 python train.py
+  On hosts that do not share this folder: copy it there, and bring the checkpoints back:
+    hvdctr launch --image ngc-tf2 -H a,b --sync --collect checkpoints python train.py
+  In the background, to be followed with `hvdctr logs -f mine`:
+    hvdctr launch --image ngc-tf2 -H a,b --name mine --detach python train.py
+  A horovodrun or mpirun line with its first word changed, on the workers of `hvdctr start-worker`:
+    hvdctr launch -np 8 -H a:4,b:4 -x NCCL_DEBUG=INFO python train.py"""
+
+
+def launch_help() -> str:
+    """Examples, then the options that most jobs need, then the rest."""
+    common = section("Options that most jobs need", *(flag for key in _COMMON for flag in FLAGS if flag.key == key))
+    return f"{_EXAMPLES}\n{help_text([*common, *(flag for flag in FLAGS if flag.key not in _COMMON)])}"

@@ -1,40 +1,39 @@
-"""From `launch`'s command line, and the files that it names, to what the user asks for."""
+"""From `launch`'s settings, and the files that they name, to a JobSpec."""
 
 import os
 import re
 import shlex
-import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import get_args
 
-from hvdctr.cli import options
-from hvdctr.cli.workers import worker_options
+from hvdctr import runtimes
 from hvdctr.cluster import hostfiles, hosts
 from hvdctr.cluster.gitsource import Source
 from hvdctr.cluster.hosts import Host
 from hvdctr.cluster.network import NetworkOptions
-from hvdctr.cluster.transport.srun import Allocation
-from hvdctr.cluster.transport.ssh import ConnectOptions
+from hvdctr.cluster.transport.base import ConnectOptions
+from hvdctr.cluster.workers.workerplan import WorkerOptions
 from hvdctr.core.errors import UsageError
 from hvdctr.launch import bundle
 from hvdctr.launch.checks import quick
 from hvdctr.launch.launchers import mpirun
-from hvdctr.launch.spec import Bench, JobSpec, Launch, OwnWorkers, family_variables, mca_variables
-from hvdctr.remote.common.facts import in_container
+from hvdctr.launch.spec import Bench, JobSpec, OwnWorkers
 from hvdctr.runtimes.base import Mount
-from hvdctr.settings import bench_flags, flags, horovod_flags, launcher_settings
-from hvdctr.settings.flags import Parsed, Scheduler, Use, one_of
+from hvdctr.settings import bench_flags, flags, horovod_flags, launcher_settings, values
+from hvdctr.settings.flags import Parsed, SchedulerFlags, Use, one_of
 from hvdctr.settings.launch_flags import FLAGS, MPIRUN, OWN_WORKERS, PLACE
 
 # Bare, these mean the container's own values, which every rank has anyway.
 _CONTAINER_VARIABLES = ("PATH", "LD_LIBRARY_PATH")
+# Ranks get these without their being named. The controller's other variables may be secrets, or wrong over there.
+_FORWARDED = ("HOROVOD_", "NCCL_", "TF_", "UCX_")
+_TO_GET_BACK_IN = ("image", "runtime", "mount", "workdir", "ssh-config", "ssh-dir", "ssh-identity-file", "port-range")
 _LEASE_SECONDS = 600
 _OURS_ALONE = ("plm_rsh_agent", "plm_ssh_agent", "orte_rsh_agent", "plm")
 
 
-def with_files(given: Parsed, scheduler: Scheduler | None = None) -> Parsed:
+def with_files(given: Parsed, scheduler: SchedulerFlags | None = None) -> Parsed:
     """The command line wins over the job file, which wins over horovodrun's config file."""
     if "job-file" in given or "config-file" in given:
         from hvdctr.settings import job_files  # YAML is slow to load
@@ -50,41 +49,40 @@ def with_files(given: Parsed, scheduler: Scheduler | None = None) -> Parsed:
     return given
 
 
-def read(given: Parsed) -> Launch:
+def read(given: Parsed) -> JobSpec:
     given, job = _with_job(given)
     job = launcher_settings.with_launcher(given, job)
     if job.elastic and (job.audit or job.bench):
         what = "a benchmark" if job.bench else "--audit"
         raise UsageError(f"{what} needs ranks that stay the same", "leave out the elastic options")
-    targets = _hosts(given, job.ranks)
-    if job.elastic and len(targets) == 1:
-        raise UsageError("an elastic job needs two hosts or more", "name more, or give --host-discovery-script")
-    runtime = given.last("runtime", one_of(*get_args(options.RuntimeName))) or "auto"
+    runtime = given.last("runtime", one_of(runtimes.AUTO, *runtimes.RUNTIMES)) or runtimes.AUTO
     own = _own_workers(given, runtime, job)
-    could_run_here = runtime == "auto" and not own and in_container() and bool(shutil.which(job.launcher))
-    in_place = runtime == "none" or (could_run_here and any(host.resolves_here() for host in targets[:1]))
-    timeout = (
-        given.number("start-timeout", 86400)
-        or launcher_settings.seconds_in("HOROVOD_START_TIMEOUT")
-        or ConnectOptions.timeout
-    )
-    return Launch(
-        job=job,
-        hosts=tuple(targets[:1] if given.switch("check-build") else targets),
-        port=given.number("port", 65535) or (0 if own else options.DEFAULT_PORT),
-        in_place=in_place,
+    timeout = given.number("start-timeout", 86400) or launcher_settings.seconds_in("HOROVOD_START_TIMEOUT")
+    usual_keys = os.environ.get(values.SSH_DIR_VARIABLE)
+    return replace(
+        job,
+        hosts=tuple(_hosts(given)),
+        first_host_only=given.switch("check-build"),
+        port=given.number("port", 65535) or (0 if own else values.DEFAULT_PORT),
+        runtime=runtime,
+        in_place=not runtimes.starts_image(runtime),
         own_workers=own,
-        ssh=ConnectOptions(
+        connect=ConnectOptions(
             _path(given, "ssh-config"),
-            timeout,
+            timeout or ConnectOptions.timeout,
             given.number("host-timeout", 3600, least=4) or ConnectOptions.host_timeout,
             given.number("lease", 30 * 86400, least=5) or _LEASE_SECONDS,
-            Allocation.current(os.environ),
+            srun=True,
         ),
-        ssh_dir=_path(given, "ssh-dir")
-        or (Path(usual) if (usual := os.environ.get(options.SSH_DIR_VARIABLE)) else None),
+        ssh_dir=_path(given, "ssh-dir") or (Path(usual_keys) if usual_keys else None),
         identity_file=_path(given, "ssh-identity-file"),
     )
+
+
+def flags_to_get_back_in(given: Parsed) -> list[str]:
+    """Those with which a later launch, such as that of `hvdctr tensorboard`, sees the same files as this one."""
+    keys = _TO_GET_BACK_IN if given.text("image") else (*_TO_GET_BACK_IN, "port")
+    return [word for words in flags.written_out(given, [each for each in FLAGS if each.key in keys]) for word in words]
 
 
 def job_of(given: Parsed) -> JobSpec:
@@ -95,7 +93,7 @@ def job_of(given: Parsed) -> JobSpec:
 def _with_job(given: Parsed) -> tuple[Parsed, JobSpec]:
     """Also gives the settings with those that mpirun's own options hold."""
     given, passed_on = _with_mpi_args(given)
-    mca = mca_variables(os.environ) | dict(given.each("mca", _mca_pair))
+    mca = _mca_variables(os.environ) | dict(given.each("mca", _mca_pair))
     given = _with_rsh_args(given, mca)
     if not (name := given.text("bench")):
         return given, _job(given, mca, passed_on)
@@ -106,6 +104,13 @@ def _with_job(given: Parsed) -> tuple[Parsed, JobSpec]:
     files = {key: os.path.expanduser(text) for key in ("save", "plot") if (text := given.text(key))}
     bench = Bench(name, given.switch("scaling"), bench_flags.limits(given), given.switch("json"), **files)
     return given, replace(_job(replace(given, command=command), mca, passed_on), audit=False, bench=bench)
+
+
+def _mca_variables(environment: Mapping[str, str]) -> dict[str, str]:
+    """Open MPI's parameters among these variables. mpirun itself must have them, not just the ranks."""
+    return {
+        name.removeprefix("OMPI_MCA_"): value for name, value in environment.items() if name.startswith("OMPI_MCA_")
+    }
 
 
 def _path(given: Parsed, key: str) -> Path | None:
@@ -164,23 +169,25 @@ def _job(given: Parsed, mca: dict[str, str], passed_on: tuple[str, ...]) -> JobS
     if "hosts" in given and re.fullmatch(r",?[\w.@\[\]-]+:\d+(,.*)?", command[0]):
         joined = ",".join(part.strip(",") for part in (*given.each("hosts", str), command[0]))
         raise UsageError(f"{command[0]!r} stands where the command should", f"join hosts with commas: -H {joined}")
-    env = family_variables(os.environ) | horovod_flags.variables(given)
-    for each in given.each("env", lambda entry: options.variables([] if entry in _CONTAINER_VARIABLES else [entry])):
+    env = {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)} | horovod_flags.variables(
+        given
+    )
+    for each in given.each("env", lambda entry: values.variables([] if entry in _CONTAINER_VARIABLES else [entry])):
         env |= each
     names = " ".join(given.each("network-interfaces", str))
     listed = given.each("skip-check", _check_names)
     skipped = frozenset(name for each in listed for name in each)
-    ports = given.last("port-range", options.port_range)
-    mca = mca_variables(env) | mca
-    for key in (key for key, value in mca.items() if mpirun.reads(key) and re.search(r'["$`\\\n]', value)):
-        fact = f"the value of {key} holds a quote, a backslash, a $ or a line break"
+    ports = given.last("port-range", values.port_range)
+    mca = _mca_variables(env) | mca
+    if unsafe := [key for key, value in mca.items() if mpirun.reads(key) and re.search(r'["$`\\\n]', value)]:
+        fact = f"the value of {unsafe[0]} holds a quote, a backslash, a $ or a line break"
         raise UsageError(fact, "leave it out: mpirun hands this parameter to a shell on the other hosts")
     return JobSpec(
         command=command,
         ranks=1 if checking else given.number("np", 1_000_000),
         env=env,
-        folder=options.current_folder(),
-        workdir=options.container_path(given.text("workdir")),
+        folder=values.current_folder(),
+        workdir=values.container_path(given.text("workdir")),
         mca=mca,
         bind_to=given.text("bind-to") or JobSpec.bind_to,
         map_by=given.text("map-by") or JobSpec.map_by,
@@ -193,6 +200,8 @@ def _job(given: Parsed, mca: dict[str, str], passed_on: tuple[str, ...]) -> JobS
         tensorboard=given.switch("tensorboard"),
         audit=given.switch("audit"),
         skipped_checks=skipped,
+        name=given.text("name") or ("" if "name" in given or given.switch("detach") else None),
+        detach=given.switch("detach"),
         stall_timeout=given.number("stall-timeout", 30 * 86400),
     )
 
@@ -202,7 +211,7 @@ def _check_names(text: str) -> Sequence[str]:
     return quick.NAMES if "all" in names else names
 
 
-def _hosts(given: Parsed, ranks: int | None) -> Sequence[Host]:
+def _hosts(given: Parsed) -> Sequence[Host]:
     if "hosts" in given and "hostfile" in given:
         raise UsageError("both -H and a hostfile name the hosts", "give one of them")
     if "host-discovery-script" in given and not given.switch("check-build"):
@@ -213,9 +222,7 @@ def _hosts(given: Parsed, ranks: int | None) -> Sequence[Host]:
         raise UsageError("with --jsrun, the hosts are not taken from LSF", 'add -hostfile "$LSB_DJOB_HOSTFILE"')
     if "hosts" in given:
         return hosts.merged(host for each in given.each("hosts", hosts.parse) for host in each)
-    if path := _path(given, "hostfile"):
-        return hostfiles.read(path)
-    return hostfiles.slurm_allocation(os.environ) or hosts.merged([replace(hosts.LOCAL, slots=ranks)])
+    return hostfiles.read(path) if (path := _path(given, "hostfile")) else []
 
 
 def _collected(text: str, folder: str) -> str:
@@ -228,19 +235,43 @@ def _collected(text: str, folder: str) -> str:
 def _own_workers(given: Parsed, runtime: str, job: JobSpec) -> OwnWorkers | None:
     image = given.text("image")
     if not image:
-        for key in (flag.key for flag in OWN_WORKERS[1:] if given.text(flag.key) not in (None, flags.OFF)):
-            fix = "name an image with --image" + (
-                "" if key.startswith(("sync", "collect")) else ", or give it to start-worker"
-            )
-            raise UsageError(f"--{key} is for workers that launch starts itself", fix)
+        if keys := [flag.key for flag in OWN_WORKERS[1:] if given.text(flag.key) not in (None, flags.OFF)]:
+            other_way = "" if keys[0].startswith(("sync", "collect")) else ", or give it to start-worker"
+            fix = f"name an image with --image{other_way}"
+            raise UsageError(f"--{keys[0]} is for workers that launch starts itself", fix)
         return None
-    if runtime == "none":
-        raise UsageError("--runtime none starts no image", "leave out --image, or choose another runtime")
     mounts, count = given.each("mount", Mount.parse), given.number("gpus", hosts.MOST_SLOTS, least=0)
-    wishes = worker_options(runtime, mounts, [], job.workdir, count, given.text("gpu-ids"))
-    collect = given.each("collect", lambda text: _collected(text, options.current_folder()))
-    wishes = replace(wishes, network=job.network, for_one_job=True)
-    return OwnWorkers(image, wishes, given.switch("sync"), tuple(collect), source_of(given, job))
+    options = worker_options(runtime, image, mounts, [], job.workdir, count, given.text("gpu-ids"))
+    collect = given.each("collect", lambda text: _collected(text, values.current_folder()))
+    options = replace(options, network=job.network, for_one_job=True)
+    return OwnWorkers(image, options, given.switch("sync"), tuple(collect), source_of(given, job))
+
+
+def worker_options(
+    runtime: str,
+    image: str | None,
+    mounts: Sequence[Mount],
+    env: Sequence[str],
+    workdir: str | None,
+    gpus: int | None,
+    gpu_ids: str | None,
+) -> WorkerOptions:
+    """For `launch --image` and for `start-worker`."""
+    if image and not runtimes.starts_image(runtime):
+        raise UsageError(f"--runtime {runtime} starts no image", "leave out --image, or choose another runtime")
+    if gpus is not None and gpu_ids is not None:
+        raise UsageError("--gpus and --gpu-ids both choose the GPUs", "give one: --gpus 2, or --gpu-ids 0,3")
+    if mounts and not runtimes.starts_image(runtime):
+        raise UsageError("nothing can be mounted from inside a container", "mount it when you start the container")
+    return WorkerOptions(
+        runtime=runtime,
+        mounts=tuple({mount.target: mount for mount in mounts}.values()),
+        env=values.variables(env),
+        folder=values.current_folder(),
+        workdir=values.container_path(workdir),
+        gpu_count=gpus,
+        gpu_ids=None if gpu_ids is None else tuple(gpu_ids.replace(",", " ").split()),
+    )
 
 
 def source_of(given: Parsed, job: JobSpec) -> Source | None:

@@ -7,31 +7,33 @@ from dataclasses import replace
 from hvdctr.cluster.hosts import MOST_SLOTS
 from hvdctr.core import report
 from hvdctr.core.errors import UsageError
+from hvdctr.launch.launchers import LAUNCHERS
 from hvdctr.launch.spec import Elastic, JobSpec
 from hvdctr.settings.flags import Parsed, Use, one_of, whole_number
 from hvdctr.settings.launch_flags import ELASTIC
 
 _MOST = 1_000_000
+_FOR_GLOO = "horovodrun"
 
 
 def with_launcher(given: Parsed, job: JobSpec) -> JobSpec:
-    launcher = given.last("launcher", one_of("mpirun", "horovodrun"))
+    launcher = given.last("launcher", one_of(*LAUNCHERS))
     if given.switch("check-build"):
         return job
     elastic = _elastic(given, job.ranks)
     gloo = given.switch("gloo") or bool(elastic)
     if not gloo:
-        return replace(job, launcher=launcher or "mpirun")
+        return replace(job, launcher=launcher or job.launcher)
     what = "an elastic job" if elastic else "Gloo"
-    if launcher == "mpirun":
-        raise UsageError(f"{what} needs horovodrun", "leave out --launcher mpirun")
+    if launcher not in (None, _FOR_GLOO):
+        raise UsageError(f"{what} needs {_FOR_GLOO}", f"leave out --launcher {launcher}")
     if given.switch("jsrun") or ("gloo" in given and not given.switch("gloo")):
         raise UsageError(f"{what} does not run on MPI", "leave out --mpi and --jsrun")
     if job.network.port_range:
         raise UsageError(f"{what} cannot be kept to a range of ports", "leave out --port-range, or use MPI")
     if unused := [f"--{key}" for key in ("mca", "bind-to", "map-by", "mpi-args") if key in given]:
         report.warn(f"{what} does not use {', '.join(unused)}")
-    return replace(job, launcher="horovodrun", gloo=True, elastic=elastic, map_by=JobSpec.map_by)
+    return replace(job, launcher=_FOR_GLOO, gloo=True, elastic=elastic, map_by=JobSpec.map_by)
 
 
 def _cooldown(low: str, high: str) -> tuple[int, int]:

@@ -1,19 +1,15 @@
-"""hvdctr submit slurm"""
+"""The settings of `hvdctr submit slurm`."""
 
-import os
 import re
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from hvdctr.cluster.hosts import MOST_HOSTS
-from hvdctr.core import report
 from hvdctr.core.errors import UsageError
-from hvdctr.jobs.schedulers import ssh
-from hvdctr.jobs.schedulers.slurm import scheduler
-from hvdctr.remote.common.folders import HOME_VARIABLE
+from hvdctr.jobs.schedulers import supervised
+from hvdctr.jobs.schedulers.slurm.batch import Request
 from hvdctr.settings import bench_flags, flags, launch_settings, submit_line
-from hvdctr.settings.flags import OFF, ON, Flag, Parsed, Scheduler, Use
+from hvdctr.settings.flags import OFF, ON, Flag, Parsed, SchedulerFlags
 
 _OWN = [
     submit_line.WORKERS,
@@ -52,7 +48,7 @@ def _sbatch_options(given: Parsed, gpus: int) -> list[str]:
         if use.values != (OFF,)
     ]
     nodes = given.number("workers", MOST_HOSTS) or 1
-    ours = [f"--nodes={nodes}", *[f"--gres=gpu:{gpus}"] * bool(gpus)]
+    ours = [f"--nodes={nodes}", *([f"--gres=gpu:{gpus}"] if gpus else [])]
     if gpus and any(each.startswith(("--gres=", "--gpus-per")) for each in theirs):
         raise UsageError("--gpus and an option of sbatch's both ask for GPUs", "give one of them")
     if not any(each.startswith("--ntasks") for each in theirs):  # a processor for each rank, at the least
@@ -60,38 +56,31 @@ def _sbatch_options(given: Parsed, gpus: int) -> list[str]:
     return ours + theirs
 
 
-def submit(words: Sequence[str]) -> None:
+def parse(words: Sequence[str]) -> Parsed:
     typed = flags.parse(TABLE, words, other=_sbatch_flag)
-    if "help" in typed:
-        return submit_line.print_help("slurm", _OWN, _SHOWN, "launch's other options apply too, but for its hosts.")
-    typed = submit_line.unwrapped(typed)
-    given = submit_line.with_files(typed, Scheduler("slurm", _OWN, _sbatch_flag))
-    asked = launch_settings.read(given)  # so that a mistake shows now, and not after hours in the queue
-    own = asked.own_workers
-    assert own
-    record = ssh.new_record(given, asked, "slurm")
-    options = _sbatch_options(given, own.options.gpu_count or 0)
-    fixed, files = {}, {}
-    if "dry-run" not in given:  # here, since the nodes may have no network
-        from hvdctr.images.resolve import resolve
+    return typed if "help" in typed else submit_line.unwrapped(typed)
 
-        fixed["image"] = str(resolve(own.image).path)
-        fixed |= {"sync-branch": own.source.pinned().ref} if own.source else {}
-        for key in (key for key in ("job-file", "config-file") if key in given):  # they may be edited while it waits
-            files[f"{key}.yaml"] = Path(given.text(key) or "").expanduser().read_bytes()
-            fixed[key] = str(record.folder / f"{key}.yaml")
-    typed = replace(typed, given=typed.given | {key: [Use(key, (value,))] for key, value in fixed.items()})
-    launch = flags.written_out(typed, [flag for flag in _LAUNCHS if flag.key not in ("name", "dry-run", "always")])
+
+def help_text() -> str:
+    return submit_line.help_text("slurm", _OWN, _SHOWN, "launch's other options apply too, but for its hosts.")
+
+
+def request(typed: Parsed) -> Request:
+    given = submit_line.with_files(typed, SchedulerFlags("slurm", _OWN, _sbatch_flag))
+    job = launch_settings.read(given)  # so that a mistake shows now, and not after hours in the queue
+    assert job.own_workers
+    if job.elastic and (given.number("workers", MOST_HOSTS) or 1) == 1:
+        raise UsageError("an elastic job needs two hosts or more", "ask for more with --workers")
+    gpus = job.own_workers.options.gpu_count
+    written = flags.written_out(typed, [flag for flag in _LAUNCHS if flag.key not in ("name", "dry-run", "always")])
     if "job-file" in typed and "gpus" in typed:  # or the file's count would hold in the allocation
-        launch.append([f"--gpus={own.options.gpu_count}"])
-    home = os.environ.get(HOME_VARIABLE)
-    verb, shown = ["launch"], record
-    if bench := asked.job.bench:
-        launch += flags.written_out(typed, bench_flags.own(bench.name))
-        verb, shown = ["bench", bench.name], replace(record, command=list(bench_flags.parameters(typed)))
-    text = scheduler.script(shown, options, launch, home and os.path.abspath(home), verb)
-    if "dry-run" in given:
-        return print(text, end="")
-    number = scheduler.submit(record, options, files | {scheduler.SCRIPT: os.fsencode(text)})
-    report.note(f"Slurm has queued it as job {number}; `hvdctr logs -f {record.name}` follows it")
-    return print(record.name)
+        written.append([f"--gpus={gpus}"])
+    return Request(
+        record=supervised.new_record(job, "slurm", launch_settings.flags_to_get_back_in(given)),
+        sbatch=_sbatch_options(given, gpus or 0),
+        verb=["bench", job.bench.name] if job.bench else ["launch"],
+        flags=written + (flags.written_out(typed, bench_flags.own(job.bench.name)) if job.bench else []),
+        arguments=bench_flags.parameters(typed) if job.bench else job.command,
+        source=job.own_workers.source,
+        files={key: Path(given.text(key) or "").expanduser() for key in ("job-file", "config-file") if key in given},
+    )

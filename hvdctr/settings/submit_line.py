@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from hvdctr.core.errors import UsageError
 from hvdctr.settings import bench_flags, flags, launch_settings
-from hvdctr.settings.flags import Flag, Parsed, Scheduler, Use
+from hvdctr.settings.flags import Flag, Parsed, SchedulerFlags, Use
 from hvdctr.settings.launch_flags import FLAGS
 
 _PLACE = ("hosts", "hostfile", "port", "ssh-identity-file", "ssh-dir", "ssh-config", "host-discovery-script")
@@ -30,10 +30,10 @@ def launch_flags(without: Collection[str] = ()) -> list[Flag]:
     ]
 
 
-def print_help(usage: str, own: Sequence[Flag], shown: Collection[str], more: str) -> None:
+def help_text(usage: str, own: Sequence[Flag], shown: Collection[str], more: str) -> str:
     table = [*flags.section("The job", *(flag for flag in launch_flags() if flag.key in shown)), *own]
     head = f"hvdctr submit {usage} --image IMAGE [OPTIONS]"
-    print(f"Usage: {head} COMMAND...\n       {head} bench NAME [OPTIONS]\n{flags.help_text(table)}\n\n{more}")
+    return f"Usage: {head} COMMAND...\n       {head} bench NAME [OPTIONS]\n{flags.help_text(table)}\n\n{more}"
 
 
 def unwrapped(given: Parsed) -> Parsed:
@@ -42,7 +42,7 @@ def unwrapped(given: Parsed) -> Parsed:
     The command may also be one of our benchmarks.
     """
     command, text = given.command, None
-    words = command[command[:1] == ("hvdctr",) :]
+    words = command[1:] if command[:1] == ("hvdctr",) else command
     if words[:1] == ("bench",) and words[1:2] and words[1] in bench_flags.ABOUT:
         return bench_flags.parse(words[1], words[2:], launch_flags()).over(replace(given, command=()), FLAGS)
     if command and command[0].split()[1:] and not os.path.exists(command[0]):
@@ -88,10 +88,10 @@ def _after_words(text: str, count: int) -> str:
     return stream.read().strip()
 
 
-def with_files(given: Parsed, scheduler: Scheduler | None = None) -> Parsed:
+def with_files(given: Parsed, scheduler: SchedulerFlags | None = None) -> Parsed:
     given = launch_settings.with_files(given, scheduler)
     if "image" not in given:
         raise UsageError("a submitted job needs an image", "name one with --image")
-    for key in (key for key in _NEVER if key in given and key not in ("detach", "json")):
-        raise UsageError(f"{given.given[key][0].place}: a submitted job cannot have {key}", "leave it out")
+    if keys := [key for key in _NEVER if key in given and key not in ("detach", "json")]:
+        raise UsageError(f"{given.given[keys[0]][0].place}: a submitted job cannot have {keys[0]}", "leave it out")
     return given

@@ -6,8 +6,10 @@ from pathlib import Path
 
 import pytest
 
+from hvdctr import runtimes
 from hvdctr.core.errors import HvdctrError
-from hvdctr.remote.common.facts import choose_runtime, find_program
+from hvdctr.remote.common.facts import find_program
+from hvdctr.remote.host.machine import choose_runtime
 
 # Built images and conda-forge's programs are kept between runs, since the CPU image takes minutes.
 CACHE = Path(os.environ.get("HVDCTR_TEST_CACHE") or Path.home() / ".cache/hvdctr-tests")
@@ -33,7 +35,7 @@ def program(name):
 @functools.cache
 def _problem(name):
     try:
-        choose_runtime([name])
+        choose_runtime(runtimes.probes(name))
     except HvdctrError as error:
         return error.detail
     return None

@@ -11,7 +11,8 @@ from hvdctr.launch import rdma
 from hvdctr.launch.checks import quick
 from hvdctr.launch.launchers import mpirun
 from hvdctr.launch.spec import Elastic, JobSpec
-from hvdctr.launch.workers import ContainerFacts, GpuFacts, Worker
+from hvdctr.launch.workers import Worker
+from hvdctr.remote.job.container import ContainerFacts, GpuFacts
 
 NGC = {"HVDCTR_WORKER": "12345", "CUDA_DRIVER_VERSION": "560.35"}
 
@@ -19,7 +20,11 @@ NGC = {"HVDCTR_WORKER": "12345", "CUDA_DRIVER_VERSION": "560.35"}
 def worker(number, driver="570.86", **changes):
     found = dict.fromkeys(("in_container", "has_workdir", "runnable", "program_is_file", "rdma_devices"), True)
     found["rdma_ports"] = ["mlx5_0:1", "mlx5_1:1"]
-    found |= dict.fromkeys(("script", "gpu_problem", "memlock")) | {"user": "me", "name": f"n{number}", "clock": 0}
+    found |= dict.fromkeys(("script", "gpu_problem", "memlock", "addresses")) | {
+        "user": "me",
+        "name": f"n{number}",
+        "clock": 0,
+    }
     found |= {"variables": NGC, "packages": {}, "open_mpi": 4, "excluding": (), "start_folder": "/"}
     found |= {"programs": {name: f"/bin/{name}" for name in ("mpirun", "horovodrun", "ssh")}, "shared_memory": 1 << 40}
     found["gpus"] = [GpuFacts(str(at), f"GPU-{number}{at}", 0, 80000, driver, "H100") for at in range(8)]

@@ -48,7 +48,7 @@ def test_the_harness_recognises_a_crash():
 def test_all_that_is_sent_to_other_machines_loads_on_python_3_6(package):
     needs.conda("python3.6")
     folder = Path(package.__path__[0])
-    names = [".".join(path.relative_to(folder.parent).with_suffix("").parts) for path in folder.rglob("*.py")]
+    names = [".".join(path.relative_to(folder.parents[1]).with_suffix("").parts) for path in folder.rglob("*.py")]
     script = "import importlib, sys; print(len([importlib.import_module(name) for name in sys.argv[1:]]))"
 
-    assert int(output(needs.python36(), "-BSc", script, *names, cwd=folder.parent)) == len(names) > 15
+    assert int(output(needs.python36(), "-BSc", script, *names, cwd=folder.parents[1])) == len(names) > 15

@@ -40,7 +40,7 @@ def test_any_words_are_read_and_no_byte_of_an_own_error_is_lost(capsys):
         words, shown = chance.choices(pieces, k=chance.randint(0, 12)), []
         folder, stalls = (
             Dedup(lambda _, data, shown=shown: shown.append(data), True),
-            Stalls(JobSpec(("x",)), Ranks({})),
+            Stalls(Ranks({})),
         )
         for piece in words:
             folder.feed((0, "stderr"), piece)
@@ -48,12 +48,14 @@ def test_any_words_are_read_and_no_byte_of_an_own_error_is_lost(capsys):
         stalls.read(b"".join(words))
 
         assert b"".join(shown) == b"".join(words)
-        rank = Rank(0, "a", b"".join(words), 0, end=End(chance.randint(1, 255), False, False, 1))
+        rank = ended(0, b"".join(words), chance.randint(1, 255), 1, raised_at=0)
         assert causes.first_cause([rank], None, 1).fact.startswith("rank 0 ")
 
 
 def ended(number, words, status, at, told=False, raised_at=None):
-    return Rank(number, f"h{number}", words, raised_at, end=End(status, told, False, at))
+    rank = Rank(number, f"h{number}")
+    rank.words, rank.raised_at, rank.end = words, raised_at, End(status, told, False, at)
+    return rank
 
 
 def test_the_rank_that_raised_is_the_cause_though_it_was_killed_before_it_could_exit():

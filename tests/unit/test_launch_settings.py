@@ -5,13 +5,11 @@ import shlex
 
 import pytest
 
+from hvdctr.cluster.hosts import Host
 from hvdctr.core.errors import HvdctrError
-from hvdctr.launch import placement
-from hvdctr.launch.launchers import mpirun
-from hvdctr.launch.plan import Topology
+from hvdctr.launch import lifecycle, placement, planning
 from hvdctr.launch.spec import Elastic
-from hvdctr.remote.job import rank_script
-from hvdctr.settings import flags, launch_settings
+from hvdctr.settings import flags, keywords, launch_settings
 from hvdctr.settings.launch_flags import FLAGS
 
 JOB = """\
@@ -44,9 +42,23 @@ def read(tmp_path, monkeypatch):
         if file is not None:
             (tmp_path / "file").write_bytes(file.encode())
         given = flags.parse(FLAGS, shlex.split(line))
-        return launch_settings.read(launch_settings.with_files(given))
+        return lifecycle.located(launch_settings.read(launch_settings.with_files(given)))
 
     return read
+
+
+def test_a_job_spec_is_made_without_dns_the_path_or_slurm(monkeypatch):
+    for name in ("socket.gethostbyname", "socket.getaddrinfo", "shutil.which", "subprocess.Popen", "os.fork"):
+        monkeypatch.setattr(name, None)
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "as in a container")
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    monkeypatch.setenv("SLURM_JOB_NODELIST", "n[1-2]")
+
+    typed = launch_settings.read(flags.parse(FLAGS, ["-np", "2", "-x", "A=1", "true"]))
+
+    assert (typed.hosts, typed.in_place) == ((), False)
+    assert typed == keywords.job_spec(["true"], {"np": 2, "env": {"A": 1}})
+    assert keywords.job_spec(["true"], {"hosts": "a,b"}).hosts == (Host("a"), Host("b"))
 
 
 def test_horovodruns_flags_set_horovods_variables(read):
@@ -57,7 +69,7 @@ def test_horovodruns_flags_set_horovods_variables(read):
         "--tcp -x HOROVOD_CYCLE_TIME=7 true"
     )
 
-    assert {name: value for name, value in read(line).job.env.items() if not name.startswith(("TF_", "UCX_"))} == {
+    assert {name: value for name, value in read(line).env.items() if not name.startswith(("TF_", "UCX_"))} == {
         "HOROVOD_FUSION_THRESHOLD": "524288",
         "HOROVOD_CYCLE_TIME": "7",
         "HOROVOD_HIERARCHICAL_ALLREDUCE": "0",
@@ -85,14 +97,14 @@ def test_horovodruns_config_file_yields_to_flags(read):
 def test_the_users_mca_settings_win_and_none_is_repeated(read, monkeypatch):
     monkeypatch.setenv("OMPI_MCA_coll", "^hcoll")
     line = "-mca btl ^openib -mca btl_tcp_if_exclude lo --mpi-args='-mca pml ucx --report-bindings -bind-to core' true"
-    job = read(line).job
+    primary = planning.for_dry_run(read(f"-H a,b {line}")).hosts[0]
 
-    argv = mpirun.start(job, Topology((1, 1), 2, "10.0.0.0/24", "eth0")).argv
+    argv = primary.start.argv
 
     pairs = [(argv[at + 1], argv[at + 2]) for at, word in enumerate(argv) if word == "--mca"]
     assert len(dict(pairs)) == len(pairs)
-    assert {("btl", "^openib"), ("pml", "ucx"), ("oob_tcp_if_include", "10.0.0.0/24")} < set(pairs)
-    assert "OMPI_MCA_coll='^hcoll'" in rank_script.script(job, "/", "eth0", {})
+    assert {("btl", "^openib"), ("pml", "ucx"), ("oob_tcp_if_include", "<subnet>")} < set(pairs)
+    assert "OMPI_MCA_coll='^hcoll'" in primary.rank_script
     assert "btl_tcp_if_include" not in dict(pairs)
     assert "--bind-to core" in " ".join(argv)
     assert "--report-bindings" in argv
@@ -102,15 +114,15 @@ def test_elastic_settings_from_flags_and_from_a_file(read):
     flags = "--host-discovery-script d --min-num-proc 2 --max-np 8 --slots-per-host 4 --elastic-timeout 9"
     text = "host-discovery-script: d\nmin-np: 2\nmax-np: 8\nslots-per-host: 4\nelastic-timeout: 9\nreset-limit: 0\n"
 
-    job = read(f"{flags} --reset-limit 0 --blacklist-cooldown-range 10 100 true").job
+    job = read(f"{flags} --reset-limit 0 --blacklist-cooldown-range 10 100 true")
 
     assert (job.launcher, job.gloo, job.elastic) == ("horovodrun", True, Elastic("d", 2, 8, 4, 9, 0, (10, 100)))
-    assert read("--job-file file true", text + "blacklist-cooldown-range: [10, 100]").job == job
+    assert read("--job-file file true", text + "blacklist-cooldown-range: [10, 100]") == job
 
 
 def test_the_controller_of_a_config_file_yields_to_a_flag(read):
-    assert read("--config-file file true", "controller: gloo").job.gloo
-    assert read("--config-file file --mpi true", "controller: gloo").job == read("true").job
+    assert read("--config-file file true", "controller: gloo").gloo
+    assert read("--config-file file --mpi true", "controller: gloo") == read("true")
     assert read("-H a --jsrun true") == read("-H a true")
 
 
@@ -142,9 +154,9 @@ def test_a_job_file_means_what_its_flags_do(read, saved):
 def test_flags_override_a_job_file(read):
     asked = read("--job-file file -np 1 -H c -x MORE=1 -x LEVEL=4 --no-sync hostname", JOB)
 
-    assert (asked.job.ranks, asked.job.command, [host.name for host in asked.hosts]) == (1, ("hostname",), ["c"])
-    assert (asked.job.env["LEVEL"], asked.job.env["MORE"], asked.own_workers.sync) == ("4", "1", False)
-    assert asked.job.mca["pml"] == "ucx"
+    assert (asked.ranks, asked.command, [host.name for host in asked.hosts]) == (1, ("hostname",), ["c"])
+    assert (asked.env["LEVEL"], asked.env["MORE"], asked.own_workers.sync) == ("4", "1", False)
+    assert asked.mca["pml"] == "ucx"
 
 
 @pytest.mark.parametrize(
@@ -175,7 +187,7 @@ def test_mangled_job_files_are_read_or_refused(read):
         for _ in range(chance.randint(1, 3)):
             text[chance.randrange(len(text))] = chance.choice([*"\n\t:-[]{}&*|'\"#é ", "", ": ", "\n- "])
         try:
-            outcomes.add(bool(read("--job-file file", "".join(text)).job.command))
+            outcomes.add(bool(read("--job-file file", "".join(text)).command))
         except HvdctrError:
             outcomes.add("refused")
     assert outcomes == {True, "refused"}

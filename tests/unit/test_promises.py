@@ -14,6 +14,7 @@ from hvdctr.cluster.keys import KeyPair
 from hvdctr.images.build import recipe
 from hvdctr.jobs import records
 from hvdctr.remote.host import workers
+from hvdctr.settings.keywords import KEYWORDS
 from tests.harness import manual, promises
 from tests.harness.command import hvdctr
 from tests.harness.layers import TestImage, file, layer
@@ -49,7 +50,7 @@ def test_the_python_api():
         for at, each in enumerate(inspect.signature(function).parameters.values()):
             place = f"{at}: " if each.kind is each.POSITIONAL_OR_KEYWORD else ""
             facts.append(f"{function.__name__}({place}{each.replace(annotation=each.empty)})")
-    promises.kept("hvdctr.api", facts + [f"launch({name}=)" for name in api._FLAGS])
+    promises.kept("hvdctr.api", facts + [f"launch({name}=)" for name in KEYWORDS])
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,10 @@ import pytest
 from hvdctr.cluster.workers.workerplan import WorkerOptions, choose_gpus
 from hvdctr.core.errors import UsageError
 from hvdctr.remote.common import facts
-from hvdctr.runtimes import command_for
-from hvdctr.runtimes.base import ContainerSpec, Gpu, Mount, Node
+from hvdctr.remote.common.facts import Gpu
+from hvdctr.remote.host.machine import Node
+from hvdctr.runtimes import RUNTIMES
+from hvdctr.runtimes.base import ContainerSpec, Mount
 
 GPUS = (Gpu(0, "GPU-a"), Gpu(1, "GPU-b"))
 NGC = ContainerSpec("w", "/trees/ngc", ("true",), "/s", image_env={"NVIDIA_VISIBLE_DEVICES": "all", "PATH": "/bin"})
@@ -16,6 +18,10 @@ NGC = ContainerSpec("w", "/trees/ngc", ("true",), "/s", image_env={"NVIDIA_VISIB
 
 def node(runtime, **more):
     return Node(runtime, runtime, "me", 1000, 100, groups=(27,), **more)
+
+
+def command_for(spec, machine):
+    return RUNTIMES[machine.runtime].command(spec, machine)
 
 
 def test_docker_gets_gpus_rdma_memlock_and_shared_memory():
@@ -30,7 +36,9 @@ def test_docker_gets_gpus_rdma_memlock_and_shared_memory():
 
 
 def test_under_rootless_docker_the_user_is_the_containers_root():
-    command = command_for(NGC, node("docker", rootless_docker=True))
+    command = command_for(
+        NGC, node("docker", runtime_info="[name=seccomp,profile=builtin name=rootless name=cgroupns]")
+    )
 
     assert "--user=0:0" in command.argv
     assert command.files["passwd"].startswith("me:*:0:0:")
@@ -47,8 +55,12 @@ def test_enroot_gets_gpus_and_rdma():
 
 
 def test_docker_can_use_nvidias_runtime_instead():
-    argv = command_for(replace(NGC, gpus=GPUS, by_nvidia_runtime=True), node("docker", gpus=GPUS)).argv
+    said = "invoking the NVIDIA Container Runtime Hook directly is not supported. Please use --runtime=nvidia"
+    again = RUNTIMES["docker"].retry(replace(NGC, gpus=GPUS), said)
 
+    argv = command_for(again, node("docker", gpus=GPUS)).argv
+
+    assert RUNTIMES["docker"].retry(again, said) is None
     assert [each for each in argv if each.startswith(("--gpus", "--runtime"))] == ["--runtime=nvidia"]
 
 

@@ -8,18 +8,21 @@ from types import SimpleNamespace
 import pytest
 
 from hvdctr.cluster.hosts import Host
+from hvdctr.cluster.transport.base import ConnectOptions
 from hvdctr.cluster.transport.connection import Connection
-from hvdctr.cluster.transport.ssh import ConnectOptions
 from hvdctr.core.errors import HvdctrError
 from hvdctr.launch.elastic.membership import Membership, Participant
 from hvdctr.launch.monitor import hosts as watching
-from hvdctr.launch.spec import Elastic, JobSpec
-from hvdctr.remote.monitor.job import Monitor
+from hvdctr.launch.spec import Elastic
+from hvdctr.remote.common.wire import Failure, Reply
+from hvdctr.remote.job.liveness import Lost
+from hvdctr.remote.job.ranks import Exit, State
+from hvdctr.remote.monitor.job import Monitor, Settings
 from hvdctr.remote.monitor.printer import Printer
 from tests.harness.cluster import eventually
 
-LOST_C = {"event": "lost", "index": 2}
-BROKEN = {"error": {"fact": "the connection was lost"}}
+LOST_C = Lost(2)
+BROKEN = Failure("the connection was lost")
 
 
 class Scripted(Connection):
@@ -48,24 +51,25 @@ class Scripted(Connection):
 
     def hang_up(self):
         self.told_to_end = True
-        self.say({"result": None})
+        self.say(Reply(None))
 
     def close(self, patience=0):
         pass
 
 
-def seat_of(connection, index):
+def member_of(connection, index):
     worker = SimpleNamespace(connection=connection, label=connection.host, host=connection.host)
     return Participant(worker, SimpleNamespace(index=index), 1)
 
 
-def follow(connections, elastic, **settings):
+def follow(connections, elastic, launching=(0,), **settings):
     """With so short a lease, a host that is never told to end fails the test instead of hanging it."""
-    job = JobSpec(command=("true",), elastic=Elastic() if elastic else None, **settings)
-    seats = [seat_of(each, index) for index, each in enumerate(connections)]
-    membership = Membership(job.elastic, seats, None, lambda _: {}) if elastic else None
-    monitor = Monitor(job, Printer({"stdout": io.BytesIO(), "stderr": io.BytesIO()}), bytes, {})
-    watching.watch(seats, monitor, membership, ConnectOptions(host_timeout=3, lease=3), 60)
+    members = [member_of(each, index) for index, each in enumerate(connections)]
+    membership = Membership(Elastic(), members, None, lambda _: {}) if elastic else None
+    printer = Printer({"stdout": io.BytesIO(), "stderr": io.BytesIO()})
+    monitor = Monitor(Settings(len(members), elastic=elastic, **settings), printer, {})
+    if error := watching.watch(members, launching, monitor, membership, ConnectOptions(host_timeout=3, lease=3), 60):
+        raise error
 
 
 @pytest.fixture(autouse=True)
@@ -75,11 +79,29 @@ def short_gathering(monkeypatch):
 
 @pytest.mark.parametrize("elastic", [False, True])
 def test_a_job_that_succeeds_just_after_a_cut_is_ended_everywhere(elastic):
-    hosts = [Scripted("a", LOST_C, {"result": 0}), Scripted("b"), Scripted("c")]
+    hosts = [Scripted("a", LOST_C, Reply(0)), Scripted("b"), Scripted("c")]
 
     follow(hosts, elastic)
 
     assert hosts[1].told_to_end
+
+
+def test_a_launcher_that_succeeds_first_leaves_the_others_to_finish():
+    hosts = [Scripted("a", Reply(0)), Scripted("b")]
+    threading.Timer(0.3, hosts[1].say, [Reply(0)]).start()
+
+    follow(hosts, elastic=False, launching=(0, 1))
+
+    assert not hosts[1].told_to_end
+
+
+def test_a_launcher_that_fails_ends_the_others():
+    hosts = [Scripted("a"), Scripted("b", Reply(3))]
+
+    with pytest.raises(HvdctrError, match="exited with status 3") as raised:
+        follow(hosts, elastic=False, launching=(0, 1))
+
+    assert (hosts[0].told_to_end, raised.value.exit_status) == (True, 3)
 
 
 def test_an_elastic_job_that_loses_its_primary_just_after_a_cut_says_so():
@@ -92,16 +114,16 @@ def test_an_elastic_job_that_loses_its_primary_just_after_a_cut_says_so():
 
 
 def test_a_host_whose_connection_fails_just_after_a_cut_is_the_one_to_blame():
-    hosts = [Scripted("a", {"event": "lost", "index": 1}), Scripted("b", BROKEN)]
+    hosts = [Scripted("a", Lost(1)), Scripted("b", BROKEN)]
 
     with pytest.raises(HvdctrError, match="b: the host was lost"):
         follow(hosts, elastic=False)
 
 
 def test_an_elastic_job_outlives_a_lost_host_and_a_cut_link_at_once(capsys):
-    hosts = [Scripted("a", {"event": "lost", "index": 1}, LOST_C), Scripted("b"), Scripted("c")]
+    hosts = [Scripted("a", Lost(1), LOST_C), Scripted("b"), Scripted("c")]
     hosts[1].heard -= 3.5
-    hosts[2].close = lambda _: hosts[0].say({"result": 0})
+    hosts[2].close = lambda _: hosts[0].say(Reply(0))
 
     follow(hosts, elastic=True)
 
@@ -111,8 +133,8 @@ def test_an_elastic_job_outlives_a_lost_host_and_a_cut_link_at_once(capsys):
 
 
 def test_an_elastic_job_that_has_lost_a_rank_is_still_watched_for_stalls():
-    failed = {"event": "exit", "rank": 0, "status": 1, "told": False, "memory": False}
-    hosts = [Scripted("a", failed), Scripted("b", {"event": "state", "rank": 1, "state": "stopped"})]
+    failed = Exit(rank=0, status=1, told=False, memory=False)
+    hosts = [Scripted("a", failed), Scripted("b", State(1, "stopped"))]
 
     with pytest.raises(HvdctrError, match="rank 1 on b got a stop signal"):
         follow(hosts, elastic=True, stall_timeout=1)
@@ -124,9 +146,9 @@ def test_a_host_that_leaves_the_list_and_returns_while_it_joins_is_admitted_once
     def join(host, index):
         joins.append(host.label)
         done.wait(10)
-        return seat_of(Scripted(host.label), index)
+        return member_of(Scripted(host.label), index)
 
-    membership = Membership(Elastic(), [seat_of(Scripted("a"), 0)], join, lambda _: {})
+    membership = Membership(Elastic(), [member_of(Scripted("a"), 0)], join, lambda _: {})
     for hosts in (listed, {}, listed):
         membership._adopt(hosts)
     done.set()

@@ -12,20 +12,24 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Concatenate, Generic, ParamSpec, TypeVar, cast
 
 import hvdctr.remote
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
 from hvdctr.remote.common import wire
+from hvdctr.remote.common.session import Session
 
 NO_PYTHON = "hvdctr-no-python"
 CLOSE_SECONDS = 15.0
 _SLOW_CALL_SECONDS = 20.0
 
-Events = Callable[[wire.Message, bytes], object]
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+Operation = Callable[Concatenate[Session, Arguments], Result]
 
 
 class Unreachable(HvdctrError):
@@ -34,8 +38,10 @@ class Unreachable(HvdctrError):
 
 @functools.cache
 def program() -> bytes:
+    """The agent's source, as one script."""
     folder = Path(hvdctr.remote.__path__[0])
-    paths = (path.relative_to(folder) for path in folder.rglob("*.py") if path.parent.name != "pod")
+    parts = ("boot.py", "agent.py", "common/*.py", "squashfs/*.py", "host/*.py", "job/*.py")
+    paths = (path.relative_to(folder) for pattern in parts for path in folder.glob(pattern))
     sources = {".".join(path.with_suffix("").parts): (folder / path).read_text("utf-8") for path in paths}
     return f"{sources.pop('boot')}\nboot({sources!a})\n".encode()
 
@@ -76,7 +82,7 @@ class Connection(abc.ABC):
     def fileno(self) -> int: ...
 
     @abc.abstractmethod
-    def send(self, message: wire.Message, data: bytes = b"") -> None:
+    def send(self, message: object, data: bytes = b"") -> None:
         """If the connection is lost, this does nothing: receiving will tell."""
 
     @abc.abstractmethod
@@ -98,11 +104,11 @@ class Connection(abc.ABC):
         """The next event or result among what was taken in. The agent's errors, and its loss, are raised."""
         while frame := self._take():
             self.heard, message = time.monotonic(), frame[0]
-            if "error" in message:
-                raise HvdctrError(host=self.host, **message["error"])
-            if "bug" in message:
-                raise RuntimeError(f"the agent on {self.host} failed:\n{message['bug']}")
-            if "beat" not in message:
+            if isinstance(message, wire.Failure):
+                raise HvdctrError(message.fact, message.fix, self.host, message.detail)
+            if isinstance(message, wire.Crash):
+                raise RuntimeError(f"the agent on {self.host} failed:\n{message.traceback}")
+            if not isinstance(message, wire.Beat):
                 return frame
         return None
 
@@ -124,31 +130,42 @@ class Connection(abc.ABC):
         return HvdctrError(f"it has not answered for {self.patience:g} s", fix, self.host)
 
     def call(
-        self, name: str, events: Events | None = None, upload: Iterator[bytes] | None = None, **arguments: Any
-    ) -> Any:
-        """Run hvdctr.remote.MODULE.FUNCTION there. `upload` is sent if the agent asks for it."""
-        self.request(name, **arguments)
-        return self.result(events, upload, None if events or upload else _SLOW_CALL_SECONDS)
+        self, operation: Operation[Arguments, Result], /, *args: Arguments.args, **kwargs: Arguments.kwargs
+    ) -> Result:
+        """Run one of hvdctr.remote's operations there, and wait for its result."""
+        return self.begin(operation, *args, **kwargs).result(slow_after=_SLOW_CALL_SECONDS)
 
-    def request(self, name: str, **arguments: Any) -> None:
-        self.send({"call": name, "arguments": arguments})
+    def begin(
+        self, operation: Operation[Arguments, Result], /, *args: Arguments.args, **kwargs: Arguments.kwargs
+    ) -> "Pending[Result]":
+        """As `call`, without waiting. The agent runs one operation at a time."""
+        self.send(wire.Call(wire.name_of(operation), args, kwargs))
+        return Pending(self)
+
+    def upload(self, chunks: Iterable[bytes]) -> None:
+        for chunk in filter(None, chunks):
+            self.send(None, chunk)
+        self.send(None)
+
+
+@dataclass(frozen=True)
+class Pending(Generic[Result]):
+    """An operation that has begun."""
+
+    connection: Connection
 
     def result(
-        self, events: Events | None = None, upload: Iterator[bytes] | None = None, slow_after: float | None = None
-    ) -> Any:
+        self, upload: Iterable[bytes] = (), on_data: Callable[[bytes], object] = bytes, slow_after: float | None = None
+    ) -> Result:
+        """Wait for it. `upload` is sent if it asks for that, and `on_data` gets the bytes that it sends meanwhile."""
         while True:
-            message, data = self.receive(slow_after)
-            if "result" in message:
-                return message["result"]
-            if message["event"] == "upload":
-                self.upload(upload or iter(()))
-            elif events:
-                events(message, data)
-
-    def upload(self, chunks: Iterator[bytes]) -> None:
-        for chunk in filter(None, chunks):
-            self.send({}, chunk)
-        self.send({})
+            message, data = self.connection.receive(slow_after)
+            if isinstance(message, wire.Reply):
+                return cast(Result, message.value)
+            if isinstance(message, wire.UploadRequest):
+                self.connection.upload(upload)
+            else:
+                on_data(data)
 
 
 class Direct(Connection):
@@ -198,7 +215,7 @@ class Direct(Connection):
         except OSError:
             return len(data)
 
-    def send(self, message: wire.Message, data: bytes = b"") -> None:
+    def send(self, message: object, data: bytes = b"") -> None:
         with self._sending:
             rest, self._unsent = memoryview(self._unsent + wire.encode(message, data)), b""
             while rest := rest[self._write(rest) :]:
@@ -213,7 +230,7 @@ class Direct(Connection):
         """Tell the agent that we are here, and how long to wait for us once we are not. This never waits."""
         if self._greeted and self._sending.acquire(blocking=False):
             try:
-                data = self._unsent or wire.encode({"beat": lease})
+                data = self._unsent or wire.encode(wire.Beat(lease))
                 self._unsent = data[self._write(data) :]
             finally:
                 self._sending.release()

@@ -8,6 +8,7 @@ from hvdctr.cluster.transport import connection
 from hvdctr.cluster.transport.connection import CLOSE_SECONDS, Connection
 from hvdctr.core.errors import HvdctrError
 from hvdctr.remote.common import wire
+from hvdctr.remote.host import relay
 
 
 class Relayed(Connection):
@@ -18,21 +19,21 @@ class Relayed(Connection):
         self._carrier = carrier
         self._hung_up = False
         self._end: HvdctrError | None = None
-        carrier.request("host.relay.run", port=port, timeout=timeout)
-        while "result" not in (message := carrier.receive()[0]):
-            if message["event"] == "attached":
-                return
-            carrier.upload(iter([connection.program()]))
-        if connection.NO_PYTHON in message["result"]:
+        carrier.begin(relay.run, port, timeout)
+        while isinstance(message := carrier.receive()[0], wire.UploadRequest):
+            carrier.upload([connection.program()])
+        if message is None:
+            return
+        if connection.NO_PYTHON in message.value:
             raise HvdctrError("the image has no Python 3.6 or later", "use one with python3 on its PATH", self.host)
         fix = "see the worker's words above"
-        raise HvdctrError("Python did not start in the worker", fix, self.host, message["result"])
+        raise HvdctrError("Python did not start in the worker", fix, self.host, message.value)
 
     def fileno(self) -> int:
         return self._carrier.fileno()
 
-    def send(self, message: wire.Message, data: bytes = b"") -> None:
-        self._carrier.send({"inner": message}, data)
+    def send(self, message: object, data: bytes = b"") -> None:
+        self._carrier.send(relay.Inner(message), data)
 
     def fill(self) -> None:
         self._carrier.fill()
@@ -44,15 +45,15 @@ class Relayed(Connection):
             except HvdctrError as error:
                 self._end = error
                 raise
-            if frame is None or "inner" in frame[0]:
-                return frame and (frame[0]["inner"], frame[1])
-            self._end = HvdctrError("the worker has ended", "see who or what stopped it", self.host, frame[0]["result"])
+            if frame is None or isinstance(frame[0], relay.Inner):
+                return frame and (frame[0].message, frame[1])
+            self._end = HvdctrError("the worker has ended", "see who or what stopped it", self.host, frame[0].value)
         raise self._end
 
     def hang_up(self) -> None:
         if not self._hung_up:
             self._hung_up = True
-            self._carrier.send({})
+            self._carrier.send(None)
 
     def close(self, patience: float = CLOSE_SECONDS) -> None:
         deadline = time.monotonic() + patience

@@ -4,12 +4,12 @@ import functools
 import os
 import re
 import shutil
-import subprocess
-from collections.abc import Mapping
-from dataclasses import dataclass
 
 from hvdctr.cluster import hostfiles, hosts
+from hvdctr.cluster.hosts import Host
 from hvdctr.cluster.transport import connection
+from hvdctr.cluster.transport.base import ConnectOptions, Transport
+from hvdctr.core import programs
 from hvdctr.core.errors import HvdctrError
 
 # srun takes the others for its own options, though they describe the whole job.
@@ -24,13 +24,14 @@ class Unanswered(HvdctrError):
 
 def ask(*argv: str) -> str:
     """Run one of Slurm's commands. A refusal is raised, in its own words."""
-    if not shutil.which(argv[0]):
-        raise HvdctrError(f"there is no {argv[0]} on this machine", "run this on one of the cluster's login nodes")
     try:
-        done = subprocess.run(argv, input="", capture_output=True, text=True, errors="replace", timeout=_ANSWER_SECONDS)
-    except subprocess.TimeoutExpired:
+        done = programs.run(argv, timeout=_ANSWER_SECONDS)
+    except FileNotFoundError:
+        fix = "run this on one of the cluster's login nodes"
+        raise HvdctrError(f"there is no {argv[0]} on this machine", fix) from None
+    except TimeoutError:
         raise Unanswered(f"{argv[0]} has not answered for {_ANSWER_SECONDS} s", "see `scontrol ping`") from None
-    if done.returncode:
+    if done.status:
         raise HvdctrError(f"{argv[0]} failed", "see Slurm's words above", detail=(done.stderr or done.stdout).strip())
     return done.stdout
 
@@ -44,36 +45,35 @@ def gpu_counts(described: str) -> dict[str, int]:
     return counts
 
 
-@dataclass(frozen=True)
-class Allocation:
-    job: str
-    nodes: frozenset[str]
+@functools.cache
+def allocated_nodes() -> frozenset[str]:
+    """The nodes of the allocation that we are in, if srun can be run here."""
+    nodes = hostfiles.slurm_allocation(os.environ) if os.environ.get("SLURM_JOB_ID") and shutil.which("srun") else []
+    return frozenset(each.name for each in nodes)
 
-    @classmethod
-    def current(cls, environment: Mapping[str, str]) -> "Allocation | None":
-        job, nodes = environment.get("SLURM_JOB_ID"), hostfiles.slurm_allocation(environment)
-        return cls(job, frozenset(each.name for each in nodes)) if job and nodes and shutil.which("srun") else None
 
-    @functools.cached_property
-    def _gpus(self) -> dict[str, int]:
-        return gpu_counts(ask("scontrol", "--details", "show", "job", self.job))
+@functools.cache
+def _gpus_of(job: str) -> dict[str, int]:
+    return gpu_counts(ask("scontrol", "--details", "show", "job", job))
 
-    def command(self, node: str) -> list[str]:
-        """Starts the agent in a step that has all of the job's processors and GPUs on that node."""
+
+class Srun(Transport):
+    def reaches(self, host: Host, options: ConnectOptions) -> bool:
+        return options.srun and host.name in allocated_nodes()
+
+    def command(self, host: Host, options: ConnectOptions) -> list[str]:
+        """The agent's step has all of the job's processors and GPUs on that node."""
+        job = os.environ["SLURM_JOB_ID"]
         dropped = [f"-u{name}" for name in os.environ if _DROPPED.fullmatch(name) and name not in _KEPT]
-        step = f"--jobid={self.job} --nodes=1 --ntasks=1 --nodelist={node} --overlap --whole --cpu-bind=none"
+        step = f"--jobid={job} --nodes=1 --ntasks=1 --nodelist={host.name} --overlap --whole --cpu-bind=none"
         step += " --mpi=none --unbuffered --quiet --export=ALL --chdir=/ --job-name=hvdctr"
-        gpus = [f"--gpus={self._gpus[node]}"] if self._gpus.get(node) else []
+        step += f" --gpus={count}" if (count := _gpus_of(job).get(host.name)) else ""
         # Slurm sets this only where the job has GPUs. Elsewhere, any that there are belong to others.
-        agent = [
-            "/bin/sh",
-            "-c",
-            f"export CUDA_VISIBLE_DEVICES; : ${{CUDA_VISIBLE_DEVICES=}}; {connection.remote_command()}",
-        ]
-        return ["env", *dropped, "srun", *step.split(), *gpus, *agent]
+        agent = f"export CUDA_VISIBLE_DEVICES; : ${{CUDA_VISIBLE_DEVICES=}}; {connection.remote_command()}"
+        return ["env", *dropped, "srun", *step.split(), "/bin/sh", "-c", agent]
 
-
-def explain(node: str, said: str) -> HvdctrError:
-    if connection.NO_PYTHON in said:
-        return HvdctrError("there is no Python 3.6 or later", "have python3 on the PATH there", node)
-    return HvdctrError("srun could not start a step", "see its words above, and that the job still runs", node, said)
+    def explain(self, host: Host, said: str) -> HvdctrError:
+        if connection.NO_PYTHON in said:
+            return HvdctrError("there is no Python 3.6 or later", "have python3 on the PATH there", host.label)
+        fix = "see its words above, and that the job still runs"
+        return HvdctrError("srun could not start a step", fix, host.label, said)

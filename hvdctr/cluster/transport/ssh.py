@@ -5,12 +5,11 @@ import re
 import shutil
 import subprocess
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
 from hvdctr.cluster.hosts import Host
 from hvdctr.cluster.transport import connection
-from hvdctr.cluster.transport.srun import Allocation
+from hvdctr.cluster.transport.base import ConnectOptions, Transport
 from hvdctr.core.errors import HvdctrError
 
 # OpenSSH 9's default, sntrup761, costs each login a tenth of a second of processor time.
@@ -25,38 +24,36 @@ _OURS = {
 }
 
 
-@dataclass(frozen=True)
-class ConnectOptions:
-    config: Path | None = None
-    timeout: float = 30.0  # for a login, and for a worker to start
-    host_timeout: int = 20  # after which a silent host is lost
-    lease: int | None = None  # after which the agents give a silent launcher up
-    allocation: Allocation | None = None  # whose nodes are reached with srun instead
+class Ssh(Transport):
+    def reaches(self, host: Host, options: ConnectOptions) -> bool:
+        return True
 
-    def command(self, host: Host, options: Mapping[str, str] | None = None) -> list[str]:
-        """Starts the agent on a host."""
-        program = shutil.which("ssh")
+    def command(self, host: Host, options: ConnectOptions, more: Mapping[str, str] | None = None) -> list[str]:
+        """`more` has further settings of ssh_config."""
+        program, config = shutil.which("ssh"), options.ssh_config
         if not program:
             raise HvdctrError("there is no ssh command on this machine", "install it: apt install openssh-client")
-        if self.config and not self.config.exists():
-            raise HvdctrError(f"there is no ssh configuration at {self.config}", "check the path after --ssh-config")
-        patience = max(1, round(min(self.timeout, max(_CONNECT_SECONDS, self.timeout / 4))))
-        settings = {**(options or {}), **_OURS, "ConnectTimeout": str(patience)}
+        if config and not config.exists():
+            raise HvdctrError(f"there is no ssh configuration at {config}", "check the path after --ssh-config")
+        patience = max(1, round(min(options.timeout, max(_CONNECT_SECONDS, options.timeout / 4))))
+        settings = {**(more or {}), **_OURS, "ConnectTimeout": str(patience)}
         if _version(program) >= (7, 6):  # the first with this option, which would clash with our command
             settings["RemoteCommand"] = "none"
-        argv = [
-            program,
-            "-T",
-            *(["-F", str(self.config)] if self.config else []),
-            *(["-l", host.user] if host.user else []),
-        ]
-        return [
-            *argv,
-            *(f"-o{key}={value}" for key, value in settings.items()),
-            "--",
-            host.name,
-            connection.remote_command(),
-        ]
+        argv = [program, "-T", *(["-F", str(config)] if config else []), *(["-l", host.user] if host.user else [])]
+        argv += [f"-o{key}={value}" for key, value in settings.items()]
+        return [*argv, "--", host.name, connection.remote_command()]
+
+    def explain(self, host: Host, said: str) -> HvdctrError:
+        by_hand = f"`ssh {host.label} true` must work without asking anything"
+        fact, fix = {
+            "python": ("there is no Python 3.6 or later", "have python3 on the PATH of a login there"),
+            "name": ("ssh does not know this name", "check its spelling, or add the host to ~/.ssh/config"),
+            "host key": ("ssh does not trust its host key", f"run `ssh {host.label}` once, and check the key"),
+            "denied": ("ssh was not let in", f"{by_hand}: use ssh-copy-id, or ssh-add for a key with a passphrase"),
+            "refused": ("it refuses ssh connections", "check the name, and the host's Port in ~/.ssh/config"),
+            "silent": ("ssh cannot reach it", "see that it is up, and whether it needs a ProxyJump in ~/.ssh/config"),
+        }.get(failure_kind(said) or "", ("the ssh login failed", by_hand))
+        return HvdctrError(fact, fix, host.label, "" if connection.NO_PYTHON in said else said)
 
 
 @functools.cache
@@ -83,17 +80,3 @@ def failure_kind(said: str) -> str | None:
         if re.search(pattern, said):
             return kind
     return None
-
-
-def explain(host: Host, said: str) -> HvdctrError:
-    """Why the login to a host itself failed."""
-    by_hand = f"`ssh {host.label} true` must work without asking anything"
-    fact, fix = {
-        "python": ("there is no Python 3.6 or later", "have python3 on the PATH of a login there"),
-        "name": ("ssh does not know this name", "check its spelling, or add the host to ~/.ssh/config"),
-        "host key": ("ssh does not trust its host key", f"run `ssh {host.label}` once, and check the key"),
-        "denied": ("ssh was not let in", f"{by_hand}: use ssh-copy-id, or ssh-add for a key with a passphrase"),
-        "refused": ("it refuses ssh connections", "check the name, and the host's Port in ~/.ssh/config"),
-        "silent": ("ssh cannot reach it", "see that it is up, and whether it needs a ProxyJump in ~/.ssh/config"),
-    }.get(failure_kind(said) or "", ("the ssh login failed", by_hand))
-    return HvdctrError(fact, fix, host.label, "" if connection.NO_PYTHON in said else said)

@@ -85,7 +85,7 @@ def _attempt(fleet: Fleet, worker: WorkerAddress, keys: Keys, trusted: list[str]
             "ControlPath": "none",  # a shared connection would lead to the host's own sshd
             "KexAlgorithms": ssh.QUICK_KEY_EXCHANGE,
         }
-        connection = fleet.open(worker.host.label, fleet.ssh.command(host, options))
+        connection = fleet.open(worker.host.label, ssh.Ssh().command(host, fleet.options, options))
         known = [" ".join(line.split()[1:3]) for line in (folder / "known").read_text().splitlines()]
     return Login(connection, tuple(known))
 
@@ -113,7 +113,7 @@ def _explain(worker: WorkerAddress, said: str, pin: Path | None) -> HvdctrError:
         "silent": (f"port {port} cannot be reached", "see that the host is up, and that no firewall closes the port"),
     }
     if kind == "name":
-        unknown = ssh.explain(host, said)
+        unknown = ssh.Ssh().explain(host, said)
         return NoWorker(unknown.fact, unknown.fix, host.label, said)
     if kind in known:
         return (NoWorker if kind in ("refused", "silent") else HvdctrError)(*known[kind], host.label)

@@ -1,6 +1,7 @@
 """What a worker is, worked out from the user's wishes and a node's facts. Nothing here touches a machine."""
 
 import hashlib
+import os
 import re
 import shlex
 from collections.abc import Mapping
@@ -11,14 +12,15 @@ from hvdctr.cluster.keys import Keys, fingerprint
 from hvdctr.cluster.network import NetworkOptions
 from hvdctr.cluster.transport.connection import remote_command
 from hvdctr.core.errors import HvdctrError
-from hvdctr.images.config import ImageConfig
 from hvdctr.remote.common import etc_hosts, facts
+from hvdctr.remote.common.facts import Gpu
 from hvdctr.remote.common.files import is_within
 from hvdctr.remote.common.folders import SHARED
 from hvdctr.remote.common.shell import exports
 from hvdctr.remote.host import openssh, relay
 from hvdctr.remote.host.keys import AUTHORIZED, HOST_KEY
-from hvdctr.runtimes.base import Command, ContainerSpec, Gpu, Mount, Node
+from hvdctr.remote.host.machine import Node
+from hvdctr.runtimes.base import ContainerSpec, Mount
 from hvdctr.runtimes.common import DISABLE_REQUIRE
 
 NO_SSHD = "hvdctr-no-sshd"
@@ -61,47 +63,30 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class LentSsh:
-    """The host's OpenSSH, as hvdctr.remote.host.openssh laid it out."""
-
-    folder: str
-    empty_folder: str | None  # what its sshd needs when root runs it, if that is not /run/sshd
-
-    def mounts(self, node: Node) -> list[Mount]:
-        found = [Mount(self.folder, openssh.MOUNT_POINT, read_only=True)]
-        if self.empty_folder and (node.uid == 0 or node.rootless_docker):
-            found.append(Mount(f"{self.folder}/empty", self.empty_folder, read_only=True))
-        return found
-
-
-@dataclass(frozen=True)
 class Contents:
     """What a worker is made of."""
 
     root: str = ""  # the staged image
-    config: ImageConfig = field(default_factory=ImageConfig)
-    lent: LentSsh | None = None
-    digest: str = ""  # the image's, by which a launch tells whether its workers are alike
-
-
-@dataclass(frozen=True)
-class WorkerPlan:
-    command: Command
-    files: Mapping[str, str]  # for the folder that the container sees
+    digest: str = ""  # by which a launch tells whether its workers are alike
+    env: Mapping[str, str] = field(default_factory=dict)
+    workdir: str = ""
+    lent: openssh.LentSsh | None = None
 
 
 def choose_gpus(options: WorkerOptions, node: Node) -> tuple[Gpu, ...]:
     if node.gpu_problem and options.gpu_count != 0:
         raise HvdctrError("nvidia-smi cannot list the GPUs", facts.DRIVER_FIX, detail=node.gpu_problem)
-    named = {name: gpu for gpu in node.gpus for name in (str(gpu.index), gpu.uuid)}
+    named = {name: gpu for gpu in node.gpus for name in (str(gpu.number), gpu.uuid)}
     if options.gpu_ids is not None:
-        for missing in (name for name in options.gpu_ids if name not in named):
-            have = ", ".join(str(gpu.index) for gpu in node.gpus) or "none"
-            raise HvdctrError(f"there is no GPU {missing}", f"give --gpu-ids from those that nvidia-smi lists: {have}")
+        if missing := [name for name in options.gpu_ids if name not in named]:
+            have = ", ".join(str(gpu.number) for gpu in node.gpus) or "none"
+            raise HvdctrError(
+                f"there is no GPU {missing[0]}", f"give --gpu-ids from those that nvidia-smi lists: {have}"
+            )
         return tuple(dict.fromkeys(named[name] for name in options.gpu_ids))
     allowed, limit = node.gpus, "nvidia-smi lists"
     if node.cuda_visible_devices is not None:  # on a shared machine, the others are other people's
-        uuids = facts.visible(node.cuda_visible_devices, {str(gpu.index): gpu.uuid for gpu in node.gpus})
+        uuids = facts.visible(node.cuda_visible_devices, {str(gpu.number): gpu.uuid for gpu in node.gpus})
         allowed, limit = tuple(named.get(uuid) or Gpu(-1, uuid) for uuid in uuids), "CUDA_VISIBLE_DEVICES allows"
     if (options.gpu_count or 0) > len(allowed):
         fact = f"--gpus asks for {options.gpu_count}, and {limit} {len(allowed)}"
@@ -111,12 +96,12 @@ def choose_gpus(options: WorkerOptions, node: Node) -> tuple[Gpu, ...]:
 
 def choose_layout(options: WorkerOptions, node: Node, missing: list[str], copy: str | None = None) -> Layout:
     """`copy` is where the node has a copy of the user's folder, which it lacks."""
-    for mount in (mount for mount in options.mounts if mount.source in missing):
-        raise HvdctrError(f"there is no {mount.source} to mount", "make it on this host, or leave that --mount out")
+    if lacking := [mount.source for mount in options.mounts if mount.source in missing]:
+        raise HvdctrError(f"there is no {lacking[0]} to mount", "make it on this host, or leave that --mount out")
     if copy and options.folder:
         return Layout((*options.mounts, Mount(copy, options.folder)), options.workdir or options.folder)
     folder = None if options.folder in missing else options.folder
-    if node.runtime == "none":
+    if not runtimes.starts_image(node.runtime):
         return Layout((), options.workdir or folder)
     if folder is None or _SYSTEM_FOLDER.fullmatch(folder):
         return Layout(options.mounts, options.workdir)
@@ -130,7 +115,7 @@ def with_code(layout: Layout, copy: str, place: str) -> tuple[Layout, str | None
     if not layout.workdir:
         raise HvdctrError("the job has no working folder to put the code in", "run it from your own, or give --workdir")
     target = f"{layout.workdir}/{place}"
-    around = [each for each in layout.mounts if target.startswith(f"{each.target}/")]
+    around = [each for each in layout.mounts if is_within(os.path.dirname(target), each.target)]
     outer = max(around, key=lambda each: len(each.target), default=None)
     point = outer.source + target.removeprefix(outer.target) if outer else None
     return Layout((*layout.mounts, Mount(copy, target)), layout.workdir), point
@@ -151,40 +136,33 @@ def settings(options: WorkerOptions, node: Node, layout: Layout, image_digest: s
 
 
 def plan(
-    options: WorkerOptions,
-    node: Node,
-    layout: Layout,
-    folder: str,
-    port: int,
-    contents: Contents,
-    unlimited_memlock: bool,
-    by_nvidia_runtime: bool = False,
-) -> WorkerPlan:
-    """`folder` is the worker's folder on the node."""
-    in_place = node.runtime == "none"
+    options: WorkerOptions, node: Node, layout: Layout, folder: str, port: int, contents: Contents
+) -> tuple[ContainerSpec, dict[str, str]]:
+    """The container, and the files that it is to see. `folder` is the worker's folder on the host."""
+    in_place = not runtimes.starts_image(node.runtime)
     shared = f"{folder}/shared" if in_place else SHARED
     ours = [Mount(f"{folder}/shared", SHARED)]
     if not any(mount.target in ("/etc", "/etc/hosts") for mount in layout.mounts):
         ours.append(Mount(f"{folder}/shared/{etc_hosts.COPY}", "/etc/hosts", read_only=True))
+    if lent := contents.lent:
+        ours.append(Mount(lent.folder, openssh.MOUNT_POINT, read_only=True))
+        if lent.empty_folder and runtimes.RUNTIMES[node.runtime].runs_as_root(node):
+            ours.append(Mount(f"{lent.folder}/empty", lent.empty_folder, read_only=True))
     spec = ContainerSpec(
         name=f"hvdctr-{node.uid}-{port}",
         root=contents.root,
         command=("/bin/sh", f"{shared}/enter"),
         scratch=folder,
-        image_env=contents.config.environment | {k: v for k, v in options.env.items() if k == DISABLE_REQUIRE},
+        image_env={**contents.env, **{k: v for k, v in options.env.items() if k == DISABLE_REQUIRE}},
         home=f"{shared}/home",
-        mounts=(*layout.mounts, *ours, *(contents.lent.mounts(node) if contents.lent else [])),
+        mounts=(*layout.mounts, *ours),
         gpus=choose_gpus(options, node),
-        unlimited_memlock=unlimited_memlock,
-        by_nvidia_runtime=by_nvidia_runtime,
     )
     # The user's variables may be secrets, so they go through a private file and not through the runtime's arguments.
-    own = {} if in_place else {"HOME": spec.home, "USER": node.user, "LOGNAME": node.user}
-    if not in_place:
-        own["HVDCTR_IMAGE"] = contents.digest
-        own["HVDCTR_MOUNTS"] = "\n".join(mount.target for mount in layout.mounts)
-    variables = {**own, **options.env, "HVDCTR_WORKER": str(port)}
-    workdir = layout.workdir or contents.config.workdir or "/"
+    own = {"HOME": spec.home, "USER": node.user, "LOGNAME": node.user, "HVDCTR_IMAGE": contents.digest}
+    own["HVDCTR_MOUNTS"] = "\n".join(mount.target for mount in layout.mounts)
+    variables = {**({} if in_place else own), **options.env, "HVDCTR_WORKER": str(port)}
+    workdir = layout.workdir or contents.workdir or "/"
     files = {
         "home/": "",
         "enter": _enter_script(shared, variables, in_place),
@@ -194,7 +172,7 @@ def plan(
     }
     if options.for_one_job:
         files |= {f"{relay.TO_AGENT}|": "", f"{relay.FROM_AGENT}|": ""}
-    return WorkerPlan(runtimes.command_for(spec, node), files)
+    return spec, files
 
 
 def _enter_script(shared: str, variables: Mapping[str, str], in_place: bool) -> str:

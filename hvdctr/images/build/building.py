@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from hvdctr import runtimes
 from hvdctr.core.errors import HvdctrError, UsageError
 from hvdctr.images import store
 from hvdctr.images.build import bootstrap, dockerbuild, recipe, rootless, steps
@@ -16,8 +17,8 @@ from hvdctr.images.sources import daemon, opening, reference
 from hvdctr.images.sources.manifests import digest_of
 from hvdctr.images.sources.reference import DaemonImage, FileImage, Reference, RegistryImage
 from hvdctr.images.store import Record
-from hvdctr.remote.common import facts
-from hvdctr.runtimes.base import Node
+from hvdctr.remote.host import machine
+from hvdctr.remote.host.machine import Node
 
 _ROOTLESS = {"auto": ["enroot", "bwrap"], "rootless": ["enroot", "bwrap"], "enroot": ["enroot"], "bwrap": ["bwrap"]}
 
@@ -105,7 +106,7 @@ def _rootless_node(builder: str) -> Node | None:
             if builder == "docker":
                 raise HvdctrError(error.fact, f"{error.fix}; or pass --builder rootless") from None
     try:
-        return Node.from_facts(facts.node(_ROOTLESS[builder]))
+        return machine.node(runtimes.probes(*_ROOTLESS[builder]))
     except HvdctrError as error:
         detail = ("docker: no daemon that you can reach\n" if builder == "auto" else "") + error.detail
         raise HvdctrError(f"cannot build here: {error.fact}", error.fix, detail=detail) from None

@@ -22,9 +22,10 @@ from hvdctr.images.squashfs.convert import convert
 from hvdctr.remote.common import folders
 from hvdctr.remote.common.files import atomic_file, remove_tree, write_private
 from hvdctr.remote.host.images import digest_of
+from hvdctr.remote.host.machine import Node
 from hvdctr.remote.squashfs import unpack
 from hvdctr.remote.squashfs.reader import Image
-from hvdctr.runtimes.base import ContainerSpec, Mount, Node
+from hvdctr.runtimes.base import ContainerSpec, Mount
 
 # What the runtimes make in the tree as mount points and locks.
 _RUNTIME_PATHS = frozenset({WORK_FOLDER.lstrip("/"), ".lock", "etc/hosts", "etc/resolv.conf"})
@@ -104,7 +105,7 @@ class _Tree:
             mounts=(Mount(str(work), WORK_FOLDER),),
             building=True,
         )
-        command = runtimes.command_for(spec, node)
+        command = runtimes.RUNTIMES[node.runtime].command(spec, node)
         write_private(scratch, command.files)
         return log.run(command.argv, {**(os.environ if command.inherit_env else {}), **command.env})
 

@@ -11,8 +11,7 @@ from importlib import resources
 from typing import Any
 
 from hvdctr.core.errors import HvdctrError
-from hvdctr.jobs import records
-from hvdctr.jobs.schedulers import base
+from hvdctr.jobs import records, schedulers
 
 LOG_LINES = 1000
 _LOG_CHUNKS = 32  # of 64 KiB at most, since one line may be endless
@@ -75,11 +74,11 @@ class _Handler(BaseHTTPRequestHandler):
 def _answer(path: list[str], query: dict[str, str]) -> Any:
     match path:
         case ["api", "jobs"]:
-            return {"jobs": [each.as_json() for each in base.describe_all()]}
+            return {"jobs": [each.as_json() for each in schedulers.describe_all()]}
         case ["api", "jobs", name, "log"]:
             record, rank = records.load(name), query.get("rank", "")
             wanted = int(rank) if rank.isascii() and rank.isdigit() and len(rank) < 10 else None
-            chunks = filter(None, base.of(record).logs(record, wanted, LOG_LINES, False))
+            chunks = filter(None, schedulers.of(record).logs(record, wanted, LOG_LINES, False))
             return {
                 "text": b"".join(deque(chunks, _LOG_CHUNKS if wanted is None else LOG_LINES)).decode(errors="replace")
             }

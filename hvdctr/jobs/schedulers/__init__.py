@@ -1,1 +1,30 @@
-"""What runs named jobs: our own supervisor, Slurm or Kubernetes."""
+"""What runs the jobs that have a name: our own supervisor, Slurm or Kubernetes."""
+
+import dataclasses
+import pkgutil
+from typing import Any
+
+from hvdctr.core.errors import HvdctrError
+from hvdctr.core.parallel import run_all
+from hvdctr.jobs.records import Record, load_all
+from hvdctr.jobs.schedulers.base import Scheduler, Status
+
+# By the name that records hold. Each is loaded on use, since the Kubernetes client is optional and slow to load.
+SCHEDULERS = {"ssh": "ssh:Ssh", "slurm": "slurm.scheduler:Slurm", "k8s": "k8s.scheduler:Kubernetes"}
+
+
+def of(record: Record) -> Scheduler[Any]:
+    scheduler: Scheduler[Any] = pkgutil.resolve_name(f"{__name__}.{SCHEDULERS[record.backend]}")()
+    return scheduler
+
+
+def describe_all() -> list[Status]:
+    return run_all(_describe_or_unknown, load_all(), 8)
+
+
+def _describe_or_unknown(record: Record) -> Status:
+    """For lists, which one scheduler that is down must not spoil."""
+    try:
+        return of(record).describe(record)
+    except HvdctrError as error:
+        return Status(dataclasses.replace(record, state="unknown"), reason=str(error))

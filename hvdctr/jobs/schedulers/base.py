@@ -1,16 +1,13 @@
-"""What every back end can do with a job that it has started."""
+"""The Scheduler interface."""
 
 import dataclasses
-import importlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol, cast
+from typing import Any, Protocol, TypeVar
 
-from hvdctr.core.errors import HvdctrError
-from hvdctr.core.parallel import run_all
-from hvdctr.jobs.records import Record, load_all
+from hvdctr.jobs.records import Record
 
-_MODULES = {"ssh": "schedulers.supervised", "slurm": "schedulers.slurm.scheduler", "k8s": "schedulers.k8s.status"}
+Request = TypeVar("Request", contravariant=True)
 
 
 @dataclass(frozen=True)
@@ -36,8 +33,9 @@ class Status:
         return {"status": fields.pop("state"), **fields, "reason": self.reason, "instances": instances}
 
 
-class Backend(Protocol):
-    """A module."""
+class Scheduler(Protocol[Request]):
+    def submit(self, request: Request) -> None:
+        """Make the job's record, and start the job or queue it."""
 
     def describe(self, record: Record) -> Status: ...
 
@@ -46,18 +44,5 @@ class Backend(Protocol):
     def stop(self, record: Record) -> None:
         """End the job, remove all that it has made, and return once that is done."""
 
-
-def of(record: Record) -> Backend:
-    return cast(Backend, importlib.import_module(f"hvdctr.jobs.{_MODULES[record.backend]}"))
-
-
-def describe_all() -> list[Status]:
-    return run_all(_describe_or_unknown, load_all(), 8)
-
-
-def _describe_or_unknown(record: Record) -> Status:
-    """For lists, which one scheduler that is down must not spoil."""
-    try:
-        return of(record).describe(record)
-    except HvdctrError as error:
-        return Status(dataclasses.replace(record, state="unknown"), reason=str(error))
+    def tensorboard(self, record: Record, logdir: str | None, port: int) -> None:
+        """Reach the TensorBoard beside the job's first worker, or start one where its files are."""

@@ -1,61 +1,81 @@
-"""hvdctr launch --name and --detach"""
+"""Named jobs on ssh hosts: `hvdctr launch --name` and `--detach`. A supervisor on this machine runs them."""
 
 import os
 import sys
-from collections.abc import Callable
-from dataclasses import replace
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from hvdctr.core import report
+from hvdctr.core.errors import HvdctrError
+from hvdctr.jobs import logs as log_files
 from hvdctr.jobs import records
-from hvdctr.jobs.records import Record
-from hvdctr.jobs.schedulers import supervised
-from hvdctr.launch import lifecycle
+from hvdctr.jobs.records import ENDED, Record
+from hvdctr.jobs.schedulers import supervised, tensorboard
+from hvdctr.jobs.schedulers.base import Scheduler, Status
 from hvdctr.launch.output import supervisor
-from hvdctr.launch.spec import Launch, Running
-from hvdctr.settings import flags
-from hvdctr.settings.flags import Parsed
-from hvdctr.settings.launch_flags import FLAGS
 
-_TO_GET_BACK_IN = ("image", "runtime", "mount", "workdir", "ssh-config", "ssh-dir", "ssh-identity-file", "port-range")
+if TYPE_CHECKING:
+    from hvdctr.launch.execute import Running
 
-
-def new_record(given: Parsed, asked: Launch, backend: str) -> Record:
-    """Its details are what `hvdctr tensorboard` needs in order to see the same files again."""
-    job, own = asked.job, asked.own_workers
-    keys = _TO_GET_BACK_IN if own else (*_TO_GET_BACK_IN, "port")
-    again = [word for words in flags.written_out(given, [each for each in FLAGS if each.key in keys]) for word in words]
-    return Record(
-        name=records.checked_name(given.text("name") or records.new_name(job.title)),
-        backend=backend,
-        command=list(job.command),
-        image=own.image if own else None,
-        workdir=job.folder,
-        logdir=job.logdir,
-        details={"again": again, "files_are_here": bool(own and (own.sync or asked.ssh.allocation))},
-    )
+_STOP_SECONDS = 600  # results may be on their way back
 
 
-def launch(given: Parsed, asked: Launch, run: Callable[..., object] = lifecycle.launch) -> None:
-    record = new_record(given, asked, "ssh")
-    submitted = os.environ.get("SLURM_JOB_NAME") == record.name and records.exists(record.name)
-    submitted = submitted and records.load(record.name).backend == "slurm"
-    record = replace(records.load(record.name), details=record.details) if submitted else records.create(record)
-    logged_by_slurm = submitted and os.path.exists(record.log) and os.path.samestat(os.fstat(1), record.log.stat())
-    boss = supervisor.split(None if logged_by_slurm else record.log)
-    has_started = False
-    try:
-        with supervised.recording(record) as note_start:
+@dataclass(frozen=True)
+class Request:
+    record: Record
+    run: Callable[[Callable[["Running"], None]], object]  # runs the job, and calls its argument once that has started
+    detach: bool
 
-            def started(running: Running) -> None:
-                nonlocal has_started
-                has_started = True
-                note_start(running)
-                if given.switch("detach"):
-                    report.note(f"{record.name} runs; `hvdctr logs -f {record.name}` follows it")
-                    sys.stdout.flush()
-                    boss.detach(f"{record.name}\n")
 
-            run(asked, started)
-    finally:
-        if not has_started and not submitted:  # the user has seen why, and will want the name again
-            record.remove()
+class Ssh(Scheduler[Request]):
+    def submit(self, request: Request) -> None:
+        """This process becomes the supervisor, so it returns only when the job has ended."""
+        record = request.record
+        # A Slurm job's batch script runs `hvdctr launch --name`, and `submit slurm` has made its record already.
+        in_slurm = os.environ.get("SLURM_JOB_NAME") == record.name and records.exists(record.name)
+        in_slurm = in_slurm and records.load(record.name).backend == "slurm"
+        record = replace(records.load(record.name), details=record.details) if in_slurm else records.create(record)
+        logged_by_slurm = in_slurm and record.log.exists() and os.path.samestat(os.fstat(1), record.log.stat())
+        output, has_started = supervisor.split(None if logged_by_slurm else record.log), False
+        try:
+            with supervised.recording(record) as note_start:
+
+                def started(running: "Running") -> None:
+                    nonlocal has_started
+                    has_started = True
+                    note_start(running)
+                    if request.detach:
+                        report.note(f"{record.name} runs; `hvdctr logs -f {record.name}` follows it")
+                        sys.stdout.flush()
+                        output.detach(f"{record.name}\n")
+
+                request.run(started)
+        finally:
+            if not has_started and not in_slurm:  # the user has seen why, and will want the name again
+                record.remove()
+
+    def describe(self, record: Record) -> Status:
+        live = supervised.is_live(record)
+        record = records.load(record.name)  # it may have ended just now
+        if not live and record.state not in ENDED:
+            error = f"its supervisor on {record.launcher} has died, or that machine has; the workers end without it"
+            record = replace(record, state="lost", error=error)
+        record = replace(record, tensorboard=None) if record.state in ENDED else record
+        return Status(record, supervised.instances(record))
+
+    def logs(self, record: Record, rank: int | None, tail: int | None, follow: bool) -> Iterator[bytes]:
+        return log_files.read(record.log, rank, tail, lambda: follow and supervised.is_live(record))
+
+    def stop(self, record: Record) -> None:
+        (record.folder / supervised.STOP).touch()
+        deadline = time.monotonic() + _STOP_SECONDS
+        while supervised.is_live(record):
+            if time.monotonic() > deadline:
+                fix = f"see `hvdctr logs {record.name}`, and whether that machine or one of its file systems hangs"
+                raise HvdctrError(f"the job's supervisor has not ended within {_STOP_SECONDS} s", fix, record.launcher)
+            time.sleep(0.05)
+
+    def tensorboard(self, record: Record, logdir: str | None, port: int) -> None:
+        tensorboard.reach(self.describe(record).record, logdir, port)

@@ -11,20 +11,37 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, replace
+from dataclasses import asdict
+from typing import TYPE_CHECKING
 
+from hvdctr.cluster.transport import srun
 from hvdctr.core.errors import HvdctrError
-from hvdctr.jobs import logs as log_files
-from hvdctr.jobs.records import ENDED, Record, load
-from hvdctr.jobs.schedulers.base import Instance, Status
-from hvdctr.launch.spec import Running
+from hvdctr.jobs.records import ENDED, Record, checked_name, new_name
+from hvdctr.jobs.schedulers.base import Instance
 from hvdctr.remote.common import reaper
 from hvdctr.remote.common.files import write_file
 
-_PULSE, _STOP = "pulse", "stop"
+if TYPE_CHECKING:  # `list` and `logs` need not load all that launches a job
+    from hvdctr.launch.execute import Running
+    from hvdctr.launch.spec import JobSpec
+
+_PULSE, STOP = "pulse", "stop"
 _PULSE_SECONDS = 0.5
 _STALE_SECONDS = 180  # NFS caches a file's time for a minute, and clocks differ
-_STOP_SECONDS = 600  # results may be on their way back
+
+
+def new_record(job: "JobSpec", backend: str, again: list[str]) -> Record:
+    """`again` has the flags with which `hvdctr tensorboard` can see the job's files again."""
+    own = job.own_workers
+    return Record(
+        name=checked_name(job.name or new_name(job.title)),
+        backend=backend,
+        command=list(job.command),
+        image=own.image if own else None,
+        workdir=job.folder,
+        logdir=job.logdir,
+        details={"again": again, "files_are_here": bool(own and (own.sync or srun.allocated_nodes()))},
+    )
 
 
 def _signature() -> str:
@@ -32,7 +49,7 @@ def _signature() -> str:
 
 
 @contextlib.contextmanager
-def recording(record: Record) -> Iterator[Callable[[Running], None]]:
+def recording(record: Record) -> Iterator[Callable[["Running"], None]]:
     """Keeps the record while the block runs the job. Gives what is to be called once that has started."""
     pulse = record.folder / _PULSE
     write_file(pulse, _signature().encode())
@@ -40,7 +57,7 @@ def recording(record: Record) -> Iterator[Callable[[Running], None]]:
     threading.Thread(target=_stay_in_touch, args=(record,), daemon=True).start()
     record = record.save(state="starting", launcher=socket.gethostname(), ended=None, exit_status=None, error=None)
 
-    def started(running: Running) -> None:
+    def started(running: "Running") -> None:
         nonlocal record
         hosts = [asdict(each) for each in running.placements]
         record = record.save(
@@ -68,7 +85,7 @@ def _stay_in_touch(record: Record) -> None:
         time.sleep(_PULSE_SECONDS)
         with contextlib.suppress(OSError):
             os.utime(record.folder / _PULSE)
-            if not asked and _STOP in os.listdir(record.folder):  # a listing gets past NFS's memory of a missing file
+            if not asked and STOP in os.listdir(record.folder):  # a listing gets past NFS's memory of a missing file
                 asked = True
                 signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
@@ -97,27 +114,3 @@ def instances(record: Record) -> tuple[Instance, ...]:
         for index, each in enumerate(record.hosts)
     )
     return (Instance("launcher", "launcher", record.launcher, record.state), *workers)
-
-
-def describe(record: Record) -> Status:
-    live = is_live(record)
-    record = load(record.name)  # it may have ended just now
-    if not live and record.state not in ENDED:
-        error = f"its supervisor on {record.launcher} has died, or that machine has; the workers end without it"
-        record = replace(record, state="lost", error=error)
-    record = replace(record, tensorboard=None) if record.state in ENDED else record
-    return Status(record, instances(record))
-
-
-def logs(record: Record, rank: int | None, tail: int | None, follow: bool) -> Iterator[bytes]:
-    return log_files.read(record.log, rank, tail, lambda: follow and is_live(record))
-
-
-def stop(record: Record) -> None:
-    (record.folder / _STOP).touch()
-    deadline = time.monotonic() + _STOP_SECONDS
-    while is_live(record):
-        if time.monotonic() > deadline:
-            fix = f"see `hvdctr logs {record.name}`, and whether that machine or one of its file systems hangs"
-            raise HvdctrError(f"the job's supervisor has not ended within {_STOP_SECONDS} s", fix, record.launcher)
-        time.sleep(0.05)

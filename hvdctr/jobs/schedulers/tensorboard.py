@@ -10,13 +10,11 @@ import urllib.parse
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
 from hvdctr.jobs.records import Record
-from hvdctr.jobs.schedulers import base
 
 _START_SECONDS = 60
 
 
 def reach(record: Record, logdir: str | None, port: int) -> None:
-    record = base.of(record).describe(record).record
     if not record.hosts:
         raise HvdctrError(f"{record.name} has not started", f"`hvdctr get {record.name}` tells why")
     if not record.tensorboard or logdir:
@@ -61,7 +59,7 @@ def _start_another(record: Record, logdir: str) -> None:
     """As a job that does nothing, in the same container, where the files are."""
     host = "localhost" if record.details["files_are_here"] else record.hosts[0]["host"]
     os.chdir(record.workdir or ".")
-    line = [*record.details["again"], *["--gpus=0"] * bool(record.image), f"--hosts={host}:1", "--skip-check=all"]
+    line = [*record.details["again"], *(["--gpus=0"] if record.image else []), f"--hosts={host}:1", "--skip-check=all"]
     report.note(f"starting a TensorBoard on {host}; Ctrl-C ends it")
     argv = [sys.executable, "-m", "hvdctr", "launch", *line, "--tensorboard", f"--logdir={logdir}", "sleep", "infinity"]
     os.execve(argv[0], argv, os.environ | {"PWD": record.workdir or os.getcwd()})

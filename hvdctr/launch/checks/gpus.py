@@ -33,7 +33,7 @@ def judge(workers: Sequence[Worker], ranks: Mapping[str, int]) -> Iterator[Findi
             yield refusal(host, f"it has the same GPUs as {other}", "name each machine once")
         for card in cards:
             if card.total and card.used > _NEARLY_FULL * card.total:
-                fact = f"GPU {card.index} is nearly full: {card.used} of {card.total} MiB are in use"
+                fact = f"GPU {card.number} is nearly full: {card.used} of {card.total} MiB are in use"
                 yield warning(host, fact, "see with nvidia-smi whose they are, or choose others with --gpu-ids")
             if card.model and card.model != (usual := models.most_common(1)[0][0]):
                 fact = f"it has a {card.model} among the job's {usual} GPUs, and the slower sets the pace"

@@ -11,6 +11,9 @@ from hvdctr.core.report import size_text
 from hvdctr.launch import rdma
 from hvdctr.launch.checks import gpus
 from hvdctr.launch.findings import Finding, refusal, warning
+from hvdctr.launch.launchers import LAUNCHERS
+from hvdctr.launch.launchers.base import Needs
+from hvdctr.launch.placement import Placement
 from hvdctr.launch.spec import JobSpec
 from hvdctr.launch.workers import Worker
 from hvdctr.remote.common.files import is_within
@@ -25,6 +28,14 @@ class CheckContext:
     job: JobSpec
     workers: Sequence[Worker]  # the primary is first
     ranks: Mapping[str, int]  # how many each host runs
+
+    @classmethod
+    def of(cls, job: JobSpec, workers: Sequence[Worker], placements: Sequence[Placement]) -> "CheckContext":
+        return cls(job, workers, {each.host: each.slots if job.elastic else len(each.ranks) for each in placements})
+
+    @property
+    def needs(self) -> Needs:
+        return LAUNCHERS[self.job.launcher].needs(self.job)
 
     @functools.cached_property
     def working(self) -> list[Worker]:
@@ -42,7 +53,7 @@ def _odd_ones(values: Mapping[str, str | None]) -> Iterator[tuple[str, str, str,
 def _names(context: CheckContext) -> Iterator[Finding]:
     """Open MPI crashes if two hosts have one name up to the first dot. Lone ranks on one machine come to no harm."""
     first: dict[str, Worker] = {}
-    for worker in [] if context.job.gloo else context.working:
+    for worker in context.working if context.needs.open_mpi else []:
         name = (
             worker.facts.name if worker.facts.name.replace(".", "").isdigit() else worker.facts.name.partition(".")[0]
         )
@@ -66,10 +77,9 @@ def _container(context: CheckContext) -> Iterator[Finding]:
 
 
 def _programs(context: CheckContext) -> Iterator[Finding]:
-    job, primary = context.job, context.workers[0]
-    for worker in context.workers:
-        if job.gloo or worker.facts.programs["mpirun"]:
-            continue
+    job, needs, primary = context.job, context.needs, context.workers[0]
+    without_mpi = [worker for worker in context.workers if needs.open_mpi and not worker.facts.programs["mpirun"]]
+    for worker in without_mpi:
         if _is_stranger(worker):
             fact = f"a login on port {worker.port} finds no mpirun: that may be the host's own sshd"
             yield refusal(worker.label, fact, "give the worker's port with -p, or use an image with Open MPI")
@@ -84,14 +94,14 @@ def _programs(context: CheckContext) -> Iterator[Finding]:
             if worker.facts.program_is_file:
                 fix = f"put its interpreter first (python {program}), or make it executable and write ./{program}"
             yield refusal(worker.label, f"the worker cannot run {program!r}", fix)
-    if job.launcher == "horovodrun" and not primary.facts.programs["horovodrun"]:
-        yield refusal(primary.label, "there is no horovodrun on the container's PATH", "use an image with Horovod")
-    elif job.launcher == "horovodrun" and (version := primary.facts.packages.get("horovod")):
-        least = 24 if job.elastic and job.elastic.cooldown else 20
-        if (found := re.match(r"0\.(\d+)", version)) and int(found[1]) < least:
-            fact = f"its horovodrun is of Horovod {version}, and this job needs 0.{least} or later"
-            yield refusal(primary.label, fact, "use a newer image, or leave out the options that need horovodrun")
-    if len(context.workers) > 1 and not primary.facts.programs["ssh"]:
+    version = re.match(r"0\.(\d+).*", primary.facts.packages.get("horovod", ""))
+    if not primary.facts.programs[needs.program] and primary not in without_mpi:
+        fact = f"there is no {needs.program} on the container's PATH"
+        yield refusal(primary.label, fact, f"use an image with {needs.package}")
+    elif version and int(version[1]) < needs.least_horovod:
+        fact = f"its {needs.program} is of Horovod {version[0]}, and this job needs 0.{needs.least_horovod} or later"
+        yield refusal(primary.label, fact, f"use a newer image, or leave out the options that need {needs.program}")
+    if needs.ssh and len(context.workers) > 1 and not primary.facts.programs["ssh"]:
         fix = "install openssh-client in it, or use --image or start-worker, which lend it the host's"
         yield refusal(primary.label, "the container has no ssh client, with which to reach the others", fix)
 

@@ -1,4 +1,4 @@
-"""An elastic job's host discovery script. It runs on the launcher, where the user has it."""
+"""An elastic job's host discovery script. It runs on the controller's machine, where the user has it."""
 
 import os
 import shlex
@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from hvdctr.cluster import hostfiles
 from hvdctr.cluster.hosts import Host
-from hvdctr.core import report
+from hvdctr.core import report, textfiles
 from hvdctr.core.errors import HvdctrError
 from hvdctr.launch.spec import Elastic
 
@@ -20,8 +20,8 @@ _FIX = "it must be executable, print a line such as a:4 for each host, and exit 
 def discover(script: str, slots: int | None) -> list[Host]:
     """As for horovodrun, the script may be followed by arguments."""
     try:
-        argv = [os.path.abspath(script)] if os.path.isfile(script) else shlex.split(script) or [script]
-        argv[0] = os.path.expanduser(argv[0])
+        program, *arguments = [os.path.abspath(script)] if os.path.isfile(script) else shlex.split(script) or [script]
+        argv = [os.path.expanduser(program), *arguments]
         done = subprocess.run(
             argv, stdin=subprocess.DEVNULL, capture_output=True, timeout=_SCRIPT_SECONDS, start_new_session=True
         )
@@ -32,8 +32,9 @@ def discover(script: str, slots: int | None) -> list[Host]:
     if done.returncode:
         said = done.stderr.decode(errors="replace").strip()[-2000:]
         raise HvdctrError(f"{script} exited with status {done.returncode}", _FIX, detail=said)
-    lines = done.stdout.decode("utf-8-sig", "replace").splitlines()
-    listed = hostfiles.parse(list(dict.fromkeys(lines)), f"the output of {script}")
+    origin = f"the output of {script}"
+    lines = textfiles.decoded(done.stdout, origin).splitlines()
+    listed = hostfiles.parse(list(dict.fromkeys(lines)), origin)
     return [replace(host, slots=host.slots or slots) for host in listed]
 
 

@@ -15,6 +15,7 @@ from hvdctr.launch.launchers import horovodrun
 from hvdctr.launch.launchers.rsh import Peer
 from hvdctr.launch.spec import Elastic
 from hvdctr.launch.workers import Worker
+from hvdctr.remote.job.runner import Change
 
 _RETRY_SECONDS = 30.0
 
@@ -32,16 +33,16 @@ class Membership:
     def __init__(
         self,
         elastic: Elastic,
-        seats: Sequence[Participant],
+        members: Sequence[Participant],
         join: Callable[[Host, int], Participant],
         login_files: Callable[[Sequence[Peer]], dict[str, str]],
     ) -> None:
         self._elastic, self._join, self._login_files = elastic, join, login_files
-        self._primary = seats[0].worker.connection
-        self._first = [seat.worker.host for seat in seats if seat.slots]
-        self._seats = {seat.worker.label: seat for seat in seats}
-        self._next_index = len(seats)
-        self._told = {seat.peer.index: seat.slots for seat in seats}
+        self._primary = members[0].worker.connection
+        self._first = [member.worker.host for member in members if member.slots]
+        self._members = {member.worker.label: member for member in members}
+        self._next_index = len(members)
+        self._told = {member.peer.index: member.slots for member in members}
         self._barred_until: dict[str, float] = {}
         self._joining: set[str] = set()
         self._complaints: dict[str, str] = {}
@@ -59,22 +60,24 @@ class Membership:
         """As in Horovod, a host is tried again only after a cooldown, or once it is listed anew."""
         cooldown = self._elastic.cooldown
         with self._lock:
-            self._seats.pop(connection.host, None)
+            self._members.pop(connection.host, None)
             self._barred_until[connection.host] = time.monotonic() + cooldown[0] if cooldown else float("inf")
 
     def changes(self) -> list[Participant]:
         """Tell the job what has changed. Returns the hosts that are new to it."""
         with self._lock:
-            seats = list(self._seats.values())
-            slots = {seat.peer.index: seat.slots for seat in seats}
+            members = list(self._members.values())
+            slots = {member.peer.index: member.slots for member in members}
         before, self._told = self._told, slots
         if slots != before:
-            files = self._login_files([seat.peer for seat in seats])
+            files = self._login_files([member.peer for member in members])
             with contextlib.suppress(HvdctrError):  # receiving will tell
-                for seat in (seat for seat in seats if slots[seat.peer.index] > before.get(seat.peer.index, 0)):
-                    seat.worker.connection.send({"slots": slots[seat.peer.index]})
-                self._primary.send({"files": files | {horovodrun.HOSTS_FILE: horovodrun.host_lines(slots)}})
-        return [seat for seat in seats if seat.peer.index not in before]
+                for member in (
+                    member for member in members if slots[member.peer.index] > before.get(member.peer.index, 0)
+                ):
+                    member.worker.connection.send(Change(slots=slots[member.peer.index]))
+                self._primary.send(Change(files=files | {horovodrun.HOSTS_FILE: horovodrun.host_lines(slots)}))
+        return [member for member in members if member.peer.index not in before]
 
     def _follow(self) -> None:
         script = self._elastic.script
@@ -88,11 +91,11 @@ class Membership:
 
     def _adopt(self, listed: dict[str, Host]) -> None:
         with self._lock:
-            for label, seat in self._seats.items():
-                seat.slots = (listed[label].slots or seat.worker.slots) if label in listed else 0
+            for label, member in self._members.items():
+                member.slots = (listed[label].slots or member.worker.slots) if label in listed else 0
             now = time.monotonic()
             self._barred_until = {key: at for key, at in self._barred_until.items() if key in listed and at > now}
-            known = {*self._seats, *self._barred_until, *self._joining}
+            known = {*self._members, *self._barred_until, *self._joining}
             new = [host for label, host in listed.items() if label not in known]
             self._joining |= {host.label for host in new}
         for index, host in enumerate(new, self._next_index):
@@ -101,7 +104,7 @@ class Membership:
 
     def _admit(self, host: Host, index: int) -> None:
         try:
-            seat = self._join(host, index)
+            member = self._join(host, index)
         except HvdctrError as error:
             self._complain(host.label, f"{host.label} cannot join the job: {error.fact}", error.fix)
             with self._lock:
@@ -109,7 +112,7 @@ class Membership:
         else:
             report.note(f"{host.label} joins the job")
             with self._lock:
-                self._seats[host.label] = seat
+                self._members[host.label] = member
         with self._lock:
             self._joining.remove(host.label)
 

@@ -1,4 +1,4 @@
-"""Handing a job to the image's own horovodrun, as Gloo and elastic jobs need. Nothing here touches a machine.
+"""The image's own horovodrun, which Gloo and elastic jobs need.
 
 horovodrun puts all of its variables on command lines, and gives the primary's to every host. So it gets only those that
 it needs in order to run, and each rank takes its own container's. Its `ssh` is a script of ours.
@@ -8,11 +8,16 @@ import shlex
 from collections.abc import Mapping
 
 from hvdctr.launch.launchers import mpirun, rsh
-from hvdctr.launch.plan import Start, Topology
+from hvdctr.launch.launchers.base import Launcher, Needs
 from hvdctr.launch.spec import JobSpec
+from hvdctr.launch.topology import JobHost, Topology
 from hvdctr.remote.common.shell import exports
+from hvdctr.remote.job import rank_script
+from hvdctr.remote.job.rank_script import RankSetup
+from hvdctr.remote.job.runner import Start
 
 HOSTS_FILE = "hosts"
+_JOB_FOLDER = "${HVDCTR_JOB:-$HVDCTR_PRIMARY_JOB}"
 _NEEDED = (
     r"PATH|HOME|USER|LANG|LC_\w+|TMPDIR|LD_LIBRARY_PATH|LD_PRELOAD|PYTHON(PATH|HOME|USERBASE)|TF_USE_LEGACY_KERAS"
     r"|(OPAL|PMIX|PRTE)_(INSTALL_)?PREFIX|(OMPI|PMIX|PRTE)_MCA_\w+"
@@ -25,40 +30,59 @@ _GIVEN_TO_A_RANK = (
 _SSH = '#!/bin/sh\nfor line; do :; done\nexec /bin/sh -c "exec env ${line#*; }"\n'
 
 
-def start(job: JobSpec, topology: Topology) -> Start:
-    argv = ["horovodrun", "--disable-cache", "-np", str(topology.ranks), *["--verbose"] * job.verbose]
-    files = {"bin/ssh": _SSH}
-    settings, prologue = {}, ""
-    if job.gloo:
-        argv += [
-            "--gloo",
-            "--network-interface",
-            topology.interface,
-            *_gloo_hosts(job, topology),
-            "/bin/sh",
-            "gloo-rank",
-        ]
-        files |= {"gloo-rank": _gloo_rank(job), HOSTS_FILE: host_lines(dict(enumerate(topology.slots)))}
-    else:
-        parameters = mpirun.settings(job, topology)
-        settings = {f"OMPI_MCA_{key}": value for key, value in parameters.items()}
-        prologue = _mpi_prologue(settings)
-        argv += ["--mpi", "-H", mpirun.host_list(topology.slots), f"--binding-args={shlex.join(mpirun.placing(job))}"]
-        argv += ["--network-interface", topology.subnet] if len(topology.slots) > 1 else []
-        options = list(job.mpirun_options)
-        for key, value in parameters.items():
-            if topology.open_mpi >= 5 and not key.startswith(("pml", "btl")):  # its runtime overlooks OMPI_MCA_
-                options += ["--mca", key, value]
-        argv += [f"--mpi-args={shlex.join(options)}"] if options else []
-        argv += ["/bin/sh", "-c", '. "${HVDCTR_JOB:-$HVDCTR_PRIMARY_JOB}/rank"']
-    files["horovodrun"] = f"""\
+class Horovodrun(Launcher):
+    def needs(self, job: JobSpec) -> Needs:
+        return Needs(
+            "horovodrun",
+            "Horovod",
+            open_mpi=not job.gloo,
+            ssh=True,
+            least_horovod=24 if job.elastic and job.elastic.cooldown else 20,
+            own_name_on_network=job.gloo,
+            start_timeouts=4,  # it first imports TensorFlow
+        )
+
+    def starts(self, job: JobSpec, topology: Topology) -> Mapping[int, Start]:
+        argv = ["horovodrun", "--disable-cache", "-np", str(topology.ranks or "<ranks>")]
+        argv += ["--verbose"] if job.verbose else []
+        files = {"bin/ssh": _SSH}
+        if job.gloo:
+            argv += ["--gloo", "--network-interface", topology.hosts[0].interface, *_gloo_hosts(job, topology)]
+            argv += ["/bin/sh", "gloo-rank"]
+            files |= {"gloo-rank": _gloo_rank(job), HOSTS_FILE: host_lines(dict(enumerate(topology.slots)))}
+        else:
+            argv += [*_mpi_options(job, topology), "/bin/sh", "-c", f'. "{_JOB_FOLDER}/{rank_script.FILE}"']
+        files["horovodrun"] = f"""\
 chmod +x bin/ssh
 export PATH="$PWD/bin:$PATH" HVDCTR_PRIMARY_JOB="$PWD" PYTHONUNBUFFERED=1
 export RES_OPTIONS=attempts:0  # it looks up our aliases, and must not wait for a name server
-{exports(settings)}\
+{"" if job.gloo else _mca_exports(job, topology)}\
 exec "$@"
 """
-    return Start(("/bin/sh", "horovodrun", *argv), files, _NEEDED, prologue)
+        return {0: Start(("/bin/sh", "horovodrun", *argv), files, _NEEDED)}
+
+    def rank_setup(self, job: JobSpec, topology: Topology, host: JobHost) -> RankSetup:
+        variables = mpirun.ranks_variables(job)
+        if job.gloo:  # horovodrun names one interface for all hosts. Each is told its own.
+            return RankSetup("HOROVOD_RANK", "HOROVOD_LOCAL_RANK", variables | {"HOROVOD_GLOO_IFACE": host.interface})
+        # Undo what horovodrun's mpirun line forces on the ranks.
+        forced = "NCCL_SOCKET_IFNAME RES_OPTIONS OMPI_MCA_pml OMPI_MCA_btl OMPI_MCA_btl_tcp_if_include"
+        prologue = f'unset {forced}\n. "{_JOB_FOLDER}/environment"\n{_mca_exports(job, topology)}'
+        return RankSetup(variables=variables, prologue=prologue)
+
+
+def _mca_exports(job: JobSpec, topology: Topology) -> str:
+    return exports({f"OMPI_MCA_{key}": value for key, value in mpirun.settings(job, topology).items()})
+
+
+def _mpi_options(job: JobSpec, topology: Topology) -> list[str]:
+    argv = ["--mpi", "-H", mpirun.host_list(topology.slots), f"--binding-args={shlex.join(mpirun.placing(job))}"]
+    argv += ["--network-interface", topology.subnet] if len(topology.hosts) > 1 else []
+    options = list(job.mpirun_options)
+    for key, value in mpirun.settings(job, topology).items():
+        if topology.open_mpi >= 5 and not key.startswith(("pml", "btl")):  # its runtime overlooks OMPI_MCA_
+            options += ["--mca", key, value]
+    return argv + ([f"--mpi-args={shlex.join(options)}"] if options else [])
 
 
 def host_lines(slots: Mapping[int, int]) -> str:
@@ -78,12 +102,6 @@ def _gloo_hosts(job: JobSpec, topology: Topology) -> list[str]:
 
 def _gloo_rank(job: JobSpec) -> str:
     """Runs on the primary, once for each rank."""
-    names = _GIVEN_TO_A_RANK.split() + ["ELASTIC"] * bool(job.elastic)
+    names = _GIVEN_TO_A_RANK.split() + (["ELASTIC"] if job.elastic else [])
     variables = " ".join(f"HOROVOD_{name}=$HOROVOD_{name}" for name in names)
     return f"""exec /bin/sh rsh "$HOROVOD_HOSTNAME" "export {variables};" '. "$HVDCTR_JOB/rank"'\n"""
-
-
-def _mpi_prologue(settings: Mapping[str, str]) -> str:
-    """Undo what horovodrun's mpirun line forces on the ranks."""
-    forced = "NCCL_SOCKET_IFNAME RES_OPTIONS OMPI_MCA_pml OMPI_MCA_btl OMPI_MCA_btl_tcp_if_include"
-    return f'unset {forced}\n. "${{HVDCTR_JOB:-$HVDCTR_PRIMARY_JOB}}/environment"\n{exports(settings)}'

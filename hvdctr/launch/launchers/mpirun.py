@@ -1,13 +1,16 @@
-"""mpirun's command line. Nothing here touches a machine."""
+"""Open MPI's mpirun, with a flat launch from the primary."""
 
 import re
 from collections.abc import Mapping, Sequence
 
 from hvdctr.launch.launchers import rsh
-from hvdctr.launch.plan import Start, Topology
+from hvdctr.launch.launchers.base import Launcher, Needs
 from hvdctr.launch.spec import JobSpec
+from hvdctr.launch.topology import JobHost, Topology
+from hvdctr.remote.job import rank_script
+from hvdctr.remote.job.rank_script import RankSetup
+from hvdctr.remote.job.runner import Start
 
-RANK_COMMAND = ("/bin/sh", "-c", '. "$HVDCTR_JOB/rank"')
 # The parameters that mpirun or its daemons read, and those that we set too. The rest go to the ranks alone, since
 # mpirun puts all that it is given on its daemons' command lines, unquoted and for anyone to see.
 _FOR_MPIRUN = re.compile(
@@ -16,16 +19,26 @@ _FOR_MPIRUN = re.compile(
 )
 
 
+class Mpirun(Launcher):
+    def needs(self, job: JobSpec) -> Needs:
+        return Needs("mpirun", "Open MPI", open_mpi=True, ssh=True)
+
+    def starts(self, job: JobSpec, topology: Topology) -> Mapping[int, Start]:
+        argv = ["mpirun", "--allow-run-as-root", "-np", str(topology.ranks), "-H", host_list(topology.slots)]
+        return {0: Start((*argv, *options(job, settings(job, topology)), *rank_script.COMMAND))}
+
+    def rank_setup(self, job: JobSpec, topology: Topology, host: JobHost) -> RankSetup:
+        return RankSetup(variables=ranks_variables(job))
+
+
 def reads(key: str) -> bool:
+    """Whether mpirun itself must be given this MCA parameter."""
     return bool(_FOR_MPIRUN.fullmatch(key))
 
 
-def start(job: JobSpec, topology: Topology) -> Start:
-    argv = ["mpirun", "--allow-run-as-root", "-np", str(topology.ranks), "-H", host_list(topology.slots)]
-    argv += placing(job)
-    for key, value in settings(job, topology).items():
-        argv += ["--mca", key, value]
-    return Start((*argv, *job.mpirun_options, *RANK_COMMAND))
+def options(job: JobSpec, parameters: Mapping[str, str]) -> list[str]:
+    pairs = [word for key, value in parameters.items() for word in ("--mca", key, value)]
+    return [*placing(job), *pairs, *job.mpirun_options]
 
 
 def host_list(slots: Sequence[int]) -> str:
@@ -49,17 +62,19 @@ def settings(job: JobSpec, topology: Topology) -> dict[str, str]:
     if job.network.port_range and topology.control_port:
         low, high = job.network.port_range
         # Given a range, mpirun would listen on all of it, and leave no port for ranks or for other jobs.
-        ours["oob_tcp_dynamic_ipv4_ports"] = str(topology.control_port)
+        ours["oob_tcp_dynamic_ipv4_ports"] = topology.control_port
         ours |= {"btl_tcp_port_min_v4": str(low), "btl_tcp_port_range_v4": str(high - low + 1)}
     return merged(job, ours, topology.rdma, len(topology.slots)) | {"plm_rsh_agent": "/bin/sh rsh"}
 
 
-def merged(job: JobSpec, ours: Mapping[str, str], rdma: bool, hosts: int) -> dict[str, str]:
+def merged(job: JobSpec, ours: Mapping[str, str], rdma: bool | None, hosts: int) -> dict[str, str]:
     """With the parameters that every job has, wherever it runs, and the user's."""
     # UCX would overlook a wish for TCP, be it --tcp or a list of transports.
     wants_tcp = job.env.get("NCCL_IB_DISABLE") == "1" or not job.mca.get("btl", "^").startswith("^")
     # With RDMA devices, Open MPI is left to choose UCX. Without, naming the transports spares a slow search.
     transports = {"btl": "^openib"} if rdma and not wants_tcp else {"pml": "ob1", "btl": "self,vader,tcp"}
+    if rdma is None and not wants_tcp:
+        transports = {key: f"<{value} unless RDMA>" for key, value in transports.items()}
     fixed = {
         "plm_rsh_no_tree_spawn": "1",  # so that only the primary needs the private key
         "plm_rsh_num_concurrent": str(hosts + 1),  # a login lasts as long as its daemon

@@ -5,12 +5,14 @@ import selectors
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
-from hvdctr.cluster.transport.ssh import ConnectOptions
+from hvdctr.cluster.transport.base import ConnectOptions
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
 from hvdctr.launch.elastic.membership import Membership, Participant
+from hvdctr.remote.common import wire
+from hvdctr.remote.job.liveness import Lost
 from hvdctr.remote.monitor.job import Monitor
 from hvdctr.remote.monitor.printer import HOLD_SECONDS
 
@@ -22,53 +24,60 @@ _HOST_FIX = "see that it is up and that its link is; then start again, from a ch
 
 
 def watch(
-    seats: Sequence[Participant],
+    members: Sequence[Participant],
+    launching: Collection[int],
     monitor: Monitor,
     membership: Membership | None,
-    ssh: ConnectOptions,
+    options: ConnectOptions,
     start_seconds: float,
-) -> None:
-    """Until the job has ended everywhere. The primary is first. A job that fails raises its first cause."""
-    with selectors.PollSelector() as selector:
-        _Watch(selector, seats[0], monitor, membership, ssh).run(seats, start_seconds)
+) -> HvdctrError | None:
+    """Wait until the job has ended everywhere. Returns the first cause of its failure, if it has failed.
+
+    The primary is first. `launching` has the indexes of the hosts on which a launcher runs.
+    """
+    return _Watch(members[0], launching, monitor, membership, options).run(members, start_seconds)
 
 
-def _silence(seat: Participant) -> float:
-    return time.monotonic() - seat.worker.connection.heard
+def _silence(member: Participant) -> float:
+    return time.monotonic() - member.worker.connection.heard
 
 
 class _Watch:
     def __init__(
         self,
-        selector: selectors.BaseSelector,
         primary: Participant,
+        launching: Collection[int],
         monitor: Monitor,
         membership: Membership | None,
-        ssh: ConnectOptions,
+        options: ConnectOptions,
     ) -> None:
-        self._selector, self._primary, self._monitor, self._membership, self._ssh = (
-            selector,
-            primary,
-            monitor,
-            membership,
-            ssh,
-        )
-        self._seats: dict[int, Participant] = {}
+        self._primary, self._launching, self._monitor = primary, launching, monitor
+        self._membership, self._options, self._selector = membership, options, selectors.PollSelector()
+        self._members: dict[int, Participant] = {}
         self._live: dict[int, Participant] = {}
         self._unheard: set[int] = set()
         self._broken: set[int] = set()  # hosts whose connection has failed
         self._cuts: set[frozenset[int]] = set()  # pairs of hosts that have lost each other
         self._blame_at: float | None = None
-        self._status: int | None = None
+        self._statuses: dict[int, int] = {}  # of the launchers that have exited
         self._lost: HvdctrError | None = None
         self._interrupted = False
         self._beginless = 0
         self._deadline: float | None = None
 
-    def run(self, seats: Sequence[Participant], start_seconds: float) -> None:
+    @property
+    def _succeeded(self) -> bool:
+        return all(self._statuses.get(index) == 0 for index in self._launching)
+
+    @property
+    def _over(self) -> bool:
+        """Whether all launchers have succeeded, or one has failed or been lost."""
+        return self._succeeded or any(at not in self._live and self._statuses.get(at) != 0 for at in self._launching)
+
+    def run(self, members: Sequence[Participant], start_seconds: float) -> HvdctrError | None:
         started = time.monotonic()
         with _on_ctrl_c(self._interrupt):
-            self._add(seats)
+            self._add(members)
             next_review = 0.0
             while self._live:
                 for key, _ in self._selector.select(HOLD_SECONDS / 2):
@@ -79,60 +88,62 @@ class _Watch:
                         self._require_a_rank(start_seconds)
                     next_review = time.monotonic() + HOLD_SECONDS / 4
         if self._interrupted:
-            self._monitor.close()
+            self._monitor.finish()
             raise KeyboardInterrupt
-        self._monitor.conclude(1 if self._status is None else self._status, self._lost, self._primary.worker.label)
+        status = 0 if self._succeeded else next(filter(None, self._statuses.values()), 1)
+        return self._monitor.conclude(status, self._lost, self._primary.worker.label)
 
-    def _add(self, seats: Sequence[Participant]) -> None:
-        for seat in seats:
-            self._seats[seat.peer.index] = self._live[seat.peer.index] = seat
-            self._selector.register(seat.worker.connection.fileno(), selectors.EVENT_READ, seat)
+    def _add(self, members: Sequence[Participant]) -> None:
+        for member in members:
+            self._members[member.peer.index] = self._live[member.peer.index] = member
+            self._selector.register(member.worker.connection.fileno(), selectors.EVENT_READ, member)
 
-    def _remove(self, seat: Participant) -> None:
-        if self._live.pop(seat.peer.index, None):
-            self._selector.unregister(seat.worker.connection.fileno())
+    def _remove(self, member: Participant) -> None:
+        if self._live.pop(member.peer.index, None):
+            self._selector.unregister(member.worker.connection.fileno())
 
-    def _read(self, seat: Participant) -> None:
-        connection = seat.worker.connection
+    def _read(self, member: Participant) -> None:
+        connection = member.worker.connection
         connection.fill()
-        while seat.peer.index in self._live:
+        while member.peer.index in self._live:
             try:
                 frame = connection.take()
             except HvdctrError as error:
-                self._remove(seat)
-                self._broken.add(seat.peer.index)
-                return self._lose(seat, error)
+                self._remove(member)
+                self._broken.add(member.peer.index)
+                self._lose(member, error)
+                return
             if not frame:
                 break
             message, data = frame
-            if "result" in message:
-                self._remove(seat)
-                self._status = message["result"] if seat is self._primary else self._status
-                if not self._blame_at:
+            if isinstance(message, wire.Reply):
+                self._remove(member)
+                if member.peer.index in self._launching and message.value is not None:
+                    self._statuses[member.peer.index] = message.value
+                if not self._blame_at and (self._over or message.value is None):
                     self._wind_down()
-            elif message["event"] == "lost":
-                self._note_cut(seat.peer.index, message["index"])
+            elif isinstance(message, Lost):
+                self._note_cut(member.peer.index, message.position)
             else:
-                self._monitor.take(seat.worker.label, message, data)
+                self._monitor.take(member.worker.label, message, data)
                 self._deadline = self._deadline and time.monotonic() + _WIND_DOWN_SECONDS
-        return None
 
     def _note_cut(self, witness: int, other: int) -> None:
-        if other in self._seats and not (self._membership and max(witness, other) not in self._live):
+        if other in self._members and not (self._membership and max(witness, other) not in self._live):
             self._cuts.add(frozenset((witness, other)))
             self._blame_at = self._blame_at or time.monotonic() + _GATHER_SECONDS
 
     def _blame(self) -> None:
         """A host that we do not hear either has gone. Else it is the one that all the cuts have in common."""
-        cuts, self._cuts, self._blame_at, seconds = self._cuts, set(), None, self._ssh.host_timeout
+        cuts, self._cuts, self._blame_at, seconds = self._cuts, set(), None, self._options.host_timeout
         involved = sorted(frozenset.union(*cuts))
-        quiet = {at for at, seat in self._live.items() if _silence(seat) > _MISSED_BEATS_SECONDS}
+        quiet = {at for at, member in self._live.items() if _silence(member) > _MISSED_BEATS_SECONDS}
         gone = [at for at in involved if at in quiet | self._broken]
         fact = f"the host was lost: it has not answered the others for {seconds} s, nor this machine"
         for index in gone:
             if not (self._membership and index in self._broken):  # which the job has lost already
                 hosts = self._labels([index] if self._membership else gone)
-                self._abandon(self._seats[index], HvdctrError(fact, _HOST_FIX, hosts))
+                self._abandon(self._members[index], HvdctrError(fact, _HOST_FIX, hosts))
         if gone and not self._membership:
             return
         cuts = {cut for cut in cuts if cut.isdisjoint(gone)}
@@ -140,37 +151,37 @@ class _Watch:
             others = sorted({other for cut in cuts if index in cut for other in cut} - {index})
             fact = f"its link to {self._labels(others)} has been down for {seconds} s, though the hosts are up"
             fix = "look at the cable, the switch and the firewalls between them; --host-timeout allows longer cuts"
-            self._abandon(self._seats[index], HvdctrError(fact, fix, self._labels([index])))
+            self._abandon(self._members[index], HvdctrError(fact, fix, self._labels([index])))
 
-    def _abandon(self, seat: Participant, error: HvdctrError) -> None:
-        silent = seat.peer.index in self._live and _silence(seat) > _MISSED_BEATS_SECONDS
+    def _abandon(self, member: Participant, error: HvdctrError) -> None:
+        silent = member.peer.index in self._live and _silence(member) > _MISSED_BEATS_SECONDS
         if silent or self._membership:
-            self._remove(seat)
-            seat.worker.connection.close(0)
-        self._lose(seat, error)
+            self._remove(member)
+            member.worker.connection.close(0)
+        self._lose(member, error)
 
-    def _lose(self, seat: Participant, error: HvdctrError) -> None:
-        if self._membership and seat is not self._primary:
+    def _lose(self, member: Participant, error: HvdctrError) -> None:
+        if self._membership and member is not self._primary:
             if not self._deadline:
                 report.warn(f"{error}; the job goes on without it")
-                self._membership.lose(seat.worker.connection)
-        elif self._status != 0 and (self._membership or not self._blame_at):
+                self._membership.lose(member.worker.connection)
+        elif not self._succeeded and (self._membership or not self._blame_at):
             self._lost = self._lost or error
             self._wind_down()
 
     def _review(self) -> None:
         if self._blame_at and (time.monotonic() > self._blame_at or not self._live):
             self._blame()
-        over = self._primary.peer.index not in self._live and not self._blame_at  # it ended while cuts were gathered
+        over = self._over and not self._blame_at  # it ended while cuts were gathered
         if not self._deadline and (over or self._interrupted or self._monitor.stalled):
             self._wind_down()
         if self._membership and not self._deadline:
             self._add(self._membership.changes())
         self._monitor.tick(ending=bool(self._deadline))
         late = self._deadline is not None and time.monotonic() > self._deadline
-        for seat in list(self._live.values()):
-            if late or _silence(seat) > self._ssh.host_timeout:
-                self._read(seat)  # it may be we who were held up
+        for member in list(self._live.values()):
+            if late or _silence(member) > self._options.host_timeout:
+                self._read(member)  # it may be we who were held up
         if self._deadline:
             self._give_up_on_stragglers(time.monotonic() > self._deadline)
         else:
@@ -180,7 +191,7 @@ class _Watch:
         """mpirun waits for ever for a daemon that cannot call back, and starts no rank until all have."""
         if self._monitor.has_begun or self._deadline or self._blame_at:
             return
-        heard = all(_silence(seat) < _MISSED_BEATS_SECONDS for seat in self._live.values())
+        heard = all(_silence(member) < _MISSED_BEATS_SECONDS for member in self._live.values())
         self._beginless = self._beginless + 1 if heard else 0  # a rank's report may be among what a cut held up
         if self._beginless > _REVIEWS_TO_BE_SURE:
             fix = "run `hvdctr doctor --deep`, and see that no -mca names a wrong network; or raise --start-timeout"
@@ -189,10 +200,12 @@ class _Watch:
 
     def _mind_silence(self) -> None:
         """While the hosts still hear each other, the cut may be at our end, and the job is left to run."""
-        lease = self._ssh.lease or float("inf")
-        unheard = {index for index, seat in self._live.items() if _silence(seat) > self._ssh.host_timeout + 3}
+        lease = self._options.lease or float("inf")
+        unheard = {index for index, member in self._live.items() if _silence(member) > self._options.host_timeout + 3}
         if new := sorted(unheard - self._unheard):
-            fact = f"{self._labels(new)}: not heard for {self._ssh.host_timeout} s: down, or cut off from this machine"
+            fact = (
+                f"{self._labels(new)}: not heard for {self._options.host_timeout} s: down, or cut off from this machine"
+            )
             report.warn(fact, f"see to the host and the network; the job is given up after {lease:g} s (--lease)")
         if back := sorted((self._unheard - unheard) & self._live.keys()):
             report.note(f"{self._labels(back)}: heard again")
@@ -200,28 +213,28 @@ class _Watch:
         if gone := [index for index in sorted(unheard) if _silence(self._live[index]) > lease]:
             error = HvdctrError(f"not heard for {lease:g} s, so the job was given up", _HOST_FIX, self._labels(gone))
             for index in gone:
-                self._abandon(self._seats[index], error)
+                self._abandon(self._members[index], error)
 
     def _give_up_on_stragglers(self, late: bool) -> None:
-        for seat in list(self._live.values()):
-            label, seconds = seat.worker.label, _silence(seat)
-            if not late and seconds < self._ssh.host_timeout:
+        for member in list(self._live.values()):
+            label, seconds = member.worker.label, _silence(member)
+            if not late and seconds < self._options.host_timeout:
                 continue
-            if seconds > _MISSED_BEATS_SECONDS and self._status != 0 and not self._interrupted:
+            if seconds > _MISSED_BEATS_SECONDS and not self._succeeded and not self._interrupted:
                 fact = f"the host was lost: it has not answered for {seconds:.0f} s"
-                self._abandon(seat, HvdctrError(fact, _HOST_FIX, label))
+                self._abandon(member, HvdctrError(fact, _HOST_FIX, label))
             else:
                 report.warn(f"{label} has not confirmed that the job has ended there")
-                self._remove(seat)
-                seat.worker.connection.close(0)
+                self._remove(member)
+                member.worker.connection.close(0)
 
     def _labels(self, indexes: Sequence[int]) -> str:
-        return ", ".join(self._seats[index].worker.label for index in indexes)
+        return ", ".join(self._members[index].worker.label for index in indexes)
 
     def _wind_down(self) -> None:
         self._deadline = self._deadline or time.monotonic() + _WIND_DOWN_SECONDS
-        for seat in self._live.values():
-            seat.worker.connection.hang_up()
+        for member in self._live.values():
+            member.worker.connection.hang_up()
 
     def _interrupt(self) -> None:
         if self._interrupted:

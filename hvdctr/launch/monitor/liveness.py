@@ -2,43 +2,40 @@
 
 import secrets
 from collections.abc import Sequence
-from typing import Any
+from ipaddress import IPv4Network
 
 from hvdctr.cluster.fleet import on_each
-from hvdctr.cluster.network import Network, peers_of
+from hvdctr.cluster.network import peers_of
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
-from hvdctr.launch.spec import JobSpec
+from hvdctr.launch.plan import Plan
 from hvdctr.launch.workers import Worker
+from hvdctr.remote.common.network import Endpoint
+from hvdctr.remote.job import liveness
 
 
 class Liveness:
-    """Between the pairs on which the network was tried. An elastic job's hosts watch only the primary."""
+    """Between the pairs on which the network was tried. In an elastic job, between each host and the primary."""
 
-    def __init__(self, job: JobSpec, used: Sequence[Worker], chosen: Network, seconds: int) -> None:
-        self._job, self._count, self._token, self._seconds = job, len(used), secrets.token_hex(16), seconds
+    def __init__(self, plan: Plan, workers: Sequence[Worker]) -> None:
+        self._job, self._count = plan.job, len(workers)
+        job, token = plan.job, secrets.token_hex(16)
 
-        def listen(index: int) -> dict[str, Any]:
-            port = used[index].connection.call(
-                "job.liveness.receive_peers",
-                token=self._token,
-                within=job.network.port_range,
-                seconds=seconds,
-                vital=not job.elastic,
+        def listen(index: int) -> liveness.Peer:
+            port = workers[index].connection.call(
+                liveness.receive_peers, token, job.network.port_range, job.connect.host_timeout, vital=not job.elastic
             )
-            address = str(chosen.interfaces[index].address.ip)
-            return {"index": index, "label": used[index].label, "address": address, "port": port}
+            return liveness.Peer(index, workers[index].label, Endpoint(plan.topology.hosts[index].address, port, token))
 
-        listeners = 0 if chosen.subnet.is_loopback else 1 if job.elastic else len(used) - 1
-        self._listening = on_each(range(listeners), listen)
+        listeners = 1 if job.elastic else len(workers) - 1
+        self._listening = [] if IPv4Network(plan.topology.subnet).is_loopback else on_each(range(listeners), listen)
 
     def add(self, worker: Worker, index: int) -> None:
+        """Connect a worker to those of its peers that come before it."""
         wanted = [0] if self._job.elastic else peers_of(index, self._count)
         try:
             if peers := [self._listening[other] for other in wanted if other < min(index, len(self._listening))]:
-                worker.connection.call(
-                    "job.liveness.join", peers=peers, token=self._token, index=index, seconds=self._seconds
-                )
+                worker.connection.call(liveness.join, peers, index, self._job.connect.host_timeout)
         except HvdctrError as error:
             if self._job.network.tried:
                 raise

@@ -1,4 +1,4 @@
-"""What the launcher needs to know about a node before it can plan for it."""
+"""Facts about the machine or the container that this runs in."""
 
 import contextlib
 import errno
@@ -9,20 +9,22 @@ import re
 import shutil
 import subprocess
 from pathlib import Path
-from typing import Any, Callable, Dict, List, Mapping, Optional, Tuple
+from typing import List, Mapping, NamedTuple, Optional, Tuple
 
-from . import folders
 from .errors import HvdctrError
-from .session import Session
 
 _PROBE_SECONDS = 20
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-_DRIVER_LIBRARY = re.compile(r"^\s*(lib(?:cuda|cudadebugger|nvidia-[\w-]+)\.so[.\d]*) \(.*64.*\) => (.+)$", re.M)
 DRIVER_FIX = "have the NVIDIA driver mended (a reboot often does it), or pass --gpus 0 to run without GPUs"
 USER_NAMESPACES_FIX = (
     "ask an administrator to allow unprivileged user namespaces "
     "(sysctl user.max_user_namespaces; on Ubuntu, kernel.apparmor_restrict_unprivileged_userns=0)"
 )
+
+
+class Gpu(NamedTuple):
+    number: int  # nvidia-smi's index
+    uuid: str
 
 
 def find_program(name: str) -> Optional[str]:
@@ -47,50 +49,6 @@ def probe(name: str, *arguments: str) -> Tuple[bool, str]:
     return False, " ".join(os.fsdecode(done.stderr or done.stdout).split())[:400] or "it failed"
 
 
-def _docker_problem() -> Optional[str]:
-    works, said = probe("docker", "version", "--format", "{{.Server.Version}}")
-    return None if works else said
-
-
-def _enroot_problem() -> Optional[str]:
-    if not find_program("enroot"):
-        return "not installed"
-    if os.getuid() == 0 or not find_program("enroot-nsenter"):
-        return None
-    works, said = probe("enroot-nsenter", "--user", "--mount", "true")
-    return None if works else said
-
-
-def _bwrap_problem() -> Optional[str]:
-    works, said = probe("bwrap", "--ro-bind", "/", "/", "true")
-    return None if works else said
-
-
-_RUNTIMES: Dict[str, Tuple[Callable[[], Optional[str]], str]] = {
-    "docker": (_docker_problem, "start the Docker daemon, and ask an administrator to add you to the docker group"),
-    "enroot": (_enroot_problem, USER_NAMESPACES_FIX),
-    "bwrap": (_bwrap_problem, USER_NAMESPACES_FIX),
-}
-
-
-def choose_runtime(candidates: List[str]) -> str:
-    """The first of these runtimes that works here."""
-    problems = []
-    fix = "install Docker, enroot or bubblewrap (apt install bubblewrap), and choose among them with --runtime"
-    for name in candidates:
-        if name == "none":
-            return name
-        check, remedy = _RUNTIMES[name]
-        problem = check()
-        if problem is None:
-            return name
-        problems.append(f"{name}: {problem}")
-        if problem != "not installed":
-            fix = remedy
-    fact = "no container runtime works" if len(candidates) > 1 else f"the {candidates[0]} runtime does not work"
-    raise HvdctrError(fact, fix, detail="\n".join(problems))
-
-
 def in_container() -> bool:
     if any(map(os.path.exists, ("/.dockerenv", "/run/.containerenv", "/.singularity.d"))):
         return True
@@ -104,9 +62,9 @@ def in_container() -> bool:
     return False
 
 
-def gpus() -> Tuple[List[Dict[str, Any]], Optional[str]]:
+def gpus() -> Tuple[List[Gpu], Optional[str]]:
     rows, problem = query_gpus("index,uuid")
-    return [{"index": int(index), "uuid": uuid} for index, uuid in rows], problem
+    return [Gpu(int(index), uuid) for index, uuid in rows], problem
 
 
 def query_gpus(fields: str, style: str = "") -> Tuple[List[List[str]], Optional[str]]:
@@ -158,42 +116,3 @@ def user_name() -> str:
             f"user {os.getuid()} has no entry in /etc/passwd, and ssh refuses to work without one",
             "start the container with the host's /etc/passwd and /etc/group mounted in it",
         ) from None
-
-
-def _driver_files() -> Dict[str, str]:
-    """The NVIDIA driver's files by name, for the runtime that has no hook to bring them in."""
-    found = dict(_DRIVER_LIBRARY.findall(probe("ldconfig", "-p")[1]))
-    found["nvidia-smi"] = find_program("nvidia-smi")
-    return found
-
-
-def node(runtimes: List[str]) -> Dict[str, Any]:
-    """The fields of hvdctr.runtimes.base.Node."""
-    runtime = choose_runtime(runtimes)
-    found, gpu_problem = gpus()
-    if found and lacks_uvm():
-        probe("nvidia-modprobe", "-u", "-c=0")
-    security = probe("docker", "info", "--format", "{{.SecurityOptions}}")[1] if runtime == "docker" else ""
-    return {
-        "runtime": runtime,
-        "program": find_program(runtime) or "",
-        "rootless_docker": "name=rootless" in security,
-        "user": user_name(),
-        "uid": os.getuid(),
-        "gid": os.getgid(),
-        "groups": sorted(set(os.getgroups()) - {os.getgid()}),
-        "architecture": os.uname().machine,
-        "gpus": found,
-        "gpu_problem": gpu_problem,
-        "cuda_visible_devices": os.environ.get("CUDA_VISIBLE_DEVICES"),
-        "driver_files": _driver_files() if found and runtime == "bwrap" else {},
-        "rdma_devices": rdma_devices(),
-    }
-
-
-def survey(session: Session, runtimes: List[str], paths: List[str]) -> Dict[str, Any]:
-    return {
-        "node": node(runtimes),
-        "run_folder": str(folders.run()),
-        "missing": [path for path in paths if not os.path.exists(path)],
-    }

@@ -88,9 +88,17 @@ def _lock(fd: int, how: int) -> None:
             raise
 
 
+def hold_folder(folder: Path) -> int:
+    """A descriptor that locks a folder. systemd-tmpfiles ages old files out of /tmp, but spares a locked folder."""
+    fd = os.open(str(folder), os.O_RDONLY)
+    with contextlib.suppress(OSError):
+        fcntl.flock(fd, fcntl.LOCK_SH)
+    return fd
+
+
 def is_within(path: str, *folders: str) -> bool:
-    """By their names alone, which may be those of another machine."""
-    return any(f"{path}/".startswith(f"{folder}/") for folder in folders)
+    """Whether a path is one of these folders or lies below one, by name alone: they may be another machine's."""
+    return any(f"{path}/".startswith(f"{folder.rstrip('/')}/") for folder in folders)
 
 
 def remove_tree(path: Path) -> None:

@@ -3,7 +3,7 @@
 import socket
 import statistics
 import time
-from typing import Dict, List, Optional
+from typing import NamedTuple
 
 from . import network
 from .errors import HvdctrError
@@ -14,7 +14,12 @@ _SILENCE_SECONDS = 5.0
 _BLOCK = 1 << 20
 
 
-def answer(session: Session, token: str, within: Optional[List[int]]) -> int:
+class Speed(NamedTuple):
+    round_trip_seconds: float
+    bits_a_second: float
+
+
+def answer(session: Session, token: str, within: network.PortRange) -> int:
     """Echo a peer's pings, take in all else, and tell it how much that was. Returns the port."""
 
     def serve(peer: socket.socket) -> None:
@@ -31,12 +36,12 @@ def answer(session: Session, token: str, within: Optional[List[int]]) -> int:
     return network.serve(session, serve, within)
 
 
-def measure(session: Session, address: str, port: int, token: str, seconds: float) -> Dict[str, float]:
+def measure(session: Session, peer: network.Endpoint, seconds: float) -> Speed:
     try:
-        with network.connect(address, port, _SILENCE_SECONDS) as link:
+        with network.connect(peer, _SILENCE_SECONDS) as link:
             link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             trips = []
-            for ping in [token.encode()] + [b"."] * _PINGS:
+            for ping in [peer.token.encode()] + [b"."] * _PINGS:
                 started = time.perf_counter()
                 link.sendall(ping)
                 link.recv(1)
@@ -46,7 +51,7 @@ def measure(session: Session, address: str, port: int, token: str, seconds: floa
                 link.send(block)
             link.shutdown(socket.SHUT_WR)
             bits = 8 * int(link.recv(32) or 0)
-            return {"round_trip": statistics.median(trips), "bits_a_second": bits / (time.perf_counter() - started)}
+            return Speed(statistics.median(trips), bits / (time.perf_counter() - started))
     except OSError as error:
-        fact = f"it cannot send much to {address}: {network.wording(error, _SILENCE_SECONDS)}"
+        fact = f"it cannot send much to {peer.address}: {network.wording(error, _SILENCE_SECONDS)}"
         raise HvdctrError(fact, "compare the MTU of both interfaces with that of the switch between them") from None

@@ -2,18 +2,46 @@
 
 import contextlib
 import ctypes
+import math
 import os
 import socket
 import struct
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Callable, Dict, List, Optional, Tuple
+from typing import Callable, List, NamedTuple, Optional, Tuple
 
 from .errors import HvdctrError
 from .session import Session
 
 _IFF_UP = 0x1
 _MOST_PROBES_AT_ONCE = 128
+
+
+PortRange = Optional[Tuple[int, int]]  # None: any port
+
+
+class Address(NamedTuple):
+    interface: str
+    address: str  # with its netmask
+    speed: int  # megabits a second, or 0 where the driver does not say
+
+
+class Addresses(NamedTuple):
+    stack: str  # the same for two agents only if they share one loopback interface
+    listed: List[Address]
+
+
+class Endpoint(NamedTuple):
+    """Where another agent listens, and the token by which the two know each other."""
+
+    address: str
+    port: int
+    token: str
+
+
+class _Servers:
+    def __init__(self) -> None:
+        self.listening: List[socket.socket] = []
 
 
 class _SocketAddress(ctypes.Structure):
@@ -30,7 +58,7 @@ class _InterfaceAddress(ctypes.Structure):
     )
 
 
-def interfaces() -> List[Dict[str, Any]]:
+def _addresses() -> List[Address]:
     """Every IPv4 address of an interface that is up."""
     libc = ctypes.CDLL(None, use_errno=True)
     first = ctypes.c_void_p()
@@ -44,13 +72,12 @@ def interfaces() -> List[Dict[str, Any]]:
         if entry.address and entry.address.contents.family == socket.AF_INET and entry.flags & _IFF_UP:
             name = os.fsdecode(entry.name)
             address, mask = (socket.inet_ntoa(bytes(each.contents.address)) for each in (entry.address, entry.netmask))
-            found.append({"name": name, "address": f"{address}/{mask}", "speed": _speed(name)})
+            found.append(Address(name, f"{address}/{mask}", _speed(name)))
     libc.freeifaddrs(first)
     return found
 
 
 def _speed(name: str) -> int:
-    """Megabits a second, or 0 where the driver does not say."""
     try:
         with open(f"/sys/class/net/{name.partition(':')[0]}/speed") as stream:
             return max(int(stream.read()), 0)
@@ -58,14 +85,9 @@ def _speed(name: str) -> int:
         return 0
 
 
-def stack_identity() -> str:
-    """The same for two agents only if they share one loopback interface."""
+def survey(session: Session) -> Addresses:
     with open("/proc/sys/kernel/random/boot_id") as stream:
-        return stream.read().strip() + os.readlink("/proc/self/ns/net")
-
-
-def survey(session: Session) -> Dict[str, Any]:
-    return {"stack": stack_identity(), "interfaces": interfaces()}
+        return Addresses(stream.read().strip() + os.readlink("/proc/self/ns/net"), _addresses())
 
 
 def _mark(port: int) -> Optional[socket.socket]:
@@ -81,7 +103,7 @@ def _mark(port: int) -> Optional[socket.socket]:
     return mark
 
 
-def _marked_port(within: Optional[List[int]]) -> Tuple[int, socket.socket]:
+def _marked_port(within: PortRange) -> Tuple[int, socket.socket]:
     """The highest free port of a range, whose low end ranks take from, or else any."""
     for port in range(within[1], within[0] - 1, -1) if within else (_any_port() for _ in range(100)):
         mark = _mark(port)
@@ -96,7 +118,7 @@ def reserve(session: Session, port: int) -> bool:
     return bool(mark and session.cleanup.enter_context(mark))
 
 
-def free_port(session: Session, within: Optional[List[int]]) -> int:
+def free_port(session: Session, within: PortRange) -> int:
     port, mark = _marked_port(within)
     session.cleanup.enter_context(mark)
     return port
@@ -108,10 +130,10 @@ def _any_port() -> int:
         return int(trial.getsockname()[1])
 
 
-def serve(session: Session, handle: Callable[[socket.socket], None], within: Optional[List[int]]) -> int:
+def serve(session: Session, handle: Callable[[socket.socket], None], within: PortRange) -> int:
     """Listen on a temporary port until `stop_serving`. Each connection is handled in a thread of its own."""
     server = socket.socket()
-    session.state.setdefault("servers", []).append(server)
+    session.kept(_Servers).listening.append(server)
     port, mark = _marked_port(within)
     with mark:
         server.bind(("", port))
@@ -131,37 +153,46 @@ def serve(session: Session, handle: Callable[[socket.socket], None], within: Opt
 
 
 def stop_serving(session: Session) -> None:
-    for server in session.state.pop("servers", []):
+    servers = session.kept(_Servers).listening
+    while servers:
+        server = servers.pop()
         server.shutdown(socket.SHUT_RDWR)
         server.close()
 
 
-def listen(session: Session, token: str, within: Optional[List[int]]) -> int:
+def listen(session: Session, token: str, within: PortRange) -> int:
     """Answer each connection to a temporary port with the token, so that a peer knows whom it reached."""
     return serve(session, lambda peer: peer.sendall(token.encode()), within)
 
 
-def connect(address: str, port: int, timeout: float) -> socket.socket:
+def connect(peer: Endpoint, timeout: float) -> socket.socket:
     """A connection that fails if its peer vanishes, and whose end leaves the peer's port free at once."""
-    link = socket.create_connection((address, port), timeout)
+    link = socket.create_connection((peer.address, peer.port), timeout)
     link.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-    link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for option in (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL, socket.TCP_KEEPCNT):
-        link.setsockopt(socket.IPPROTO_TCP, option, 5)
+    keep_alive(link, 30)
     return link
+
+
+def keep_alive(link: socket.socket, seconds: int) -> None:
+    """Have the kernel test an idle connection, and fail it once the peer has been silent for this long."""
+    pause = math.ceil(seconds / 100)  # the kernel counts to 127
+    link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, pause)
+    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, seconds // pause)
+    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, pause)
 
 
 def wording(error: OSError, timeout: float) -> str:
     return (error.strerror or f"no answer within {timeout:g} s").lower()
 
 
-def probe(session: Session, peers: List[Dict[str, Any]], timeout: float) -> List[Optional[str]]:
+def probe(session: Session, peers: List[Endpoint], timeout: float) -> List[Optional[str]]:
     """For each peer, None if it answered (with its token, if it has one), or else what happened."""
 
-    def one(peer: Dict[str, Any]) -> Optional[str]:
+    def one(peer: Endpoint) -> Optional[str]:
         try:
-            with connect(peer["address"], peer["port"], timeout) as link:
-                known = not peer["token"] or link.recv(256) == peer["token"].encode()
+            with connect(peer, timeout) as link:
+                known = not peer.token or link.recv(256) == peer.token.encode()
                 return None if known else "another machine answers there"
         except OSError as error:
             return wording(error, timeout)

@@ -10,11 +10,13 @@ import select
 import signal
 import threading
 import time
-from typing import Any, Callable, Dict, Iterator, Optional
+from typing import Any, Callable, Iterator, List, Optional, Type, TypeVar
 
 from . import wire
 
 _LAST_CHANCE_SECONDS = 8.0
+
+Kept = TypeVar("Kept")
 
 
 class Disconnected(BaseException):
@@ -29,17 +31,26 @@ class Session:
         self._sending = threading.Lock()
         self._lease: Optional[float] = None  # how long the launcher may be silent; its beats say
         self._impatient = False
-        self._on_beat: Callable[[wire.Message], None] = lambda message: None
+        self._on_beat: Callable[[wire.Beat], None] = lambda message: None
         self.cleanup = contextlib.ExitStack()  # unwound when the connection ends, however it ends
-        self.state: Dict[Any, Any] = {}
+        self._kept: List[object] = []
+
+    def keep(self, thing: Kept) -> Kept:
+        """Leave an object for a later operation on this connection, which asks for it by its class."""
+        self._kept.insert(0, thing)
+        return thing
+
+    def kept(self, kind: Type[Kept]) -> Kept:
+        """The newest object of this class that was kept. If there is none, one is made."""
+        return next((each for each in self._kept if isinstance(each, kind)), None) or self.keep(kind())
 
     def open(self) -> None:
         for work in (self._listen, self._beat):
             threading.Thread(target=work, daemon=True).start()
 
-    def pass_beats_to(self, listener: Callable[[wire.Message], None]) -> None:
+    def pass_beats_to(self, listener: Callable[[wire.Beat], None]) -> None:
         self._on_beat = listener
-        listener({"beat": self._lease})
+        listener(wire.Beat(self._lease))
 
     def lose_patience(self) -> None:
         """The job has been lost. Unless the launcher is still heard, nothing is worth waiting out its lease for."""
@@ -56,8 +67,8 @@ class Session:
     def _listen(self) -> None:
         while True:
             frame = wire.receive(self._source, self._read)
-            if frame and "beat" in frame[0]:
-                self._lease = frame[0]["beat"]
+            if frame and isinstance(frame[0], wire.Beat):
+                self._lease = frame[0].lease
                 self._on_beat(frame[0])
                 continue
             self._frames.put(frame)
@@ -69,7 +80,7 @@ class Session:
         with contextlib.suppress(Disconnected):
             while True:
                 time.sleep(wire.BEAT_SECONDS)
-                self.send({"beat": None})
+                self.send(wire.Beat())
 
     def receive(self) -> Optional[wire.Frame]:
         """The next frame, or None once the launcher has hung up."""
@@ -80,16 +91,12 @@ class Session:
             os.write(self._announce, b".")
         return frame
 
-    def send(self, message: wire.Message, data: bytes = b"") -> None:
+    def send(self, message: Any, data: bytes = b"") -> None:
         try:
             with self._sending:
                 wire.send(self._outgoing, message, data)
         except ConnectionError:
             raise Disconnected from None
-
-    def emit(self, event: str, data: bytes = b"", **fields: Any) -> None:
-        """Tell the launcher something while the operation goes on."""
-        self.send(dict(fields, event=event), data)
 
     def check(self, wait: Optional[float] = 0, until: Optional[int] = None) -> None:
         """Raise Disconnected if the launcher hangs up within this time, or before `until` can be read.
@@ -101,7 +108,7 @@ class Session:
 
     def upload(self) -> Iterator[bytes]:
         """Ask for the bytes that the launcher holds ready for this call."""
-        self.emit("upload")
+        self.send(wire.UploadRequest())
         while True:
             frame = self.receive()
             if frame is None:

@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Mapping
+from typing import Mapping
 
 VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 

@@ -1,23 +1,95 @@
-"""The frames that the launcher and an agent exchange: a JSON message, then raw bytes."""
+"""The frames that the controller and an agent exchange: a message in JSON, then raw bytes.
 
+A message is None, or one of this package's named tuples. It may hold those, lists, tuples, dicts and JSON's scalars.
+"""
+
+import functools
+import importlib
 import json
 import os
 import struct
-from typing import Any, Callable, Dict, Optional, Tuple
+from typing import Any, Callable, Dict, NamedTuple, Optional, Tuple
 
-Message = Dict[str, Any]
-Frame = Tuple[Message, bytes]
+Frame = Tuple[Any, bytes]
 
 # Login scripts may print anything before the agent starts. Frames begin after this line.
 GREETING = b"\nhvdctr-agent-ready\n"
-BEAT_SECONDS = 1.0  # between the frames {"beat": LEASE}, by which each end knows that the other is there
+BEAT_SECONDS = 1.0
+
 _SIZES = struct.Struct(">II")
+_PACKAGE = __name__.rsplit(".", 2)[0]  # its name differs between the two ends
 
 
-def encode(message: Message, data: bytes = b"") -> bytes:
-    # Text travels as its file-system bytes, so a path or an argument survives a node whose locale is ASCII.
-    text = os.fsencode(json.dumps(message, ensure_ascii=False))
+class Call(NamedTuple):
+    operation: str
+    arguments: Tuple[Any, ...]
+    keywords: Dict[str, Any]
+
+
+class Reply(NamedTuple):
+    value: Any
+
+
+class Failure(NamedTuple):
+    """An operation has raised an HvdctrError."""
+
+    fact: str
+    fix: Optional[str] = None
+    detail: str = ""
+
+
+class Crash(NamedTuple):
+    traceback: str
+
+
+class UploadRequest(NamedTuple):
+    """An operation is ready for the bytes that go with its call. An empty frame ends them."""
+
+
+class Beat(NamedTuple):
+    """Each end sends these to show that it is there."""
+
+    lease: Optional[float] = None  # how long the agent is to wait for the controller's next
+
+
+def name_of(member: Any) -> str:
+    """The name by which the other end finds one of this package's functions or classes."""
+    return f"{member.__module__[len(_PACKAGE) :]}:{member.__name__}"
+
+
+@functools.lru_cache(None)
+def find(name: str) -> Any:
+    module, _, member = name.partition(":")
+    return getattr(importlib.import_module(_PACKAGE + module), member)
+
+
+def _to_json(value: Any) -> Any:
+    """Every sequence becomes a list that starts with the name of its type."""
+    if isinstance(value, dict):
+        return {key: _to_json(each) for key, each in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [name_of(type(value)) if hasattr(value, "_fields") else type(value).__name__, *map(_to_json, value)]
+    return value
+
+
+def _from_json(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _from_json(each) for key, each in value.items()}
+    if not isinstance(value, list):
+        return value
+    # Only named tuples have _make, so a frame cannot have anything else called.
+    make = {"list": list, "tuple": tuple}.get(value[0]) or find(value[0])._make
+    return make(map(_from_json, value[1:]))
+
+
+def encode(message: Any, data: bytes = b"") -> bytes:
+    # Text travels as its file-system bytes, so a path or an argument survives a host whose locale is ASCII.
+    text = os.fsencode(json.dumps(_to_json(message), ensure_ascii=False))
     return _SIZES.pack(len(text), len(data)) + text + data
+
+
+def _decode(text: bytes) -> Any:
+    return _from_json(json.loads(os.fsdecode(text)))
 
 
 def take(buffer: bytearray) -> Optional[Frame]:
@@ -28,12 +100,12 @@ def take(buffer: bytearray) -> Optional[Frame]:
     middle = _SIZES.size + text_size
     if len(buffer) < middle + data_size:
         return None
-    frame = json.loads(os.fsdecode(bytes(buffer[_SIZES.size : middle]))), bytes(buffer[middle : middle + data_size])
+    frame = _decode(bytes(buffer[_SIZES.size : middle])), bytes(buffer[middle : middle + data_size])
     del buffer[: middle + data_size]
     return frame
 
 
-def send(fd: int, message: Message, data: bytes = b"") -> None:
+def send(fd: int, message: Any, data: bytes = b"") -> None:
     write_all(fd, encode(message, data))
 
 
@@ -51,7 +123,7 @@ def receive(fd: int, read: Callable[[int, int], bytes] = os.read) -> Optional[Fr
 
     try:
         text_size, data_size = _SIZES.unpack(exactly(_SIZES.size))
-        return json.loads(os.fsdecode(exactly(text_size))), exactly(data_size)
+        return _decode(exactly(text_size)), exactly(data_size)
     except (EOFError, ConnectionResetError):
         return None
 

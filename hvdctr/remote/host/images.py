@@ -6,7 +6,7 @@ import os
 import subprocess
 import tempfile
 from pathlib import Path
-from typing import Callable, Dict, Optional
+from typing import Callable, NamedTuple, Optional
 
 from ..common import folders
 from ..common.errors import HvdctrError
@@ -17,8 +17,15 @@ from ..squashfs import unpack
 from ..squashfs.decompress import decompressor
 from ..squashfs.reader import Image
 from .sharing import copy_path
+from .workers import Holdings
 
 DOCKER_REPOSITORY = "hvdctr-staged"
+TREE, DOCKER_IMAGE = "tree", "Docker image"  # the forms that runtimes start from
+
+
+class Staged(NamedTuple):
+    root: Optional[str]  # what the runtime starts from, if the host has that
+    file: Optional[str]  # the squashfs file, if it has that
 
 
 def digest_of(path: str) -> str:
@@ -44,20 +51,20 @@ def use_lock(digest: str) -> Path:
 
 
 def look(
-    session: Session, runtime: str, digest: str, path: str, size: int, compression: str, docker_id: Optional[str]
-) -> Dict[str, Optional[str]]:
-    """What this node has: `root`, which the runtime starts from, and `file`. `path` is the launcher's file."""
-    session.state.setdefault("held", []).append(session.cleanup.enter_context(locked(use_lock(digest), shared=True)))
-    if runtime == "docker":
+    session: Session, form: str, digest: str, path: str, size: int, compression: str, docker_id: Optional[str]
+) -> Staged:
+    """What this host has of an image. `path` is the controller's file, which a shared file system would show here."""
+    session.kept(Holdings).locks.append(session.cleanup.enter_context(locked(use_lock(digest), shared=True)))
+    if form == DOCKER_IMAGE:
         root = next((name for name in (_docker_name(digest), docker_id) if name and _docker_has(name)), None)
     else:
         root = str(_tree(digest)) if _tree(digest).is_dir() else None
     if not root:
         decompressor(compression)  # refuse now, and not after the file has come
     if copy_path(digest).exists():
-        return {"root": root, "file": str(copy_path(digest))}
+        return Staged(root, str(copy_path(digest)))
     shared = not root and os.access(path, os.R_OK) and os.path.getsize(path) == size and digest_of(path) == digest
-    return {"root": root, "file": path if shared else None}
+    return Staged(root, path if shared else None)
 
 
 def _docker_name(digest: str) -> str:
@@ -71,19 +78,19 @@ def _tree(digest: str) -> Path:
     return folders.cache() / "trees" / digest
 
 
-def install(session: Session, runtime: str, digest: str, path: str) -> str:
+def install(session: Session, form: str, digest: str, path: str) -> str:
     """Returns what the runtime starts from: a Docker image's name, or the folder of an unpacked tree."""
-    if runtime == "docker":
+    if form == DOCKER_IMAGE:
         name = _docker_name(digest)
         with locked(folders.run() / "locks" / digest), Image(path) as image:
             if not _docker_has(name):
-                session.emit("step", text="loading the image into Docker")
+                session.send(None, b"loading the image into Docker")
                 docker_import(image, name, session.check)
         return name
     tree = _tree(digest)
     with locked(tree.with_name(f"{tree.name}.lock")), Image(path) as image:
         if not tree.is_dir():
-            session.emit("step", text="unpacking the image")
+            session.send(None, b"unpacking the image")
             _unpack(session, image, tree)
     return str(tree)
 

@@ -1,15 +1,21 @@
-"""What `hvdctr doctor` asks of a host itself, outside any container."""
+"""Surveying a host, outside any container: its runtimes, its user, its GPUs and its room."""
 
+import os
+import re
 import shutil
 import sys
 import time
 from pathlib import Path
-from typing import Any, Dict, List, Optional
+from typing import Dict, List, Mapping, NamedTuple, Optional, Tuple
 
 from ..common import facts, folders
 from ..common.errors import HvdctrError
+from ..common.facts import Gpu, find_program
 from ..common.session import Session
 
+NOT_INSTALLED = "not installed"
+INSTALL_FIX = "install Docker, enroot or bubblewrap (apt install bubblewrap), and choose among them with --runtime"
+_DRIVER_LIBRARY = re.compile(r"^\s*(lib(?:cuda|cudadebugger|nvidia-[\w-]+)\.so[.\d]*) \(.*64.*\) => (.+)$", re.M)
 _UNSHARE = (
     "import ctypes, os, sys; libc = ctypes.CDLL(None, use_errno=True); "
     # Ubuntu lets the namespace be made, and then denies the right to mount in it.
@@ -18,28 +24,115 @@ _UNSHARE = (
 )
 
 
-def survey(session: Session, runtimes: List[str]) -> Dict[str, Any]:
+class Probe(NamedTuple):
+    """How to tell whether a host can use a runtime."""
+
+    program: str = ""  # must be installed
+    test: Tuple[str, ...] = ()  # a command that must succeed, if it is installed
+    fix: str = ""  # for a test that fails
+    skipped_by_root: bool = False
+    info: Tuple[str, ...] = ()  # a command whose output the runtime needs, as Node.runtime_info
+
+
+class Node(NamedTuple):
+    """A host, and the runtime that was chosen for it."""
+
+    runtime: str
+    program: str
+    user: str
+    uid: int
+    gid: int
+    groups: Tuple[int, ...] = ()
+    architecture: str = "x86_64"
+    runtime_info: str = ""
+    gpus: Tuple[Gpu, ...] = ()
+    gpu_problem: Optional[str] = None  # what nvidia-smi says as it fails
+    cuda_visible_devices: Optional[str] = None
+    driver_files: Mapping[str, str] = {}  # the NVIDIA driver's, by name
+    rdma_devices: Tuple[str, ...] = ()
+
+
+class Survey(NamedTuple):
+    node: Node
+    run_folder: str
+    missing: List[str]  # the paths that were asked about and are not there
+
+
+class Health(NamedTuple):
+    runtime_problems: Dict[str, Optional[str]]
+    user_namespace_problem: Optional[str]
+    cache_room: Tuple[str, int]  # a folder, and the bytes that are free for it
+    run_room: Tuple[str, int]
+    gpus: int
+    gpu_problem: Optional[str]
+    has_ssh: bool
+    clock: float
+
+
+def _problem(probe: Probe) -> Optional[str]:
+    if probe.program and not find_program(probe.program):
+        return NOT_INSTALLED
+    if not probe.test or not find_program(probe.test[0]) or (probe.skipped_by_root and os.getuid() == 0):
+        return None
+    works, said = facts.probe(*probe.test)
+    return None if works else said
+
+
+def choose_runtime(probes: Dict[str, Probe]) -> str:
+    """The first of these runtimes that works here."""
+    problems, fix = [], INSTALL_FIX
+    for name, probe in probes.items():
+        problem = _problem(probe)
+        if problem is None:
+            return name
+        problems.append(f"{name}: {problem}")
+        if problem != NOT_INSTALLED:
+            fix = probe.fix
+    fact = "no container runtime works" if len(probes) > 1 else f"the {name} runtime does not work"
+    raise HvdctrError(fact, fix, detail="\n".join(problems))
+
+
+def node(probes: Dict[str, Probe]) -> Node:
+    runtime = choose_runtime(probes)
+    probe, (gpus, gpu_problem), driver_files = probes[runtime], facts.gpus(), {}
+    if gpus:
+        driver_files = dict(_DRIVER_LIBRARY.findall(facts.probe("ldconfig", "-p")[1]))
+        driver_files["nvidia-smi"] = find_program("nvidia-smi")
+        if facts.lacks_uvm():
+            facts.probe("nvidia-modprobe", "-u", "-c=0")
+    return Node(
+        runtime=runtime,
+        program=find_program(probe.program) or "",
+        user=facts.user_name(),
+        uid=os.getuid(),
+        gid=os.getgid(),
+        groups=tuple(sorted(set(os.getgroups()) - {os.getgid()})),
+        architecture=os.uname().machine,
+        runtime_info=facts.probe(*probe.info)[1] if probe.info else "",
+        gpus=tuple(gpus),
+        gpu_problem=gpu_problem,
+        cuda_visible_devices=os.environ.get("CUDA_VISIBLE_DEVICES"),
+        driver_files=driver_files,
+        rdma_devices=tuple(facts.rdma_devices()),
+    )
+
+
+def survey(session: Session, probes: Dict[str, Probe], paths: List[str]) -> Survey:
+    """What the controller needs in order to start a worker here."""
+    return Survey(node(probes), str(folders.run()), [path for path in paths if not os.path.exists(path)])
+
+
+def examine(session: Session, probes: Dict[str, Probe]) -> Health:
+    """What `hvdctr doctor` judges a host by."""
     works, said = facts.probe(sys.executable, "-ISc", _UNSHARE)
     gpus, gpu_problem = facts.gpus()
-    return {
-        "runtimes": {name: _problem(name) for name in runtimes},
-        "user_namespaces": None if works else said,
-        "cache": _room(folders.cache()),
-        "run": _room(folders.run()),
-        "gpus": len(gpus),
-        "gpu_problem": gpu_problem,
-        "ssh": bool(shutil.which("ssh")),
-        "clock": time.time(),
-    }
+    problems = {name: _problem(probe) for name, probe in probes.items()}
+    rooms = _room(folders.cache()), _room(folders.run())
+    return Health(
+        problems, None if works else said, *rooms, len(gpus), gpu_problem, bool(shutil.which("ssh")), time.time()
+    )
 
 
-def _problem(runtime: str) -> Optional[List[Optional[str]]]:
-    try:
-        facts.choose_runtime([runtime])
-    except HvdctrError as error:
-        return [error.detail, error.fix]
-    return None
-
-
-def _room(folder: Path) -> List[Any]:
-    return [str(folder), shutil.disk_usage(str(next(each for each in (folder, *folder.parents) if each.exists()))).free]
+def _room(folder: Path) -> Tuple[str, int]:
+    existing = next(each for each in (folder, *folder.parents) if each.exists())
+    return str(folder), shutil.disk_usage(str(existing)).free

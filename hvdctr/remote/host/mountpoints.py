@@ -3,7 +3,7 @@
 import contextlib
 import os
 from pathlib import Path
-from typing import List
+from typing import List, Tuple
 
 from ..common.files import is_within
 from ..common.session import Session
@@ -14,7 +14,7 @@ def make(session: Session, path: str) -> None:
     os.makedirs(path, exist_ok=True)
 
 
-def clear_the_way(tree: str, mounts: List[List[str]]) -> None:
+def clear_the_way(tree: str, mounts: List[Tuple[str, str]]) -> None:
     """Undo what earlier workers left in the way of these mounts, each a source and a target.
 
     enroot makes its mount points with mode 0, so nothing below one could be reached. And a point that was made for a

@@ -4,7 +4,6 @@ The programs are copied with their libraries, and run by the host's own loader, 
 """
 
 import contextlib
-import fcntl
 import glob
 import hashlib
 import os
@@ -13,13 +12,14 @@ import shlex
 import shutil
 import subprocess
 from pathlib import Path
-from typing import Any, Dict, List, Optional, Tuple
+from typing import Dict, List, NamedTuple, Optional, Tuple
 
 from ..common import folders
 from ..common.errors import HvdctrError
 from ..common.facts import SYSTEM_PATH
-from ..common.files import atomic_file, locked, write_file
+from ..common.files import atomic_file, hold_folder, locked, write_file
 from ..common.session import Session
+from .workers import Holdings
 
 MOUNT_POINT = "/run/hvdctr-openssh"
 _PACKAGES = {"sshd": "openssh-server", "ssh": "openssh-client"}
@@ -29,8 +29,13 @@ _HELPERS = ("SshdSessionPath", "SshdAuthPath")
 _EMPTY_FOLDER = re.compile(rb"\0(/(?:[\w.-]+/)+empty(?:[./]sshd)?)\0")
 
 
-def lend(session: Session, names: List[str]) -> Dict[str, Any]:
-    """The fields of hvdctr.cluster.workers.workerplan.LentSsh, for these of sshd and ssh."""
+class LentSsh(NamedTuple):
+    folder: str  # to be mounted at MOUNT_POINT
+    empty_folder: Optional[str]  # what its sshd needs when root runs it, if that is not /run/sshd
+
+
+def lend(session: Session, names: List[str]) -> LentSsh:
+    """Copy the named programs, sshd or ssh, into a folder that a container can mount."""
     programs = {name: _find(name) for name in names}
     options: Dict[str, List[str]] = {"ssh": [], "sshd": []}
     empty = None
@@ -43,7 +48,7 @@ def lend(session: Session, names: List[str]) -> Dict[str, Any]:
     copies.update({f"lib/{name}": path for name, path in libraries.items()})
     scripts = {f"bin/{name}": _script(name, loader, options.get(name, [])) for name in programs}
     folder = _assemble(session, copies, scripts)
-    return {"folder": str(folder), "empty_folder": os.fsdecode(empty.group(1)) if empty else None}
+    return LentSsh(str(folder), os.fsdecode(empty.group(1)) if empty else None)
 
 
 def _find(name: str) -> str:
@@ -111,8 +116,5 @@ def _assemble(session: Session, copies: Dict[str, str], scripts: Dict[str, str])
         for name, text in scripts.items():
             if not (folder / name).exists():
                 write_file(folder / name, text.encode(), 0o755)
-    guard = os.open(str(folder), os.O_RDONLY)  # systemd-tmpfiles spares a locked folder; the worker's reaper holds it
-    with contextlib.suppress(OSError):
-        fcntl.flock(guard, fcntl.LOCK_SH)
-    session.state.setdefault("held", []).append(guard)
+    session.kept(Holdings).locks.append(hold_folder(folder))
     return folder

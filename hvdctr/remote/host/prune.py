@@ -3,7 +3,7 @@
 import os
 import subprocess
 from pathlib import Path
-from typing import Any, Dict, List, Optional
+from typing import List, NamedTuple, Optional
 
 from ..common import folders
 from ..common.facts import find_program
@@ -15,12 +15,18 @@ BUILD_REPOSITORY = "hvdctr-cache"
 _BUILD_FOLDERS = ("layers", "steps", "bases", "builds")
 
 
+class Pruned(NamedTuple):
+    removed: List[str]
+    in_use: List[str]
+    bytes: int
+
+
 def build_lock() -> Path:
     """Every build and import holds this, shared, while it runs."""
     return folders.cache() / "building.lock"
 
 
-def prune(session: Session, dry_run: bool) -> Dict[str, Any]:
+def prune(session: Session, dry_run: bool) -> Pruned:
     cache = folders.cache()
     removed: List[str] = []
     kept: List[str] = []
@@ -43,7 +49,7 @@ def prune(session: Session, dry_run: bool) -> Dict[str, Any]:
             # Docker itself refuses to remove an image that a container uses.
             gone = dry_run or _docker("rmi", name) is not None
             (removed if gone else kept).append(f"the Docker image {name}")
-    return {"removed": removed, "in_use": kept, "bytes": freed}
+    return Pruned(removed, kept, freed)
 
 
 def _remove(path: Path, dry_run: bool) -> int:

@@ -1,6 +1,6 @@
 """Carrying a second agent's frames, so that one connection reaches both a host and its worker.
 
-The worker starts that agent on two FIFOs in its shared folder. Its frames travel wrapped, as {"inner": MESSAGE}, so
+The worker starts that agent on two FIFOs in its shared folder. Its frames travel wrapped in `Inner`, so
 that neither agent can take the other's call for its own.
 """
 
@@ -9,7 +9,7 @@ import os
 import select
 import threading
 import time
-from typing import Optional
+from typing import Any, NamedTuple, Optional
 
 from ..common import wire
 from ..common.errors import HvdctrError
@@ -19,8 +19,15 @@ from . import workers
 TO_AGENT, FROM_AGENT = "agent.in", "agent.out"
 
 
+class Inner(NamedTuple):
+    message: Any
+
+
 def run(session: Session, port: int, timeout: float) -> str:
-    """Upload the agent's program, emit "attached", and relay until that agent ends. Returns the worker's log."""
+    """Upload the agent's program, send an empty frame once it answers, and relay until that agent ends.
+
+    Returns the worker's log.
+    """
     shared = workers.folder_of(port) / "shared"
     deadline = time.monotonic() + timeout
     answers = os.open(str(shared / FROM_AGENT), os.O_RDONLY | os.O_NONBLOCK)
@@ -33,7 +40,7 @@ def run(session: Session, port: int, timeout: float) -> str:
             calls.write(chunk)
         if not _greets(answers, deadline):
             return workers.log(session, port)
-        session.emit("attached")
+        session.send(None)
         session.pass_beats_to(calls.beat)
         ended, ending = os.pipe()
         session.cleanup.callback(os.close, ended)
@@ -55,7 +62,7 @@ class _Calls:
         with self._lock, contextlib.suppress(BrokenPipeError):
             wire.write_all(self.fd, data)
 
-    def beat(self, message: wire.Message) -> None:
+    def beat(self, message: wire.Beat) -> None:
         with self._lock:
             if self.fd >= 0 and select.select([], [self.fd], [], 0)[1]:
                 self.write(wire.encode(message))
@@ -93,7 +100,7 @@ def _pass_up(session: Session, answers: int, ending: int) -> None:
     try:
         with contextlib.suppress(Disconnected, OSError):
             for message, data in iter(lambda: wire.receive(answers), None):
-                session.send({"inner": message}, data)
+                session.send(Inner(message), data)
     finally:
         os.close(ending)
 
@@ -114,7 +121,7 @@ def _next_frame(session: Session, fd: int, events: int) -> Optional[wire.Frame]:
 def _pass_down(session: Session, calls: _Calls) -> None:
     """Until the launcher sends a frame that is not wrapped, which hangs up on the inner agent."""
     for message, data in iter(lambda: _next_frame(session, calls.fd, 0), None):
-        if "inner" not in message:
+        if not isinstance(message, Inner):
             return
-        calls.write(wire.encode(message["inner"], data))
+        calls.write(wire.encode(message.message, data))
     session.lose_patience()  # it has ended unasked

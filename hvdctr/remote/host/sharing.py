@@ -6,7 +6,7 @@ import os
 import socket
 import threading
 from pathlib import Path
-from typing import Any, Dict, Iterator, List, Optional
+from typing import Iterator, NamedTuple, Optional
 
 from ..common import folders, network
 from ..common.errors import HvdctrError
@@ -15,6 +15,11 @@ from ..common.session import Session
 
 _CHUNK = 1 << 20
 _PEER_SECONDS = 10.0  # for a connection, and for its token
+
+
+class Fetched(NamedTuple):
+    file: Optional[str]
+    problem: str = ""  # why no file came
 
 
 class _Broken(Exception):
@@ -61,9 +66,9 @@ def copy_path(digest: str) -> Path:
     return folders.cache() / "staged" / f"{digest}.sqsh"
 
 
-def offer(session: Session, token: str, path: Optional[str], within: Optional[List[int]]) -> int:
+def offer(session: Session, token: str, path: Optional[str], within: network.PortRange) -> int:
     """Send a file, or else what `fetch` is about to bring, to whoever shows the token on the returned port."""
-    supply = session.state["supply"] = _Supply()
+    supply = session.keep(_Supply())
     if path:
         supply.complete(path)
 
@@ -78,9 +83,9 @@ def offer(session: Session, token: str, path: Optional[str], within: Optional[Li
     return network.serve(session, serve, within)
 
 
-def fetch(session: Session, digest: str, size: int, source: Optional[Dict[str, Any]]) -> Dict[str, Optional[str]]:
+def fetch(session: Session, digest: str, size: int, source: Optional[network.Endpoint]) -> Fetched:
     """Get the file from another node, or with no source from the launcher. That node's failure is no error."""
-    supply = session.state.pop("supply", None) or _Supply()
+    supply = session.kept(_Supply)
     copy = copy_path(digest)
     try:
         if not copy.exists():
@@ -93,16 +98,16 @@ def fetch(session: Session, digest: str, size: int, source: Optional[Dict[str, A
         if not isinstance(error, _Broken):
             raise
         if source:
-            return {"file": None, "problem": str(error)}
+            return Fetched(None, str(error))
         fix = "wait until it is complete, and try again"
         raise HvdctrError("the image changed while it was being sent", fix) from None
-    return {"file": str(copy)}
+    return Fetched(str(copy))
 
 
-def _from_peer(session: Session, source: Dict[str, Any]) -> Iterator[bytes]:
+def _from_peer(session: Session, source: network.Endpoint) -> Iterator[bytes]:
     try:
-        with network.connect(source["address"], source["port"], _PEER_SECONDS) as link:
-            link.sendall(source["token"].encode())
+        with network.connect(source, _PEER_SECONDS) as link:
+            link.sendall(source.token.encode())
             while True:
                 session.check(None, until=link.fileno())
                 chunk = link.recv(_CHUNK)

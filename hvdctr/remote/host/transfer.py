@@ -5,24 +5,36 @@ import os
 import stat
 import tempfile
 from pathlib import Path
-from typing import Any, Dict, Iterator, List, Optional
+from typing import Iterator, List, NamedTuple, Optional
 
 from ..common import folders
 from ..common.errors import HvdctrError
 from ..common.files import remove_tree, require_space
 from ..common.session import Session
+from .workers import Holdings
 
 CHUNK = 1 << 20
 
 
-def describe(root: Path, name: str) -> Optional[Dict[str, Any]]:
-    """A file, a folder or a symbolic link; None for anything else."""
+class Entry(NamedTuple):
+    """A file if it has a size, a symbolic link if it has a target, and else a folder."""
+
+    name: str
+    size: Optional[int] = None
+    mode: int = 0
+    mtime: float = 0
+    target: Optional[str] = None
+    digest: str = ""
+
+
+def describe(root: Path, name: str) -> Optional[Entry]:
+    """None for what cannot be copied, such as a socket."""
     found = (root / name).lstat()
     if stat.S_ISLNK(found.st_mode):
-        return {"name": name, "target": os.readlink(str(root / name))}
+        return Entry(name, target=os.readlink(str(root / name)))
     if stat.S_ISREG(found.st_mode):
-        return {"name": name, "mode": found.st_mode & 0o777, "size": found.st_size, "mtime": found.st_mtime}
-    return {"name": name} if stat.S_ISDIR(found.st_mode) else None
+        return Entry(name, found.st_size, found.st_mode & 0o777, found.st_mtime)
+    return Entry(name) if stat.S_ISDIR(found.st_mode) else None
 
 
 def walk(root: Path, name: str) -> Iterator[str]:
@@ -52,26 +64,26 @@ def content_digest(path: Path) -> str:
     return digest.hexdigest()
 
 
-def receive_folder(session: Session, entries: List[Dict[str, Any]]) -> str:
+def receive_folder(session: Session, entries: List[Entry]) -> str:
     """Make a private copy that lasts as long as the connection. The files' chunks are uploaded in their order."""
     parent = folders.cache() / "jobs"
     parent.mkdir(parents=True, exist_ok=True)
-    require_space(parent, sum(entry.get("size", 0) for entry in entries), "the copy of your folder")
+    require_space(parent, sum(entry.size or 0 for entry in entries), "the copy of your folder")
     root = Path(tempfile.mkdtemp(dir=str(parent)))
     session.cleanup.callback(remove_tree, root)
-    session.state.setdefault("copies", []).append(str(root))  # for the worker's reaper, should we be killed
+    session.kept(Holdings).copies.append(str(root))
     incoming = session.upload()
     for entry in entries:
-        path = root / entry["name"]
+        path = root / entry.name
         path.parent.mkdir(parents=True, exist_ok=True)
-        if "target" in entry:
-            path.symlink_to(entry["target"])
-        elif "size" in entry:
+        if entry.target:
+            path.symlink_to(entry.target)
+        elif entry.size is not None:
             with path.open("xb") as stream:
-                while stream.tell() < entry["size"]:
+                while stream.tell() < entry.size:
                     stream.write(next(incoming))
-            path.chmod(entry["mode"])
-            os.utime(str(path), (entry["mtime"], entry["mtime"]))
+            path.chmod(entry.mode)
+            os.utime(str(path), (entry.mtime, entry.mtime))
         else:
             path.mkdir(exist_ok=True)
     for _ in incoming:  # up to the mark of its end
@@ -79,14 +91,15 @@ def receive_folder(session: Session, entries: List[Dict[str, Any]]) -> str:
     return str(root)
 
 
-def list_files(session: Session, root: str, paths: List[str]) -> List[Dict[str, Any]]:
+def list_files(session: Session, root: str, paths: List[str]) -> List[Entry]:
     """The plain files at and below these paths, each with its digest."""
     base = Path(root)
     names = dict.fromkeys(name for path in paths if (base / path).exists() for name in walk(base, path))
     entries = (describe(base, name) for name in names)
-    return [dict(each, digest=content_digest(base / each["name"])) for each in entries if each and "size" in each]
+    files = (each for each in entries if each and each.size is not None)
+    return [each._replace(digest=content_digest(base / each.name)) for each in files]
 
 
 def send_file(session: Session, path: str, size: int) -> None:
     for chunk in chunks(Path(path), size):
-        session.emit("data", chunk)
+        session.send(None, chunk)

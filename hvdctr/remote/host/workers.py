@@ -6,7 +6,6 @@ container sees.
 
 import contextlib
 import errno
-import fcntl
 import json
 import os
 import signal
@@ -14,17 +13,46 @@ import socket
 import subprocess
 import time
 from pathlib import Path
-from typing import Any, ContextManager, Dict, List, Optional
+from typing import Any, ContextManager, Dict, List, Mapping, NamedTuple, Optional, Tuple
 
 from ..common import etc_hosts, folders, network, reaper
 from ..common.errors import HvdctrError
-from ..common.files import locked, remove_tree, write_private
+from ..common.files import hold_folder, locked, remove_tree, write_private
 from ..common.reaping import STOP_SECONDS, hold_lifeline, reaper_command
 from ..common.session import Session
 from . import mountpoints
 
 RECORD_FORMAT = 1
 _LOG_LINES = 15
+
+
+class Command(NamedTuple):
+    """How a runtime starts and stops a container."""
+
+    argv: Tuple[str, ...]
+    env: Mapping[str, str] = {}
+    inherit_env: bool = True
+    files: Mapping[str, str] = {}  # to be written into the worker's folder
+    stop: Tuple[str, ...] = ()  # ends the container, where killing the command's descendants does not
+
+
+class Port(NamedTuple):
+    number: int
+    running: Optional[Dict[str, str]]  # the settings of the worker that has it
+
+
+class Holdings:
+    """What earlier operations have made for a worker. Its reaper takes them over, in case the agent is killed."""
+
+    def __init__(self) -> None:
+        self.locks: List[int] = []  # descriptors that stay open while it runs
+        self.copies: List[str] = []  # folders to remove when it ends
+
+
+class _Claim:
+    def __init__(self) -> None:
+        self.lock = contextlib.ExitStack()
+        self.unconfirmed = contextlib.ExitStack()  # stops a worker that has yet to accept a login
 
 
 def folder_of(port: int) -> Path:
@@ -78,34 +106,30 @@ def _settings_or_clear(port: int) -> Optional[Dict[str, str]]:
     return record["settings"] if record else None
 
 
-def claim(session: Session, port: int, within: Optional[List[int]]) -> Dict[str, Any]:
+def claim(session: Session, port: int, within: network.PortRange) -> Port:
     """Keep other starts and stops off a port (0: any free one) until `release`, and say what runs on it."""
     port = port or network.free_port(session, within)
-    lock = session.cleanup.enter_context(contextlib.ExitStack())
-    lock.enter_context(_lock(port))
-    session.state["claim", port] = lock
-    return {"port": port, "running": _settings_or_clear(port)}
+    session.cleanup.enter_context(session.keep(_Claim()).lock).enter_context(_lock(port))
+    return Port(port, _settings_or_clear(port))
 
 
 def release(session: Session, port: int, authorized: str, keep: bool) -> None:
     """The worker has accepted a login: fix the keys that it accepts from now on, and give up the claim."""
     write_private(folder_of(port) / "shared", {"authorized_keys": authorized})
-    started = session.state.pop(("unconfirmed", port), None)
-    if started:
-        worker = started.pop_all()
-        if not keep:
-            session.cleanup.enter_context(worker)
-    session.state.pop(("claim", port)).close()
+    claimed = session.kept(_Claim)
+    if keep:
+        claimed.unconfirmed.pop_all()
+    claimed.lock.close()
 
 
 def start(
     session: Session,
     port: int,
-    command: Dict[str, Any],
+    command: Command,
     files: Dict[str, str],
     settings: Dict[str, str],
     tree: Optional[str],
-    mounts: List[List[str]],
+    mounts: List[Tuple[str, str]],
     tied: bool,
     timeout: float,
 ) -> None:
@@ -114,11 +138,10 @@ def start(
     Until `release`, the worker ends with the connection. A tied one does so even if the agent is killed.
     """
     folder = folder_of(port)
-    undo = session.cleanup.enter_context(contextlib.ExitStack())
-    session.state["unconfirmed", port] = undo
+    undo = session.cleanup.enter_context(session.kept(_Claim).unconfirmed)
     try:
         write_private(folder / "shared", {etc_hosts.COPY: etc_hosts.host_file(), **files})
-        write_private(folder, command["files"])
+        write_private(folder, command.files)
         if tree:
             mountpoints.clear_the_way(tree, mounts)
         if tied:
@@ -126,7 +149,7 @@ def start(
         process = _spawn(session, folder, command, tied)
         name = reaper.identity(process.pid) or ""
         undo.callback(_stop_if_ours, port, name, process)
-        record = {"format": RECORD_FORMAT, "keeper": name, "stop": command["stop"], "settings": settings}
+        record = {"format": RECORD_FORMAT, "keeper": name, "stop": command.stop, "settings": settings}
         write_private(folder, {"record.json": json.dumps(record)})
         _await_sshd(session, port, process, timeout)
     except BaseException:
@@ -135,27 +158,24 @@ def start(
         raise
 
 
-def _spawn(session: Session, folder: Path, command: Dict[str, Any], tied: bool) -> "subprocess.Popen[bytes]":
+def _spawn(session: Session, folder: Path, command: Command, tied: bool) -> "subprocess.Popen[bytes]":
+    holdings = session.kept(Holdings)
     argv = reaper_command(
         folder,
         "worker",
-        argv=command["argv"],
-        env=dict(os.environ if command["inherit_env"] else {}, **command["env"]),
+        argv=command.argv,
+        env=dict(os.environ if command.inherit_env else {}, **command.env),
         cwd="/",
-        stop=command["stop"],
+        stop=command.stop,
         record=str(folder / "child"),
         lifeline=str(folder / "lifeline") if tied else None,
-        remove=[str(folder), *session.state.get("copies", [])],
+        remove=[str(folder), *holdings.copies],
     )
-    locks = session.state.get("held", [])
-    # systemd-tmpfiles ages old files out of /tmp, but spares a locked folder.
-    guard = os.open(str(folder), os.O_RDONLY)
+    guard = hold_folder(folder)
     try:
-        with contextlib.suppress(OSError):
-            fcntl.flock(guard, fcntl.LOCK_SH)
         with (folder / "log").open("ab") as output:
             return subprocess.Popen(
-                argv, stdout=output, stderr=output, cwd="/", start_new_session=True, pass_fds=[guard, *locks]
+                argv, stdout=output, stderr=output, cwd="/", start_new_session=True, pass_fds=[guard, *holdings.locks]
             )
     finally:
         os.close(guard)
@@ -190,7 +210,7 @@ def follow(session: Session, port: int) -> None:
         while running:
             session.check(0.2)
             running = bool(_running(port))
-            session.emit("log", stream.read())
+            session.send(None, stream.read())
     with _lock(port):  # `stop` removes the record before it gives this up
         if _record(port) and not _running(port):
             raise HvdctrError(f"the worker on port {port} has died", "see its log above")

@@ -9,7 +9,7 @@ import shutil
 import site
 import time
 from pathlib import Path
-from typing import Any, Dict, List, Optional, Tuple
+from typing import Dict, List, Mapping, NamedTuple, Optional, Sequence, Tuple
 
 from ..common import facts, network
 from ..common.session import Session
@@ -25,7 +25,46 @@ _PACKAGE = re.compile(r"(?:nvidia_)?(tensorflow|horovod|keras)(?:_[cg]pu)?-(\d[^
 _HASHED_BYTES = 1 << 20
 
 
-def _environment(in_place: bool) -> Dict[str, str]:
+class GpuFacts(NamedTuple):
+    number: str
+    uuid: str
+    used: int  # MiB, or 0 where the driver does not say
+    total: int
+    driver: str
+    model: str
+
+
+class ContainerFacts(NamedTuple):
+    user: str
+    name: str  # the host name that it gives itself
+    in_container: bool
+    variables: Mapping[str, str]  # the few that the checks read
+    packages: Mapping[str, str]  # the versions of TensorFlow, Horovod and Keras
+    programs: Mapping[str, Optional[str]]  # the paths of those that the launcher may need
+    open_mpi: int  # its major version
+    excluding: Sequence[str]  # the layers (oob, btl) to which Open MPI's settings files give an exclude list
+    has_workdir: bool
+    start_folder: str
+    script: Optional[str]  # a digest of the job's script
+    runnable: bool  # the command's first word
+    program_is_file: bool
+    gpus: Sequence[GpuFacts]
+    gpu_problem: Optional[str]  # what nvidia-smi says as it fails
+    rdma_devices: bool
+    rdma_ports: Sequence[str]  # its host's that are up, as in mlx5_0:1
+    memlock: Optional[int]
+    shared_memory: int
+    clock: float
+    addresses: network.Addresses
+    lacks_uvm: bool = False
+    allowed_cpus: Optional[int] = None  # if that is not all of the host's
+
+    @property
+    def has_rdma(self) -> bool:
+        return self.rdma_devices and bool(self.rdma_ports)
+
+
+def started_with(in_place: bool) -> Dict[str, str]:
     """The variables that the container was started with, which a login to a stock sshd does not get."""
     found = dict(os.environ)
     if in_place or "HVDCTR_WORKER" in found:
@@ -47,16 +86,17 @@ def survey(
     in_place: bool,
     workdir: str,
     named: bool,
+    programs: Sequence[str],
     program: str,
     script: Optional[str],
     path: Optional[str],
     visible: Optional[str],
-) -> Dict[str, Any]:
-    """The fields of hvdctr.launch.workers.Found.
+) -> ContainerFacts:
+    """Look at the container as the job would find it.
 
     `named`: the user asked for this working folder. `path` and `visible`: the job's own PATH and CUDA_VISIBLE_DEVICES.
     """
-    environment = session.state["environment"] = _environment(in_place)
+    environment = started_with(in_place)
     os.environ["PATH"] = environment.get("PATH", os.defpath)
     has_workdir = os.path.isdir(workdir) if in_place else mountpoints.is_usable(workdir, named)
     folder = workdir if has_workdir else os.getcwd()
@@ -65,30 +105,31 @@ def survey(
     gpus, gpu_problem = _gpus(visible) if visible not in ("", "-1") else ([], None)
     allowed_cpus = len(os.sched_getaffinity(0))
     memlock = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
-    return {
-        "user": facts.user_name(),
-        "name": os.uname().nodename,
-        "in_container": facts.in_container(),
-        "variables": {name: value for name, value in environment.items() if _TELLING.fullmatch(name)},
-        "packages": _packages(),
-        "programs": {name: shutil.which(name) for name in ("mpirun", "horovodrun", "ssh")},
-        **openmpi.survey(environment),
-        "has_workdir": has_workdir,
-        "start_folder": os.getcwd(),
-        "script": script and (_digest(os.path.join(folder, script)) or (on_path and _digest(on_path)) or None),
-        "runnable": bool(shutil.which(os.path.join(folder, program) if "/" in program else program, path=path)),
-        "program_is_file": os.path.isfile(os.path.join(folder, program)),
-        "gpus": gpus,
-        "gpu_problem": gpu_problem,
-        "lacks_uvm": facts.lacks_uvm(),
-        "allowed_cpus": allowed_cpus if allowed_cpus != os.cpu_count() else None,
-        "rdma_devices": bool(facts.rdma_devices()),
-        "rdma_ports": _rdma_ports(),
-        "memlock": None if memlock == resource.RLIM_INFINITY else memlock,
-        "shared_memory": shutil.disk_usage("/dev/shm").free if os.access("/dev/shm", os.W_OK) else 0,
-        "network": network.survey(session),
-        "clock": time.time(),
-    }
+    return ContainerFacts(
+        user=facts.user_name(),
+        name=os.uname().nodename,
+        in_container=facts.in_container(),
+        variables={name: value for name, value in environment.items() if _TELLING.fullmatch(name)},
+        packages=_packages(),
+        programs={name: shutil.which(name) for name in programs},
+        open_mpi=openmpi.major_version(),
+        excluding=openmpi.excluding(environment),
+        has_workdir=has_workdir,
+        start_folder=os.getcwd(),
+        script=script and (_digest(os.path.join(folder, script)) or (on_path and _digest(on_path)) or None),
+        runnable=bool(shutil.which(os.path.join(folder, program) if "/" in program else program, path=path)),
+        program_is_file=os.path.isfile(os.path.join(folder, program)),
+        gpus=gpus,
+        gpu_problem=gpu_problem,
+        lacks_uvm=facts.lacks_uvm(),
+        allowed_cpus=allowed_cpus if allowed_cpus != os.cpu_count() else None,
+        rdma_devices=bool(facts.rdma_devices()),
+        rdma_ports=_rdma_ports(),
+        memlock=None if memlock == resource.RLIM_INFINITY else memlock,
+        shared_memory=shutil.disk_usage("/dev/shm").free if os.access("/dev/shm", os.W_OK) else 0,
+        addresses=network.survey(session),
+        clock=time.time(),
+    )
 
 
 def _packages() -> Dict[str, str]:
@@ -117,7 +158,7 @@ def _digest(path: str) -> Optional[str]:
     return None
 
 
-def _gpus(visible: Optional[str]) -> Tuple[List[Dict[str, Any]], Optional[str]]:
+def _gpus(visible: Optional[str]) -> Tuple[List[GpuFacts], Optional[str]]:
     """Those that CUDA would see, in its order; and nvidia-smi's complaint."""
     rows, problem = facts.query_gpus("index,uuid,memory.used,memory.total,driver_version,name", ",nounits")
     cards = {row[1]: row for row in rows}
@@ -125,6 +166,7 @@ def _gpus(visible: Optional[str]) -> Tuple[List[Dict[str, Any]], Optional[str]]:
     return [_card(*cards.get(uuid, [uuid, uuid, "", "", "", ""])) for uuid in uuids], problem
 
 
-def _card(index: str, uuid: str, used: str, total: str, driver: str, model: str) -> Dict[str, Any]:
-    memory = {name: int(text) if text.isdigit() else 0 for name, text in (("used", used), ("total", total))}
-    return dict(memory, index=index, uuid=uuid, driver=driver, model=model)
+def _card(index: str, uuid: str, used: str, total: str, driver: str, model: str) -> GpuFacts:
+    return GpuFacts(
+        index, uuid, int(used) if used.isdigit() else 0, int(total) if total.isdigit() else 0, driver, model
+    )

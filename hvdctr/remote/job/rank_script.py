@@ -1,49 +1,71 @@
 """What each rank runs: a script in the job's private folder, HVDCTR_JOB, on its own host.
 
-The user's command and variables are here and not on mpirun's line, so that every word reaches the ranks as it is, and
-no value shows in `ps`. Output and the exit status go to this host's agent: see hvdctr.remote.job.ranks.
+The user's command and variables are here and not on the launcher's line, so that every word reaches the ranks as it
+is, and no value shows in `ps`. Output and the exit status go to the files that ranks.py reads.
 """
 
-import posixpath
 import shlex
-from collections.abc import Mapping
+import tempfile
+from pathlib import Path
+from typing import Dict, Mapping, NamedTuple, Sequence
 
-from hvdctr.launch import bundle
-from hvdctr.launch.launchers import mpirun
-from hvdctr.launch.spec import JobSpec
-from hvdctr.remote.common.shell import exports
-from hvdctr.workloads import notes
+from ..common.shell import exports
 
-_WORKLOADS = f"""\
-export PYTHONPATH="$HVDCTR_JOB/{bundle.FILE}${{PYTHONPATH:+:$PYTHONPATH}}" {notes.VARIABLE}="$HVDCTR_JOB/notes"
+FILE, WORKLOADS = "rank", "workloads.zip"
+COMMAND = ("/bin/sh", "-c", f'. "$HVDCTR_JOB/{FILE}"')
+_WITH_WORKLOADS = f"""\
+export PYTHONPATH="$HVDCTR_JOB/{WORKLOADS}${{PYTHONPATH:+:$PYTHONPATH}}" HVDCTR_NOTES="$HVDCTR_JOB/notes"
 """
 
 
-def script(job: JobSpec, workdir: str, interface: str, defaults: Mapping[str, str], prologue: str = "") -> str:
-    family = "HOROVOD" if job.gloo else "OMPI_COMM_WORLD"
-    # horovodrun names one interface for all hosts. Each is told its own.
-    own = {"HOROVOD_GLOO_IFACE": interface} if job.gloo else {}
-    own["HVDCTR_LOGDIR"] = posixpath.join(workdir, job.logdir)
-    own |= mpirun.ranks_variables(job)
+class RankSetup(NamedTuple):
+    """What a launcher says of one host's ranks."""
+
+    rank: str = "OMPI_COMM_WORLD_RANK"  # the variables in which it gives each its number
+    local_rank: str = "OMPI_COMM_WORLD_LOCAL_RANK"
+    variables: Mapping[str, str] = {}
+    prologue: str = ""  # shell lines that run first
+
+
+def folder_variables(folder: Path, shared_memory: Path) -> Dict[str, str]:
+    """What the launcher and its daemons must pass on to the script."""
+    return {
+        "HVDCTR_JOB": str(folder),
+        "HVDCTR_JOB_SHM": str(shared_memory),
+        "HVDCTR_JOB_TMPDIR": tempfile.gettempdir(),
+        "TMPDIR": str(folder),  # so that Open MPI's session files go when the job does
+    }
+
+
+def script(
+    command: Sequence[str],
+    workdir: str,
+    setup: RankSetup,
+    variables: Mapping[str, str],
+    fallbacks: Mapping[str, str],
+    with_workloads: bool,
+) -> str:
+    """`variables` override the container's own, and `fallbacks` do not."""
+    unless_set = "".join(f'[ -n "${name}" ] || {exports({name: value})}' for name, value in fallbacks.items())
     return f"""\
-{prologue}\
-printf '%-31s\\n' "${family}_RANK $$" 1<>"$HVDCTR_JOB/rank.${family}_LOCAL_RANK"
+{setup.prologue}\
+printf '%-31s\\n' "${setup.rank} $$" 1<>"$HVDCTR_JOB/rank.${setup.local_rank}"
 exec 2>/dev/null
 hvdctr_ending=own
 trap hvdctr_ending=told TERM INT HUP
 trap : USR1 USR2
 (
-exec >"$HVDCTR_JOB/stdout.${family}_LOCAL_RANK" 2>"$HVDCTR_JOB/stderr.${family}_LOCAL_RANK"
+exec >"$HVDCTR_JOB/stdout.${setup.local_rank}" 2>"$HVDCTR_JOB/stderr.${setup.local_rank}"
 export TMPDIR="$HVDCTR_JOB_TMPDIR" PYTHONUNBUFFERED=1
 # Two workers on one machine would otherwise use the same shared-memory files, and hang.
 export OMPI_MCA_btl_vader_backing_directory="$HVDCTR_JOB_SHM"
-[ -n "$NCCL_SOCKET_IFNAME" ] || export NCCL_SOCKET_IFNAME={shlex.quote("=" + interface)}
-{exports({**defaults, **own, **job.env, **job.stall_variables})}\
-{_WORKLOADS * job.needs_workloads}\
+{unless_set}\
+{exports(variables)}\
+{_WITH_WORKLOADS if with_workloads else ""}\
 cd {shlex.quote(workdir)} || exit
-exec {shlex.join(job.command)}
+exec {" ".join(map(shlex.quote, command))}
 )
 status=$?
-echo "${family}_RANK $status $hvdctr_ending" 1<>"$HVDCTR_JOB/exits"
+echo "${setup.rank} $status $hvdctr_ending" 1<>"$HVDCTR_JOB/exits"
 exit "$status"
 """

@@ -1,87 +1,128 @@
-"""This worker's ranks, as its agent sees them: their output, their state and their ends.
+"""This worker's ranks, as its agent or its pod sees them: their output, their states and their ends.
 
-They write to the agent directly, since mpirun's --tag-output drops lines when many short ones come at once.
-hvdctr.remote.job.rank_script has the script at the other end of these files.
+rank_script.py is at the other end of these files. Ranks do not write through mpirun, whose --tag-output drops lines
+when many short ones come at once.
 """
 
 import contextlib
 import os
 import re
 import resource
+import select
+import time
 import tty
 from pathlib import Path
-from typing import Dict, List, Optional, Set, Tuple
+from typing import Any, Callable, Dict, List, NamedTuple, Optional, Set, Tuple
 
 from ..common import reaper
-from ..common.session import Session
 
 _FILES_PER_RANK = 8  # here, and in Open MPI's daemon
 _READS_OF_A_FULL_TERMINAL = 20
+_GATHER_SECONDS = 0.1
+_FLOOD_BYTES = 2048  # half of what a terminal gives in one read
 
 
-class Output:
-    """A stream of one local rank, or of mpirun itself."""
+class Output(NamedTuple):
+    """The bytes that come with this were written by a rank, or else by the launcher or to the notes."""
 
-    def __init__(self, fd: int, stream: str, rank_file: Optional[int]) -> None:
-        self.fd = fd
-        self._stream = stream
-        self._rank_file = rank_file
-        os.set_blocking(fd, False)
+    rank: Optional[int]
+    stream: str  # stdout, stderr or notes
 
-    def forward(self, session: Session) -> int:
-        try:
-            data = os.read(self.fd, 1 << 16)
-        except BlockingIOError:
-            return 0
-        # Read each time, since an elastic job may give the seat to a new rank.
-        occupant = None if self._rank_file is None else _occupant(self._rank_file)
-        session.emit("output", data, rank=occupant[0] if occupant else None, stream=self._stream)
-        return len(data)
+
+class Exit(NamedTuple):
+    rank: int
+    status: int  # as a shell gives it: 128 and the number of a signal
+    told: bool  # it was asked to end, as mpirun asks the rest once one has failed
+    memory: bool  # its host's kernel has killed for memory during the job
+
+
+class State(NamedTuple):
+    rank: int
+    state: str  # stopped; or before, inside or after MPI
 
 
 class LocalRanks:
-    def __init__(self, session: Session, folder: Path) -> None:
-        self._session, self._folder = session, folder
-        self.outputs: List[Output] = []
-        self.exits = _open_fifo(folder / "exits")
+    """Turns what happens to the ranks into Output, Exit and State events."""
+
+    def __init__(self, folder: Path, send: Callable[[Any, bytes], None], look_every: float) -> None:
+        self._folder, self._send, self._look_every = folder, send, look_every
+        self._streams: Dict[int, Tuple[str, Optional[int]]] = {}  # by descriptor: its name, and its slot's rank file
+        self._exits = _open_fifo(folder / "exits")
         self._rank_files: List[int] = []
         self._states: Dict[int, str] = {}
         self._begun: Set[int] = set()
         self._memory_kills = _memory_kills()
-        os.set_blocking(self.exits, False)
+        self._flood_until, self._next_look = 0.0, time.monotonic() + look_every
+        os.set_blocking(self._exits, False)
+        self.add_stream(_open_fifo(folder / "notes"), "notes")  # see hvdctr.workloads.notes
 
     def open(self, count: int) -> None:
         """Get ready for this many local ranks."""
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(max(soft, 1024 + _FILES_PER_RANK * count), hard), hard))
-        for seat in range(len(self._rank_files), count):
+        for slot in range(len(self._rank_files), count):
             # We hold the writing ends too, so a stream never ends: it is drained when the job has.
-            rank_file = os.open(str(self._folder / f"rank.{seat}"), os.O_CREAT | os.O_RDONLY, 0o600)
+            rank_file = os.open(str(self._folder / f"rank.{slot}"), os.O_CREAT | os.O_RDONLY, 0o600)
             self._rank_files.append(rank_file)
-            for stream in ("stdout", "stderr"):
-                path = self._folder / f"{stream}.{seat}"
-                terminal = _open_terminal(path) if stream == "stdout" else None
-                self.outputs.append(Output(_open_fifo(path) if terminal is None else terminal, stream, rank_file))
+            self.add_stream(_open_terminal(self._folder / f"stdout.{slot}"), "stdout", rank_file)
+            self.add_stream(_open_fifo(self._folder / f"stderr.{slot}"), "stderr", rank_file)
 
-    def open_notes(self) -> None:
-        """See hvdctr.workloads.notes."""
-        self.outputs.append(Output(_open_fifo(self._folder / "notes"), "notes", None))
+    def add_stream(self, fd: int, name: str, rank_file: Optional[int] = None) -> None:
+        os.set_blocking(fd, False)
+        self._streams[fd] = name, rank_file
 
-    def report_exits(self) -> None:
+    def forward(self, also: List[int], timeout: float) -> List[int]:
+        """Send what happens within this time, and return early with those of `also` that can be read.
+
+        A trickle of output is gathered for a while. Waking four processes for each line would take time from the ranks.
+        """
+        poller = select.poll()
+        for fd in [self._exits, *also]:
+            poller.register(fd, select.POLLIN)
+        if time.monotonic() > self._flood_until:
+            poller.poll(min(timeout, _GATHER_SECONDS) * 1000)
+        for fd in self._streams:
+            poller.register(fd, select.POLLIN)
+        ready = dict(poller.poll(timeout * 1000))
+        if sum(self._forward_stream(fd) for fd in self._streams if fd in ready) >= _FLOOD_BYTES:
+            self._flood_until = time.monotonic() + _GATHER_SECONDS
+        if self._exits in ready:
+            self._report_exits()
+        if time.monotonic() > self._next_look:
+            self._report_states()
+            self._next_look = time.monotonic() + self._look_every
+        return [fd for fd in also if fd in ready]
+
+    def drain(self) -> None:
+        """Send all that is left of ranks that have ended, and forget them."""
+        while sum(map(self._forward_stream, self._streams)):
+            pass
+        self._report_exits()
+        self._states, self._begun = {}, set()
+
+    def _forward_stream(self, fd: int) -> int:
+        try:
+            data = os.read(fd, 1 << 16)
+        except BlockingIOError:
+            return 0
+        name, rank_file = self._streams[fd]
+        # Read each time, since an elastic job may give the slot to a new rank.
+        occupant = None if rank_file is None else _occupant(rank_file)
+        self._send(Output(occupant[0] if occupant else None, name), data)
+        return len(data)
+
+    def _report_exits(self) -> None:
         with contextlib.suppress(BlockingIOError):
-            ends = re.findall(rb"(\d+) (\d+) (\w+)\n", os.read(self.exits, 1 << 16))
-            for output in self.outputs:  # a rank's last words come before its end
+            ends = re.findall(rb"(\d+) (\d+) (\w+)\n", os.read(self._exits, 1 << 16))
+            for fd in self._streams:  # a rank's last words come before its end
                 for _ in range(_READS_OF_A_FULL_TERMINAL):
-                    if not output.forward(self._session):
+                    if not self._forward_stream(fd):
                         break
             for rank, status, ending in ends:
-                short_of_memory = _memory_kills() > self._memory_kills
-                self._session.emit(
-                    "exit", rank=int(rank), status=int(status), told=ending == b"told", memory=short_of_memory
-                )
+                self._send(Exit(int(rank), int(status), ending == b"told", _memory_kills() > self._memory_kills), b"")
 
-    def report_states(self) -> None:
-        """For the stalls that Horovod cannot see: whether each rank is stopped, or before, inside or after MPI."""
+    def _report_states(self) -> None:
+        """These show the stalls that Horovod cannot see."""
         family = reaper.children_by_parent()
         for rank, pid in filter(None, map(_occupant, self._rank_files)):
             pids = reaper.descendants(pid, family)
@@ -94,7 +135,7 @@ class LocalRanks:
                 state = "after" if rank in self._begun else "before"
             if pids and self._states.get(rank) != state:
                 self._states[rank] = state
-                self._session.emit("state", rank=rank, state=state)
+                self._send(State(rank, state), b"")
 
 
 def _is_held_up(pids: List[int]) -> bool:
@@ -115,7 +156,7 @@ def _is_in_mpi(pid: int) -> bool:
 
 
 def _occupant(rank_file: int) -> Optional[Tuple[int, int]]:
-    """The rank in a seat, and the id of the shell that waits for it."""
+    """The rank in a slot, and the id of the shell that waits for it."""
     words = os.pread(rank_file, 32, 0).split()
     return (int(words[0]), int(words[1])) if len(words) == 2 else None
 
@@ -127,13 +168,13 @@ def _memory_kills() -> int:
     return 0
 
 
-def _open_terminal(link: Path) -> Optional[int]:
+def _open_terminal(link: Path) -> int:
     """Like mpirun, give a rank a terminal for its stdout: C programs then write line by line."""
     try:
         ours, theirs = os.openpty()
         link.symlink_to(os.ttyname(theirs))
     except OSError:
-        return None
+        return _open_fifo(link)
     tty.setraw(theirs)
     return ours
 

@@ -1,143 +1,126 @@
-"""One worker's part in a job: its private folder, its processes and, on the primary, mpirun or horovodrun."""
+"""One worker's part in a job: its private folder, its ranks, and the launcher if that runs here."""
 
 import base64
 import os
 import re
-import select
 import shlex
+import shutil
 import subprocess
 import tempfile
 import threading
 import time
 from pathlib import Path
-from typing import Any, Dict, List, Optional
+from typing import Any, Dict, List, Mapping, NamedTuple, Optional, Tuple
 
+from ..common import network
+from ..common.errors import HvdctrError
 from ..common.files import remove_tree, write_file, write_private
 from ..common.reaping import STOP_SECONDS, hold_lifeline, reaper_command
 from ..common.session import Session
-from . import liveness
-from .ranks import LocalRanks, Output
+from ..common.shell import exports
+from . import container, rank_script, tensorboard
+from .liveness import Losses
+from .ranks import LocalRanks
 
 # Under any of these, mpirun would ask the scheduler to start its daemons, and the container has no srun.
 _SCHEDULER_PREFIXES = ("SLURM_", "PBS_", "LSB_", "PE_HOSTFILE")
 # Open MPI refuses these beside the list of networks that we include.
 _EXCLUDE_LISTS = ("OMPI_MCA_btl_tcp_if_exclude", "OMPI_MCA_oob_tcp_if_exclude")
 # By the time that a rank reads the saved variables, mpirun has had its say on Open MPI's own.
-_SAVED = re.compile(r"(?!OMPI_|PMIX_)[A-Za-z_][A-Za-z0-9_]*")
-_GATHER_SECONDS = 0.1
-_FLOOD_BYTES = 2048  # half of what a terminal gives in one read
+_NOT_SAVED = ("OMPI_", "PMIX_")
+
+
+class Start(NamedTuple):
+    """The launcher's process on one host. It runs in the job's private folder."""
+
+    argv: Tuple[str, ...]
+    files: Mapping[str, str] = {}  # to be written there
+    inherits: str = ".*"  # the names of the container's variables that it gets
+
+
+class Change(NamedTuple):
+    """What the controller may send while an elastic job runs."""
+
+    slots: int = 0
+    files: Mapping[str, str] = {}
 
 
 class _Job:
-    def __init__(self, session: Session) -> None:
-        self.session = session
+    def __init__(self, session: Session, in_place: bool, look_every: float) -> None:
+        self._session, self._look_every = session, look_every
         self.folder = self._private_folder(None)
-        self.shared_memory = self._private_folder("/dev/shm" if os.access("/dev/shm", os.W_OK) else None)
-        self.lifeline = session.cleanup.enter_context(hold_lifeline(self.folder / "lifeline"))
-        self.seats = LocalRanks(session, self.folder)
-        self.launcher: Optional[subprocess.Popen[bytes]] = None
-        self._flood_until = 0.0
-        session.cleanup.callback(self._end, False)
+        self._shared_memory = self._private_folder("/dev/shm" if os.access("/dev/shm", os.W_OK) else None)
+        self._lifeline = session.cleanup.enter_context(hold_lifeline(self.folder / "lifeline"))
+        self.ranks = LocalRanks(self.folder, session.send, look_every)
+        hidden = _SCHEDULER_PREFIXES + _EXCLUDE_LISTS
+        self.environment = {
+            **{key: value for key, value in container.started_with(in_place).items() if not key.startswith(hidden)},
+            **rank_script.folder_variables(self.folder, self._shared_memory),
+        }
+        session.cleanup.callback(self._end, with_output=False)
 
     def _private_folder(self, parent: Optional[str]) -> Path:
         folder = Path(tempfile.mkdtemp(prefix=f"hvdctr-job-{os.environ.get('HVDCTR_WORKER', 'here')}-", dir=parent))
-        self.session.cleanup.callback(remove_tree, folder)
+        self._session.cleanup.callback(remove_tree, folder)
         return folder
 
-    def environment(self) -> Dict[str, str]:
-        hidden = _SCHEDULER_PREFIXES + _EXCLUDE_LISTS
-        return dict(
-            {key: value for key, value in self.session.state["environment"].items() if not key.startswith(hidden)},
-            HVDCTR_JOB=str(self.folder),
-            HVDCTR_JOB_SHM=str(self.shared_memory),
-            HVDCTR_JOB_TMPDIR=tempfile.gettempdir(),
-            TMPDIR=str(self.folder),  # so that Open MPI's session files go when the job does
-        )
-
-    def reaper(self, name: str, argv: List[str], inherits: str = ".*", **how: bool) -> List[str]:
+    def reaped(self, name: str, argv: List[str], env: Dict[str, str], **how: Any) -> List[str]:
+        """The command that runs a process under a reaper, so that it ends with the job."""
+        folder, lifeline = str(self.folder), str(self.folder / "lifeline")
+        remove = [folder, str(self._shared_memory)]
         return reaper_command(
-            self.folder,
-            name,
-            argv=argv,
-            env={key: value for key, value in self.environment().items() if re.fullmatch(inherits, key)},
-            cwd=str(self.folder),
-            lifeline=str(self.folder / "lifeline"),
-            remove=[str(self.folder), str(self.shared_memory)],
-            **how,
+            self.folder, name, argv=argv, env=env, cwd=folder, lifeline=lifeline, remove=remove, **how
         )
 
-    def run(self, start: Optional[Dict[str, Any]], look_every: float) -> Optional[int]:
-        ended, ending = os.pipe()
+    def run(self, start: Optional[Start]) -> Optional[int]:
+        (ended, ending), launcher = os.pipe(), None
         if start:
+            write_private(self.folder, start.files)
             read_end, write_end = os.pipe()
-            self.seats.outputs.append(Output(read_end, "stderr", None))
-            command = self.reaper("launcher", start["argv"], start["inherits"])
-            self.launcher = subprocess.Popen(command, stdout=write_end, stderr=write_end, start_new_session=True)
-            threading.Thread(target=_close_after, args=(self.launcher, ending), daemon=True).start()
-        incoming, losses = self.session.incoming, liveness.losses(self.session)
-        next_look = time.monotonic() + look_every
+            self.ranks.add_stream(read_end, "stderr")
+            env = {key: value for key, value in self.environment.items() if re.fullmatch(start.inherits, key)}
+            command = self.reaped("launcher", list(start.argv), env)
+            launcher = subprocess.Popen(command, stdout=write_end, stderr=write_end, start_new_session=True)
+            threading.Thread(target=_close_after, args=(launcher, ending), daemon=True).start()
+        incoming, losses = self._session.incoming, self._session.kept(Losses)
         while True:
-            ready = self._forward([incoming, losses, ended], look_every, _GATHER_SECONDS)
-            if ended in ready:
+            ready = self.ranks.forward([incoming, losses.fd, ended], self._look_every)
+            if ended in ready or (incoming in ready and not self._obey()):
                 break
-            if (incoming in ready and not self._obey()) or (losses in ready and self._is_fatal(losses)):
+            if losses.fd in ready and self._is_fatal(losses):
                 break
-            if time.monotonic() > next_look:
-                self.seats.report_states()
-                next_look = time.monotonic() + look_every
-        self._end(True)
-        return self.launcher.poll() if self.launcher else None
+        self._end(with_output=True)
+        return launcher.poll() if launcher else None
 
     def _obey(self) -> bool:
         """Take a change to the running job from the connection, and say whether that is still open."""
-        frame = self.session.receive()
-        if frame:
-            self.seats.open(frame[0].get("slots", 0))
-            write_private(self.folder, frame[0].get("files", {}))
+        frame = self._session.receive()
+        if frame and isinstance(frame[0], Change):
+            self.ranks.open(frame[0].slots)
+            write_private(self.folder, frame[0].files)
         return frame is not None
 
-    def _is_fatal(self, losses: int) -> bool:
-        lost = re.findall(rb"(\d+) (\d)\n", os.read(losses, 1 << 16))
-        for index, _ in lost:
-            self.session.emit("lost", index=int(index))
-        return any(vital == b"1" for _, vital in lost)
-
-    def _forward(self, also: List[int], timeout: float, gather: float = 0) -> List[int]:
-        """Pass on what the ranks have written, and say which of the other descriptors are readable.
-
-        A trickle is gathered for a while. Waking four processes for each line would take time from the ranks.
-        """
-        poller, seats = select.poll(), self.seats
-        for fd in [seats.exits, *also]:
-            poller.register(fd, select.POLLIN)
-        if time.monotonic() > self._flood_until:
-            poller.poll(gather * 1000)
-        for output in seats.outputs:
-            poller.register(output.fd, select.POLLIN)
-        ready = dict(poller.poll(timeout * 1000))
-        if sum(output.forward(self.session) for output in seats.outputs if output.fd in ready) >= _FLOOD_BYTES:
-            self._flood_until = time.monotonic() + _GATHER_SECONDS
-        if seats.exits in ready:
-            seats.report_exits()
-        return [fd for fd in also if fd in ready]
+    def _is_fatal(self, losses: Losses) -> bool:
+        lost = losses.take()
+        for each in lost:
+            self._session.send(each)
+        return any(each.vital for each in lost)
 
     def _end(self, with_output: bool) -> None:
         """End the job's processes on this worker, and wait until they have gone."""
-        if self.lifeline.closed:
+        if self._lifeline.closed:
             return
         # The reaper is the lifeline's last reader. It removes the FIFO before it exits, so keep a handle on that.
-        lifeline = f"/proc/self/fd/{os.open(f'/proc/self/fd/{self.lifeline.fileno()}', os.O_PATH)}"
-        self.lifeline.close()
+        lifeline = f"/proc/self/fd/{os.open(f'/proc/self/fd/{self._lifeline.fileno()}', os.O_PATH)}"
+        self._lifeline.close()
         deadline = time.monotonic() + STOP_SECONDS
         while _has_reader(lifeline) and time.monotonic() < deadline:
             if with_output:
-                self._forward([], 0.01)
+                self.ranks.forward([], 0.005)
             else:
                 time.sleep(0.01)
         if with_output:
-            while [output for output in self.seats.outputs if output.forward(self.session)]:
-                pass
-            self.seats.report_exits()
+            self.ranks.drain()
 
 
 def _close_after(process: "subprocess.Popen[bytes]", fd: int) -> None:
@@ -153,23 +136,34 @@ def _has_reader(fifo: str) -> bool:
     return True
 
 
-def prepare(session: Session, slots: int, rank_script: str, daemon: bool, workloads: Optional[str] = None) -> str:
+def prepare(
+    session: Session, in_place: bool, slots: int, script: str, daemon: bool, workloads: str, look_every: float
+) -> str:
     """Get ready for ranks. Returns a command that runs the line on its stdin: Open MPI's daemon, or else one rank."""
-    job = session.state["job"] = _Job(session)
-    saved = (
-        f"export {name}={shlex.quote(text)}\n" for name, text in job.environment().items() if _SAVED.fullmatch(name)
-    )
-    write_private(job.folder, {"rank": rank_script, "environment": "".join(saved)})
-    job.seats.open(slots)
+    job = session.keep(_Job(session, in_place, look_every))
+    saved = {name: value for name, value in job.environment.items() if not name.startswith(_NOT_SAVED)}
+    write_private(job.folder, {rank_script.FILE: script, "environment": exports(saved)})
+    job.ranks.open(slots)
     if workloads:
-        write_file(job.folder / "workloads.zip", base64.b64decode(workloads))
-        job.seats.open_notes()
-    command = job.reaper("login", ["/bin/sh", "-s"], linger=daemon, tether=not daemon)
+        write_file(job.folder / rank_script.WORKLOADS, base64.b64decode(workloads))
+    command = job.reaped("login", ["/bin/sh", "-s"], job.environment, linger=daemon, tether=not daemon)
     return "exec " + " ".join(map(shlex.quote, command))
 
 
-def run(session: Session, start: Optional[Dict[str, Any]], files: Dict[str, str], look_every: float) -> Optional[int]:
-    """Report on the ranks until mpirun or horovodrun exits here, a vital peer is lost, or the connection is closed."""
-    job: _Job = session.state["job"]
-    write_private(job.folder, files)
-    return job.run(start, look_every)
+def start_tensorboard(session: Session, logdir: str, path: str, within: network.PortRange) -> int:
+    """It ends with the job. Returns its port, on which it answers some seconds later."""
+    if not shutil.which("tensorboard"):
+        raise HvdctrError("the container has no tensorboard", "install it in the image, or leave out --tensorboard")
+    port, job = network.free_port(session, within), session.kept(_Job)
+    env = {**job.environment, tensorboard.PATH_VARIABLE: path}
+    command = job.reaped("tensorboard", tensorboard.command(logdir, port), env)
+    subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, start_new_session=True)
+    return port
+
+
+def run(session: Session, start: Optional[Start]) -> Optional[int]:
+    """Report on the ranks until the launcher exits here, a vital peer is lost, or the connection is closed.
+
+    Returns the launcher's exit status, if it ran here.
+    """
+    return session.kept(_Job).run(start)

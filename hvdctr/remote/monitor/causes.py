@@ -2,12 +2,12 @@
 
 import re
 import signal
-from collections.abc import Collection
+from typing import Collection, Optional
 
-from hvdctr.core.errors import HvdctrError
-from hvdctr.remote.monitor import tracebacks
-from hvdctr.remote.monitor.dedup import FOLLOWING, TIMED_OUT
-from hvdctr.remote.monitor.ranks import Rank, Ranks
+from ..common.errors import HvdctrError
+from . import tracebacks
+from .dedup import FOLLOWING, TIMED_OUT
+from .ranks import Rank, Ranks
 
 _RECENT_SECONDS = 30.0  # an older traceback, of a rank that went on, was an error that it handled
 _LAST_LINES = 5
@@ -37,7 +37,7 @@ _SIGNALS = {
 }
 
 
-def first_cause(ranks: Collection[Rank], outside: HvdctrError | None, now: float) -> HvdctrError | None:
+def first_cause(ranks: Collection[Rank], outside: Optional[HvdctrError], now: float) -> Optional[HvdctrError]:
     """`outside` is a lost host or a stall. Ranks die of those in many ways, so only an earlier exception beats it.
 
     The order of the exits alone would mislead: a rank that raises shuts Horovod down first, and often exits last.
@@ -46,7 +46,7 @@ def first_cause(ranks: Collection[Rank], outside: HvdctrError | None, now: float
     unasked = [rank for rank in ended if rank.end and not rank.end.told]
     failed = [rank for rank in unasked if rank.end and rank.end.status and not FOLLOWING.search(rank.words)]
     raising = sorted((rank for rank in ranks if _was_raising(rank, now)), key=lambda rank: rank.raised_at or 0)
-    if outside and not set(map(id, failed)) & set(map(id, raising)):
+    if outside and set(failed).isdisjoint(raising):
         return outside
     if failed:
         # Of ranks that raise alike, it is the first whose traceback was shown.
@@ -68,12 +68,14 @@ def first_cause(ranks: Collection[Rank], outside: HvdctrError | None, now: float
     return None
 
 
-def by_mpiruns_words(words: bytes, ranks: Ranks, status: int = 0) -> HvdctrError | None:
+def by_mpiruns_words(words: bytes, ranks: Ranks, status: int = 0) -> Optional[HvdctrError]:
     """For a process that was killed along with the shell that would have reported its end."""
     text, fix = words.decode(errors="replace"), _SIGNALS[signal.SIGKILL]
-    if found := re.search(r"process rank (\d+) with PID \d+ on node \S+ exited on\s+signal (\d+)", text):
+    found = re.search(r"process rank (\d+) with PID \d+ on node \S+ exited on\s+signal (\d+)", text)
+    if found:
         return HvdctrError(f"rank {found[1]} was killed by signal {found[2]}", fix, ranks.host(int(found[1])))
-    if found := re.search(r"lost communication with a remote daemon.*Remote daemon:.* on node (\S+)", text, re.S):
+    found = re.search(r"lost communication with a remote daemon.*Remote daemon:.* on node (\S+)", text, re.S)
+    if found:
         return HvdctrError("Open MPI's daemon has died, or its connection has", fix, found[1])
     unheard = [rank for rank in ranks.all.values() if not rank.end]
     if "but 1 process returned" in text and len(unheard) == 1 and status > 128:  # it does not always say which
@@ -94,7 +96,8 @@ def _same_error(one: Rank, other: Rank) -> bool:
 
 def _failure(rank: Rank) -> HvdctrError:
     name, end = f"rank {rank.number}", rank.end
-    raised = tracebacks.last(rank.words.removesuffix(rank.went_on)) if _was_raising(rank, rank.raised_at or 0) else None
+    before_going_on = rank.words[: len(rank.words) - len(rank.went_on)]
+    raised = tracebacks.last(before_going_on) if _was_raising(rank, rank.raised_at or 0) else None
     handled = bool(end and not end.told and (end.status != 1 or rank.went_on.strip()))
     words = rank.went_on if raised and handled else rank.words
     lines = [line[:300] for line in words.decode(errors="replace").splitlines() if line.strip()]

@@ -3,11 +3,10 @@
 import math
 import re
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from typing import Callable, Dict, List, NamedTuple, Set, Tuple
 
-from hvdctr.remote.monitor import tracebacks
-from hvdctr.remote.monitor.printer import Writer
+from . import tracebacks
+from .printer import Writer
 
 # What a rank says when another is silent, and when another has gone.
 TIMED_OUT = re.compile(rb"gloo/[^\n]*(?:Wait timeout|Timed out waiting)|Wait timeout after \d+ seconds for key")
@@ -23,8 +22,7 @@ _UNFOLD_SECONDS = 15.0  # a job that still runs has survived the error
 _MOST_HELD = 1 << 18
 
 
-@dataclass
-class _Held:
+class _Held(NamedTuple):
     text: bytes
     since: float
     last: float
@@ -39,22 +37,24 @@ class Dedup:
 
     def __init__(self, show: Callable[[Writer, bytes], None], enabled: bool) -> None:
         self._show, self._enabled = show, enabled
-        self._held: dict[Writer, _Held] = {}
-        self._folded: list[tuple[Writer, _Held, bool]] = []  # True: it followed; False: it repeated another's error
-        self._latest: tuple[bytes, Writer, float] = (b"", _LAUNCHER, -math.inf)  # the last error that was shown
+        self._held: Dict[Writer, _Held] = {}
+        self._folded: List[Tuple[Writer, _Held, bool]] = []  # True: it followed; False: it repeated another's error
+        self._latest: Tuple[bytes, Writer, float] = (b"", _LAUNCHER, -math.inf)  # the last error that was shown
 
     def feed(self, writer: Writer, data: bytes) -> None:
         now = time.monotonic()
         if writer not in self._held:
             start = re.match(b"", data) if writer == _LAUNCHER else _START.search(data)
             if not start or not self._enabled:
-                return self._show(writer, data)
+                self._show(writer, data)
+                return
             line = data.rfind(b"\n", 0, start.start()) + 1
             self._show(writer, data[:line])
             self._held[writer], data = _Held(b"", now, now), data[line:]
         held = self._held[writer]
-        held.text, held.last = held.text + data, now
-        return self._settle(writer) if len(held.text) > _MOST_HELD else None
+        self._held[writer] = _Held(held.text + data, held.since, now)
+        if len(held.text) + len(data) > _MOST_HELD:
+            self._settle(writer)
 
     def release(self, failing: bool) -> None:
         now = time.monotonic()
@@ -70,7 +70,8 @@ class Dedup:
             self._settle((rank, stream))
 
     def _settle(self, writer: Writer) -> None:
-        if not (held := self._held.pop(writer, None)):
+        held = self._held.pop(writer, None)
+        if not held:
             return
         text, whose, when = self._latest
         followed = bool(FOLLOWING.search(held.text))
@@ -94,5 +95,5 @@ class Dedup:
         if not explained:
             self._unfold()
 
-    def folded(self, followers: bool) -> set[int]:
+    def folded(self, followers: bool) -> Set[int]:
         return {rank for (rank, _), _, followed in self._folded if rank is not None and followed == followers}

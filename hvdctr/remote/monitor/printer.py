@@ -2,15 +2,14 @@
 
 import re
 import time
-from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Callable, Dict, Mapping, Optional, Set, Tuple
 
 HOLD_SECONDS = 0.2  # how long the start of a line waits for its end
 _LONGEST_HELD = 1 << 16
 _BREAK = re.compile(rb"(\n|\r(?!\n))(?!\Z)")
 
-Writer = tuple[int | None, str]  # a rank, or None for mpirun itself; and "stdout" or "stderr"
+Writer = Tuple[Optional[int], str]  # a rank, or None for mpirun itself; and "stdout" or "stderr"
 
 
 class Printer:
@@ -21,17 +20,17 @@ class Printer:
         streams: Mapping[str, BinaryIO],
         reword: Callable[[bytes], bytes] = bytes,
         timestamps: bool = False,
-        folder: Path | None = None,
+        folder: Optional[Path] = None,
     ) -> None:
         self._timestamps = timestamps
         self._folder = folder  # gets each rank's output as it was written
-        self._files: set[Writer] = set()
+        self._files: Set[Writer] = set()
         if folder:
             folder.mkdir(parents=True, exist_ok=True)
         self._streams = streams
-        self._reword = reword  # for mpirun's own messages
-        self._held: dict[Writer, tuple[bytes, float]] = {}
-        self._open: tuple[Writer, bytes] | None = None  # who left the last line unfinished, and its last byte
+        self.reword = reword  # for mpirun's own messages
+        self._held: Dict[Writer, Tuple[bytes, float]] = {}
+        self._open: Tuple[Writer, bytes] | None = None  # who left the last line unfinished, and its last byte
 
     def save(self, writer: Writer, data: bytes) -> None:
         if self._folder and writer[0] is not None:
@@ -66,14 +65,14 @@ class Printer:
 
     def _write(self, writer: Writer, data: bytes) -> None:
         rank = writer[0]
-        tag, data = (b"", self._reword(data)) if rank is None else (b"[%d] " % rank, data)
+        tag, data = (b"", self.reword(data)) if rank is None else (b"[%d] " % rank, data)
         if not data:
             return
         tag += time.strftime("%Y-%m-%d %H:%M:%S ").encode() if self._timestamps else b""
         if self._open and self._open[0] != writer:
             self._end_line()
         fresh = self._open is None or (self._open[1] == b"\r" and not data.startswith(b"\n"))
-        self._emit(writer, tag * fresh + _BREAK.sub(rb"\g<1>" + tag, data))
+        self._emit(writer, (tag if fresh else b"") + _BREAK.sub(rb"\g<1>" + tag, data))
         self._open = None if data.endswith(b"\n") else (writer, data[-1:])
 
     def _emit(self, writer: Writer, data: bytes) -> None:

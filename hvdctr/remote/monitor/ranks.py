@@ -1,33 +1,32 @@
 """What is known of a job's ranks: where each runs, its last words, and how it ended."""
 
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass
+from typing import Mapping, NamedTuple, Optional
 
-from hvdctr.remote.monitor import tracebacks
+from . import tracebacks
 
 _LAST_WORDS = 1 << 15
 _TRACEBACK_SECONDS = 1.5
 _MARKS_OF_STDERR = (tracebacks.HEADER, b"Horovod has been shut down", b"Missing ranks:")
 
 
-@dataclass(frozen=True)
-class End:
-    status: int  # as a shell gives it: 128 and the number of a signal
-    told: bool  # it was asked to end, as mpirun asks the rest once one has failed
-    memory: bool  # its host's kernel has killed for memory during the job
+class End(NamedTuple):
+    """See hvdctr.remote.job.ranks.Exit."""
+
+    status: int
+    told: bool
+    memory: bool
     at: float
 
 
-@dataclass
 class Rank:
-    number: int
-    host: str
-    words: bytes = b""  # the end of its stderr
-    raised_at: float | None = None  # when it last began a traceback
-    went_on: bytes = b""  # what it wrote well after that, as it would once it had handled the error
-    merged: bool = False  # its stderr goes to its stdout
-    end: End | None = None
+    def __init__(self, number: int, host: str) -> None:
+        self.number, self.host = number, host
+        self.words = b""  # the end of its stderr
+        self.raised_at: Optional[float] = None  # when it last began a traceback
+        self.went_on = b""  # what it wrote well after that, as it would once it had handled the error
+        self.merged = False  # its stderr goes to its stdout
+        self.end: Optional[End] = None
 
 
 class Ranks:
@@ -44,7 +43,7 @@ class Ranks:
         return self.all[number].host if number in self.all else "an unknown host"
 
     def hear(self, number: int, host: str, stream: str, data: bytes) -> bool:
-        """Says whether this is the rank's stderr, wherever that goes."""
+        """Take in a rank's output. Returns whether it is its stderr, which a script may have joined to its stdout."""
         rank, now = self.seen(number, host), time.monotonic()
         if stream == "stdout" and not rank.merged:
             rank.merged = any(mark in data for mark in _MARKS_OF_STDERR)

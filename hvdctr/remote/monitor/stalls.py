@@ -7,14 +7,13 @@ a rank that a signal has stopped, or one that has not called hvd.init() while ot
 import math
 import re
 import time
-from collections.abc import Collection
+from typing import Collection, Dict, List, Optional, Set, Tuple
 
-from hvdctr.core import report
-from hvdctr.core.errors import HvdctrError
-from hvdctr.launch.spec import JobSpec
-from hvdctr.remote.monitor import tracebacks
-from hvdctr.remote.monitor.ranks import Ranks
-from hvdctr.workloads.reports.wording import numbered
+from ...workloads.reports.wording import numbered
+from .. import messages
+from ..common.errors import HvdctrError
+from . import tracebacks
+from .ranks import Ranks
 
 _REPORT = re.compile(rb"(?:Missing|Stalled) ranks:((?:\n\d{1,9}!?: \[.*\])+)")
 _MISSING = re.compile(rb"(\d+)(!?): \[(.*)\]")
@@ -33,20 +32,37 @@ _STATES = {
 _LEFT_SECONDS = 15  # more than it takes to learn that the others have left MPI too
 
 
+def warning_seconds(timeout: Optional[int]) -> int:
+    """After how long a stall is named, given --stall-timeout."""
+    return min(60, max(1, (timeout or 240) // 4))
+
+
+def look_seconds(timeout: Optional[int]) -> float:
+    """How often the ranks' states must be looked at."""
+    return min(5.0, warning_seconds(timeout) / 2)
+
+
+def variables(timeout: Optional[int]) -> Dict[str, str]:
+    """For the ranks. Horovod looks for stalls only as often as it warns of them."""
+    settings = {"CHECK_DISABLE": 0, "CHECK_TIME_SECONDS": warning_seconds(timeout), "SHUTDOWN_TIME_SECONDS": timeout}
+    return {f"HOROVOD_STALL_{name}": str(value) for name, value in settings.items()} if timeout else {}
+
+
 class Stalls:
-    def __init__(self, job: JobSpec, ranks: Ranks) -> None:
-        self._job, self._ranks = job, ranks
-        self._states: dict[int, tuple[str, float]] = {}
-        self._begun: set[int] = set()
-        self._told: set[str] = set()
-        self.fatal: HvdctrError | None = None
+    def __init__(self, ranks: Ranks, timeout: Optional[int] = None, elastic: bool = False) -> None:
+        self._ranks, self._timeout, self._elastic = ranks, timeout, elastic
+        self._states: Dict[int, Tuple[str, float]] = {}
+        self._begun: Set[int] = set()
+        self._told: Set[str] = set()
+        self.fatal: Optional[HvdctrError] = None
 
     def read(self, data: bytes) -> None:
         """Take what a rank has written to stderr."""
-        if b" ranks:\n" not in data or not (found := _REPORT.search(data)):
+        found = _REPORT.search(data) if b" ranks:\n" in data else None
+        if not found:
             return
         rows = _MISSING.findall(found[1])
-        missing: dict[bytes, list[int]] = {}
+        missing: Dict[bytes, List[int]] = {}
         for rank, _, tensors in rows:
             missing.setdefault(tensors, []).append(int(rank))
         # A rank that has skipped one collective waits in the next, so the others are missing too. The fewer are ahead.
@@ -55,7 +71,7 @@ class Stalls:
         fact = "; ".join(
             f"{self._named(ranks)} did not join {tensors.decode(errors='replace')[:200]}" for tensors, ranks in suspects
         )
-        overdue = any(mark for _, mark, _ in rows) and not self._job.elastic
+        overdue = any(mark for _, mark, _ in rows) and not self._elastic
         self._tell("collective", fact, [rank for _, ranks in suspects for rank in ranks], overdue)
 
     def note(self, rank: int, state: str) -> None:
@@ -68,7 +84,7 @@ class Stalls:
         self.note(rank, "ended" if rank in self._begun else "left")
 
     def review(self) -> None:
-        now, job = time.monotonic(), self._job
+        now, warning = time.monotonic(), warning_seconds(self._timeout)
         waiting_since = min((since for state, since in self._states.values() if state == "inside"), default=now)
         for kind, text in _STATES.items():
             waits = {
@@ -76,20 +92,20 @@ class Stalls:
                 for rank, (state, since) in self._states.items()
                 if state == kind
             }
-            patience = min(job.stall_warning * 3, _LEFT_SECONDS) if kind == "left" else job.stall_warning
-            if late := [rank for rank, seconds in waits.items() if seconds > patience]:
-                self._tell(
-                    kind, f"{self._named(late)} {text}", late, max(waits.values()) > (job.stall_timeout or math.inf)
-                )
+            patience = min(warning * 3, _LEFT_SECONDS) if kind == "left" else warning
+            late = [rank for rank, seconds in waits.items() if seconds > patience]
+            if late:
+                self._tell(kind, f"{self._named(late)} {text}", late, max(waits.values()) > (self._timeout or math.inf))
 
     def _named(self, ranks: Collection[int]) -> str:
         hosts = list(dict.fromkeys(self._ranks.host(rank) for rank in sorted(ranks)))
-        return f"{numbered(ranks)} on {', '.join(hosts[:8])}{', …' * (len(hosts) > 8)}"
+        return f"{numbered(ranks)} on {', '.join(hosts[:8])}" + (", …" if len(hosts) > 8 else "")
 
     def _tell(self, kind: str, fact: str, suspects: Collection[int], overdue: bool) -> None:
-        limit, fix, detail = self._job.stall_timeout, _FIXES[kind], ""
+        limit, fix, detail = self._timeout, _FIXES[kind], ""
         for rank in filter(None, map(self._ranks.all.get, suspects)):
-            if kind != "stopped" and not rank.went_on and not rank.end and (raised := tracebacks.last(rank.words)):
+            raised = tracebacks.last(rank.words)
+            if raised and kind != "stopped" and not rank.went_on and not rank.end:
                 fact, detail = f"{fact}, after rank {rank.number} raised {raised.exception}", raised.short
                 fix = f"if that error was not handled, mend it: a thread keeps its process alive; else {fix}"
                 break
@@ -99,4 +115,4 @@ class Stalls:
         elif not overdue and fact not in self._told:
             self._told.add(fact)
             then = f"it is ended after {limit} s of this" if limit else "--stall-timeout SECONDS would end it"
-            report.warn(f"the job is waiting: {fact} ({then})", fix)
+            messages.warn(f"the job is waiting: {fact} ({then})", fix)

@@ -1,7 +1,7 @@
 """Reading a Python traceback out of a rank's last words."""
 
 import re
-from dataclasses import dataclass
+from typing import NamedTuple, Optional
 
 HEADER = b"Traceback (most recent call last):"
 # A syntax error in the main script has no header.
@@ -13,13 +13,13 @@ _MOST_MESSAGE_LINES = 6
 _WIDTH = 300
 
 
-@dataclass(frozen=True)
-class Traceback:
+class Traceback(NamedTuple):
     exception: str  # its type, and the first line of its message
     short: str  # without the frames of libraries
 
 
-def last(words: bytes) -> Traceback | None:
+def last(words: bytes) -> Optional[Traceback]:
+    """The last complete traceback in a rank's output."""
     starts = [found.end() for found in re.finditer(rb"(?<![ \t])" + re.escape(HEADER), words)]
     starts = starts or [found.start() for found in re.finditer(_SYNTAX, words)]
     if not starts:

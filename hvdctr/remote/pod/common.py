@@ -1,85 +1,81 @@
-"""What all of a pod's roles need."""
+"""What the launcher's pod and the workers' pods both do."""
 
 import contextlib
 import json
 import os
-import shutil
-import socket
 import subprocess
-import sys
 from pathlib import Path
-from typing import Any, Dict, List, NoReturn, Optional
+from typing import Any, Callable, Dict, List, NamedTuple, Optional
 
+from ..common.errors import HvdctrError
+from ..common.facts import find_program
+from ..common.files import write_private
+from ..job import rank_script, tensorboard
+from ..job.ranks import LocalRanks
+from ..monitor import stalls
 from . import BOARD_PORT, GIVEN, OWN
 
-SYSTEM_PATH = "/usr/local/sbin:/usr/sbin:/sbin"
 IMAGE_FIX = "use an image with OpenSSH, Open MPI and TensorFlow, as `hvdctr build` makes"
-_BOARD = (
-    "import os, sys; sys.argv += ['--path_prefix', os.environ['HVDCTR_BOARD_PATH']]; "
-    "from tensorboard.main import run_main; run_main()"
-)
+START_TENSORBOARD, DRAIN = b"t", b"d"  # what the launcher may ask of a worker
 
 
-def given(name: str) -> Any:
-    return json.loads((GIVEN / f"{name}.json").read_bytes().decode())
+class Settings(NamedTuple):
+    """settings.json in the job's Secret."""
+
+    workers: List[str]  # their pods' names in the cluster's DNS
+    slots: int
+    counts: List[int]  # the job is run once with each of these numbers of ranks
+    mpirun: List[str]
+    defaults: Dict[str, str]  # for the ranks, where the container has no value
+    retry: int
+    start_timeout: int
+    host_timeout: int
+    stall_timeout: Optional[int]
+    verbose: bool
+    tensorboard: bool
+    logdir: str
+    audit: bool
+    bench: Optional[Dict[str, Any]]
+    clone_error: str  # a file that exists if --sync-source has failed
 
 
-def say(text: str) -> None:
-    os.write(2, f"{text}\n".encode(errors="replace"))
+def read_json(path: Path) -> Any:
+    return json.loads(os.fsdecode(path.read_bytes()))
 
 
-def fail(fact: str, fix: str, status: int = 1) -> NoReturn:
-    say(f"error: {fact}\n  fix: {fix}")
-    with contextlib.suppress(OSError):
-        Path("/dev/termination-log").write_bytes(fact.encode(errors="replace"))
-    sys.exit(status)
-
-
-def _lack(needed: List[str]) -> Optional[str]:
-    path = f"{os.environ.get('PATH', os.defpath)}:{SYSTEM_PATH}"
-    return next((name for name in needed if not shutil.which(name, path=path)), None)
-
-
-def prepare(command: List[str]) -> None:
-    OWN.mkdir(mode=0o700, exist_ok=True)
+def prepare(settings: Settings, command: List[str]) -> None:
+    """Fill the job's private folder. mpirun, and each login, takes its variables from environment.json there."""
     # The MPI Operator's settings are for its own logins.
     environment = {k: v for k, v in os.environ.items() if not k.startswith(("OMPI_MCA_orte_", "OMPI_MCA_plm_"))}
+    workloads = (GIVEN / rank_script.WORKLOADS).exists()
+    variables = read_json(GIVEN / "env.json")
+    OWN.mkdir(mode=0o700, exist_ok=True)
     files = {name: (GIVEN / name).read_text() for name in ("key", "host_key")}
-    files["pod.json"] = json.dumps({"environment": environment, "folder": os.getcwd(), "command": command})
-    for name, text in files.items():
-        with os.fdopen(os.open(str(OWN / name), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as stream:
-            stream.write(text)
+    files["environment.json"] = json.dumps({**environment, **rank_script.folder_variables(OWN, OWN)})
+    files[rank_script.FILE] = rank_script.script(
+        command, os.getcwd(), rank_script.RankSetup(), variables, settings.defaults, workloads
+    )
+    write_private(OWN, files)
+    (OWN / rank_script.WORKLOADS).symlink_to(GIVEN / rank_script.WORKLOADS)
 
 
-def saved() -> Any:
-    return json.loads((OWN / "pod.json").read_text())
+def local_ranks(settings: Settings, send: Callable[[Any, bytes], None]) -> LocalRanks:
+    ranks = LocalRanks(OWN, send, stalls.look_seconds(settings.stall_timeout))
+    ranks.open(settings.slots)
+    return ranks
 
 
-def kept_alive(link: socket.socket, seconds: int) -> socket.socket:
-    pause = -(-seconds // 100)
-    link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for option, value in ((socket.TCP_KEEPIDLE, pause), (socket.TCP_KEEPINTVL, pause)):
-        link.setsockopt(socket.IPPROTO_TCP, option, value)
-    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, seconds // pause)
-    link.settimeout(None)
-    return link
-
-
-def obstacle(settings: Dict[str, Any], programs: List[str]) -> str:
-    """What keeps this pod from its work, and after a tab, the fix. Only the launcher reports it, so that all end."""
+def require(settings: Settings, programs: List[str]) -> None:
+    """Raise what keeps this pod from its work, if anything does."""
     with contextlib.suppress(OSError):
-        said = " ".join(Path(settings["clone_error"]).read_text(errors="replace").split())
-        return f"its clone failed: {said}\tsee that the pods reach the repository, and that --sync-image has git"
-    lack = _lack(programs + ["tensorboard"] * settings["tensorboard"])
-    return f"the image has no {lack}\t{IMAGE_FIX}" if lack else ""
+        said = " ".join(Path(settings.clone_error).read_text(errors="replace").split())
+        fix = "see that the pods reach the repository, and that --sync-image has git"
+        raise HvdctrError(f"its clone failed: {said}", fix)
+    for name in [*programs, "tensorboard"] if settings.tensorboard else programs:
+        if not find_program(name):
+            raise HvdctrError(f"the image has no {name}", IMAGE_FIX)
 
 
-def open_notes() -> int:
-    os.mkfifo(str(OWN / "notes"), 0o600)
-    return os.open(str(OWN / "notes"), os.O_RDWR)
-
-
-def start_board(logdir: str) -> "subprocess.Popen[bytes]":
-    argv = [sys.executable, "-c", _BOARD, "--logdir", logdir, "--host", "0.0.0.0", "--port", str(BOARD_PORT)]
-    env = dict(os.environ, HVDCTR_BOARD_PATH=(GIVEN / "board").read_text())
-    return subprocess.Popen(argv, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+def start_tensorboard(logdir: str) -> "subprocess.Popen[bytes]":
+    env, quiet = {**os.environ, tensorboard.PATH_VARIABLE: (GIVEN / "board").read_text()}, subprocess.DEVNULL
+    return subprocess.Popen(tensorboard.command(logdir, BOARD_PORT), env=env, stdout=quiet, stderr=quiet)

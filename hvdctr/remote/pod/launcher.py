@@ -1,110 +1,162 @@
-"""The launcher's pod: it waits for the workers, and runs mpirun."""
+"""The launcher's pod: it waits for the workers, runs mpirun, and gives the job's output to the monitor."""
 
 import contextlib
+import io
 import os
 import socket
 import subprocess
-import sys
-import threading
 import time
 from typing import Any, Dict, List
 
-from . import CONTROL_PORT, GIVEN, OWN, PROGRAM, SSH_PORT
-from .common import fail, kept_alive, obstacle, saved, say, start_board
-from .listener import Listener
+from ...workloads.notes import Note
+from ...workloads.reports import bench, wording
+from .. import messages
+from ..common import network, wire
+from ..common.errors import HvdctrError
+from ..job import rank_script
+from ..job.ranks import Output
+from ..monitor import job
+from ..monitor.printer import Printer
+from . import CONTROL_PORT, GIVEN, OWN, SSH_PORT
+from .common import DRAIN, START_TENSORBOARD, Settings, local_ranks, read_json, require, start_tensorboard
 
-_RANKS_SECONDS = 120  # for mpirun to start one, once all pods are up
+_RANKS_SECONDS = 120  # for mpirun to start a rank, once all pods are up
 
 
-def _gather(names: List[str], settings: Dict[str, Any]) -> Dict[socket.socket, str]:
-    """A pod's name resolves only some time after it has started."""
-    problems = []
-    links, started, told = {}, time.monotonic(), False
+class _Log(io.BytesIO):
+    """The pod's stdout. Each state of a progress bar becomes a line, since a pod's log shows only whole lines."""
+
+    def write(self, data: Any) -> int:
+        wire.write_all(1, data.replace(b"\r\n", b"\n").replace(b"\r", b"\n"))
+        return len(data)
+
+
+def _connect(names: List[str], settings: Settings) -> Dict[socket.socket, str]:
+    """A link to each worker, with its pod's name. Such a name resolves only some time after the pod has started."""
+    links, problems, started, told = {}, [], time.monotonic(), False
     for name in names:
-        pod = name.partition(".")[0]
+        pod, answer = name.partition(".")[0], None
         while True:
             with contextlib.suppress(OSError):
                 link = socket.create_connection((name, CONTROL_PORT), 5)
                 link.sendall((GIVEN / "token").read_bytes())
-                answer = link.makefile("rb").readline().decode(errors="replace")
-                if answer.strip():
-                    problems.append(f"{pod}: {answer.strip()}")
-                if answer:
-                    links[kept_alive(link, settings["host_timeout"])] = pod
-                    break
-            if time.monotonic() > started + settings["start_timeout"]:
+                answer = wire.receive(link.fileno(), lambda _, size: link.recv(size))  # noqa: B023
+            if answer:
+                break
+            if time.monotonic() > started + settings.start_timeout:
                 fix = "see why it does not run with `hvdctr get`, and that no NetworkPolicy parts the pods"
-                fail(f"{pod}: it has not answered within {settings['start_timeout']} s", fix)
+                raise HvdctrError(f"it has not answered within {settings.start_timeout} s", fix, pod)
             if not told and time.monotonic() > started + 15:
-                say(f"waiting for {pod}")
+                messages.note(f"waiting for {pod}")
                 told = True
             time.sleep(0.3)
-    for problem in problems:
-        fail(*problem.rpartition("\t")[::2])
+        link.settimeout(None)
+        network.keep_alive(link, settings.host_timeout)
+        links[link] = pod
+        if answer[0]:
+            problems.append(HvdctrError(answer[0].fact, answer[0].fix, pod))
+    if problems:  # only now, so that every worker learns of the end
+        raise problems[0]
     return links
 
 
-def launch(settings: Dict[str, Any], with_ranks: bool) -> None:
-    links = _gather(settings["workers"][with_ranks:], settings)
-    problem = obstacle(settings, ["mpirun"] + ["ssh"] * bool(links))
-    if problem:
-        fail(*problem.rpartition("\t")[::2])
-    if settings["tensorboard"] and with_ranks:
-        start_board(settings["logdir"])
-    elif settings["tensorboard"]:  # where the first rank writes
-        next(iter(links)).sendall(b".")
-    hosts = ["localhost"] * with_ranks + [link.getpeername()[0] for link in links]
+class _Launcher:
+    def __init__(self, settings: Settings, links: Dict[socket.socket, str], argv: List[str]) -> None:
+        self._settings, self._links, self._argv, self._own = settings, links, argv, socket.gethostname()
+        self._ranks = local_ranks(settings, lambda event, data: self._take(self._own, event, data))
+        said, self._mpiruns_output = os.pipe()
+        self._ranks.add_stream(said, "stderr")
+
+    def _take(self, pod: str, event: Any, data: bytes) -> None:
+        """A pod has one log, so all that a rank writes counts as its stderr."""
+        is_stdout = isinstance(event, Output) and event.stream == "stdout"
+        self._monitor.take(pod, Output(event.rank, "stderr") if is_stdout else event, data)
+
+    def _hear(self, link: socket.socket) -> bool:
+        """Take one frame from a worker. Returns False for the empty one that answers DRAIN."""
+        frame = None
+        with contextlib.suppress(OSError):
+            frame = wire.receive(link.fileno())
+        if not frame:
+            fix = "see with `hvdctr get` whether it was evicted or ran out of memory"
+            raise HvdctrError("the pod was lost", fix, self._links[link])
+        if frame[0]:
+            self._take(self._links[link], *frame)
+        return frame[0] is not None
+
+    def _follow(self, mpirun: "subprocess.Popen[bytes]") -> None:
+        """Until mpirun has exited, and all that its ranks wrote has come."""
+        links = {link.fileno(): link for link in self._links}
+        patience = min(self._settings.start_timeout, _RANKS_SECONDS + len(self._settings.workers))
+        deadline, ending = time.monotonic() + patience, False
+        while mpirun.poll() is None:
+            for fd in self._ranks.forward(list(links), 0.1):
+                self._hear(links[fd])
+            self._monitor.tick(ending)
+            if self._monitor.stalled and not ending:
+                mpirun.terminate()
+                ending = True
+            if not self._monitor.has_begun and time.monotonic() > deadline:  # mpirun would wait for ever
+                fact = f"no rank has started within {patience} s: the other pods' daemons may be unable to call back"
+                raise HvdctrError(
+                    fact, "let the job's pods reach each other on all ports, in any NetworkPolicy or firewall"
+                )
+        if mpirun.returncode:
+            time.sleep(1)  # a pod that is being deleted loses its ranks just before its link
+        self._ranks.drain()
+        for link in self._links:
+            with contextlib.suppress(OSError):  # receiving will tell
+                link.sendall(DRAIN)
+            while self._hear(link):
+                pass
+
+    def run(self, ranks: int) -> List[Note]:
+        """Run the job, again after a failure if --retry allows that. Returns the notes of one of our workloads."""
+        settings, retries = self._settings, self._settings.retry
+        argv, env = [*self._argv, "-np", str(ranks), *rank_script.COMMAND], read_json(OWN / "environment.json")
+        how = job.Settings(ranks, verbose=settings.verbose, audit=settings.audit, stall_timeout=settings.stall_timeout)
+        while True:
+            self._monitor = job.Monitor(how, Printer({"stderr": _Log()}), {})
+            output, lost = self._mpiruns_output, None
+            mpirun = subprocess.Popen(argv, env=env, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+            try:
+                self._follow(mpirun)
+            except HvdctrError as error:
+                mpirun.terminate()
+                lost = None if mpirun.returncode == 0 else error
+            status = mpirun.returncode or 0
+            cause = self._monitor.conclude(status if status >= 0 else 128 - status, lost, self._own)
+            if not cause:
+                return self._monitor.notes
+            if lost or not retries:
+                raise cause
+            messages.warn(f"the job failed with status {cause.exit_status}, and is run again: {cause}")
+            retries -= 1
+
+
+def launch(settings: Settings, with_ranks: bool) -> None:
+    links = _connect(settings.workers[1:] if with_ranks else settings.workers, settings)
+    require(settings, ["mpirun", "ssh"] if links else ["mpirun"])
+    if settings.tensorboard and with_ranks:
+        start_tensorboard(settings.logdir)
+    elif settings.tensorboard:  # where the first rank writes
+        next(iter(links)).sendall(START_TENSORBOARD)
+    hosts = (["localhost"] if with_ranks else []) + [link.getpeername()[0] for link in links]
     ssh = f"-p {SSH_PORT} -F /dev/null -i {OWN}/key -oBatchMode=yes -oStrictHostKeyChecking=yes -oCheckHostIP=no"
     ssh += f" -oHostKeyAlias=worker -oUserKnownHostsFile={GIVEN}/known_hosts"
-    argv = ["mpirun", "--allow-run-as-root", "-H", ",".join(f"{host}:{settings['slots']}" for host in hosts)]
-    argv += ["--mca", "plm_rsh_args", ssh, *settings["mpirun"]]
-    listener, status = Listener(links, settings), 0
-    patience = min(settings["start_timeout"], _RANKS_SECONDS + len(hosts))
-    for count in settings["counts"]:
-        line = [*argv, "-np", str(count), sys.executable, str(PROGRAM), "rank"]
-        status = status or _run_with_retries(line, listener, patience, settings["retry"])
-    listener.conclude(succeeded=not status)
-    if status:
-        fact = f"mpirun exited with status {status}"
-        with contextlib.suppress(FileNotFoundError):
-            fact = (OWN / "failure").read_text()
-        fail(fact, "see the output above", status)
+    argv = ["mpirun", "--allow-run-as-root", "-H", ",".join(f"{host}:{settings.slots}" for host in hosts)]
+    launcher = _Launcher(settings, links, [*argv, "--mca", "plm_rsh_args", ssh, *settings.mpirun])
+    notes = [note for count in settings.counts for note in launcher.run(count)]
+    if settings.bench:
+        _report(notes, settings.counts, **settings.bench)
 
 
-def _run_with_retries(argv: List[str], listener: Listener, patience: int, retries: int) -> int:
-    with contextlib.suppress(FileNotFoundError):
-        (OWN / "failure").unlink()
-    status = _run_mpirun(argv, listener, patience)
-    while status and retries:
-        say(f"warning: the job failed with status {status}, and is run again")
-        status, retries = _run_with_retries(argv, listener, patience, 0), retries - 1
-    return status
-
-
-def _run_mpirun(argv: List[str], listener: Listener, patience: int) -> int:
-    """It would wait for ever for a daemon that cannot call back."""
-    deadline = time.monotonic() + patience
-    mpirun = subprocess.Popen(argv, env=saved()["environment"], stdin=subprocess.DEVNULL, stderr=subprocess.PIPE)
-
-    def pass_on() -> None:
-        assert mpirun.stderr
-        for line in mpirun.stderr:
-            if line.startswith(b"failed: ") and not (OWN / "failure").exists():
-                (OWN / "failure").write_bytes(line.partition(b" ")[2].strip())
-            os.write(2, line)
-
-    reader = threading.Thread(target=pass_on, daemon=True)
-    reader.start()
-    while True:
-        status = mpirun.poll()
-        lost = listener.listen(1 if status else 0.1) if status != 0 else None
-        if lost:
-            mpirun.terminate()
-            fail(f"{lost}: the pod was lost", "see with `hvdctr get` whether it was evicted or ran out of memory")
-        if status is not None:
-            reader.join(2)
-            return status if status >= 0 else 128 - status
-        if not listener.has_begun and time.monotonic() > deadline:
-            mpirun.terminate()
-            fact = f"no rank has started within {patience} s: the other pods' daemons may be unable to call back"
-            fail(fact, "let the job's pods reach each other on all ports, in any NetworkPolicy or firewall")
+def _report(notes: List[Note], counts: List[int], name: str, limits: Any, as_json: bool, **files: Any) -> None:
+    text, findings = bench.report(name, notes, counts, limits, as_json, files["save"], files["plot"])
+    wire.write_all(1, f"{text}\n".encode())
+    first_error = next((each for each in findings if each["level"] == "error"), None)
+    for each in findings:
+        if each is not first_error:
+            messages.note(wording.worded(each))
+    if first_error:
+        raise HvdctrError(wording.stated(first_error), first_error["fix"])

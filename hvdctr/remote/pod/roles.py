@@ -1,24 +1,35 @@
-"""Which part this process plays."""
+"""The entry point of the pods' program: which part this process plays, and how its failure is told."""
 
+import contextlib
 import os
 import signal
 import sys
+from pathlib import Path
 
-from . import launcher, rank, worker
-from .common import given, prepare, saved, start_board
+from .. import messages
+from ..common.errors import HvdctrError
+from . import GIVEN, OWN, launcher, worker
+from .common import Settings, prepare, read_json, start_tensorboard
 
 
 def main(role: str, *command: str) -> None:
-    if role == "login":
-        os.execve("/bin/sh", ["sh", "-c", os.environ.get("SSH_ORIGINAL_COMMAND", "")], saved()["environment"])
-    if role == "rank":
-        rank.run()
+    if role == "login":  # sshd starts this
+        line = os.environ.get("SSH_ORIGINAL_COMMAND", "")
+        os.execve("/bin/sh", ["sh", "-c", line], read_json(OWN / "environment.json"))
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # a first process has no default
     if role == "board":
-        sys.exit(start_board(command[0]).wait())
-    prepare(list(command))
-    settings = given("settings")
-    if role == "launcher" or (role == "indexed" and os.environ["JOB_COMPLETION_INDEX"] == "0"):
-        launcher.launch(settings, with_ranks=role == "indexed")
-    else:
-        worker.work(settings)
+        sys.exit(start_tensorboard(command[0]).wait())
+    settings = Settings(**read_json(GIVEN / "settings.json"))
+    prepare(settings, list(command))
+    try:
+        if role == "launcher" or (role == "indexed" and os.environ["JOB_COMPLETION_INDEX"] == "0"):
+            launcher.launch(settings, with_ranks=role == "indexed")
+        else:
+            worker.work(settings)
+    except HvdctrError as error:
+        messages.show(error)
+        last_line = error.detail.rpartition("\n")[2]
+        summary = f"{error}: {last_line[:200]}" if last_line and " raised " not in error.fact else str(error)
+        with contextlib.suppress(OSError):  # `hvdctr get` shows this
+            Path("/dev/termination-log").write_bytes(summary.encode(errors="replace"))
+        sys.exit(error.exit_status)

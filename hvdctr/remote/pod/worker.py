@@ -11,14 +11,16 @@ import subprocess
 import sys
 import threading
 import time
-from typing import Any, Dict
+from functools import partial
 
+from ..common import network, wire
+from ..common.errors import HvdctrError
+from ..common.facts import find_program
 from . import CONTROL_PORT, GIVEN, OWN, PROGRAM, SSH_PORT
-from .common import IMAGE_FIX, SYSTEM_PATH, fail, kept_alive, obstacle, open_notes, start_board
+from .common import DRAIN, IMAGE_FIX, START_TENSORBOARD, Settings, local_ranks, require, start_tensorboard
 
 
-def _start_sshd() -> str:
-    """Returns what is wrong, if anything is."""
+def _start_sshd() -> None:
     if os.getuid() == 0:
         os.makedirs("/run/sshd", exist_ok=True)
     settings = [
@@ -33,33 +35,45 @@ def _start_sshd() -> str:
         "StrictModes=no",
         "UsePAM=no",
     ]
-    program = shutil.which("sshd", path=f"{os.environ.get('PATH')}:{SYSTEM_PATH}") or "sshd"
-    argv = [program, "-De", "-f", "/dev/null", *(f"-o{each}" for each in settings)]
+    argv = [find_program("sshd") or "sshd", "-De", "-f", "/dev/null", *(f"-o{each}" for each in settings)]
     sshd = subprocess.Popen(argv, stderr=subprocess.PIPE, universal_newlines=True, errors="replace")
     assert sshd.stderr
     said = []
     for line in sshd.stderr:
         if "Server listening" in line:
             threading.Thread(target=shutil.copyfileobj, args=(sshd.stderr, sys.stderr), daemon=True).start()
-            return ""
-        said.append(line.strip())
-    return f"its sshd did not start: {' '.join(said)}\t{IMAGE_FIX}"
-
-
-def _serve(launcher: socket.socket, notes: int, logdir: str) -> None:
-    """Until the launcher has finished, and every note has gone to it."""
-    while True:
-        if notes in select.select([notes, launcher.fileno()], [], [])[0]:
-            launcher.sendall(os.read(notes, 1 << 16))
-        elif launcher.recv(1):  # it asks for TensorBoard
-            start_board(logdir)
-        else:
             return
+        said.append(line.strip())
+    raise HvdctrError(f"its sshd did not start: {' '.join(said)}", IMAGE_FIX)
 
 
-def work(settings: Dict[str, Any]) -> None:
-    problem, token = obstacle(settings, ["sshd", "mpirun"]) or _start_sshd(), (GIVEN / "token").read_bytes()
-    deadline, notes = time.monotonic() + settings["start_timeout"], open_notes()
+def _serve(link: socket.socket, settings: Settings, problem: object) -> None:
+    """Tell the launcher whether this pod is ready, and then what happens to its ranks, until the launcher has gone."""
+    link.settimeout(None)
+    network.keep_alive(link, settings.host_timeout)
+    send = partial(wire.send, link.fileno())
+    ranks = local_ranks(settings, send)
+    send(problem)
+    while True:
+        if ranks.forward([link.fileno()], 0.5):
+            request = link.recv(1)
+            if request == START_TENSORBOARD:
+                start_tensorboard(settings.logdir)
+            elif request == DRAIN:
+                ranks.drain()
+                send(None)
+            else:
+                return
+
+
+def work(settings: Settings) -> None:
+    problem, token = None, (GIVEN / "token").read_bytes()
+    try:
+        require(settings, ["sshd", "mpirun"])
+        _start_sshd()
+    except HvdctrError as error:  # the launcher reports it, so that all pods end
+        problem = wire.Failure(error.fact, error.fix)
+    deadline = time.monotonic() + settings.start_timeout
     with socket.socket() as server:
         server.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         server.bind(("", CONTROL_PORT))
@@ -68,8 +82,7 @@ def work(settings: Dict[str, Any]) -> None:
             with contextlib.suppress(OSError), server.accept()[0] as link:
                 link.settimeout(5)
                 if hmac.compare_digest(link.recv(len(token), socket.MSG_WAITALL), token):
-                    link.sendall(f"{problem}\n".encode())
                     with contextlib.suppress(OSError):
-                        _serve(kept_alive(link, settings["host_timeout"]), notes, settings["logdir"])
+                        _serve(link, settings, problem)
                     return
-    fail(f"the launcher has not come within {settings['start_timeout']} s", "see why its pod does not run")
+    raise HvdctrError(f"the launcher has not come within {settings.start_timeout} s", "see why its pod does not run")

@@ -1,7 +1,7 @@
 """Findings, tables and numbers, as the reports give them."""
 
 import itertools
-from typing import Any, Collection, Dict, Iterable, List, Sequence
+from typing import Any, Collection, Dict, Iterable, List, Optional, Sequence
 
 from ..notes import Note
 
@@ -20,8 +20,14 @@ def stated(found: Finding) -> str:
     return f"{', '.join(found['hosts'])}: {found['fact']}" if found["hosts"] else str(found["fact"])
 
 
+def message(level: str, fact: str, fix: Optional[str], detail: str = "") -> str:
+    """A warning or an error, as hvdctr prints them all. `detail` is another program's own words."""
+    quoted = "".join(f"\n  | {line}" for line in detail.splitlines())
+    return f"{level}: {fact}{quoted}" + (f"\n  fix: {fix}" if fix else "")
+
+
 def worded(found: Finding) -> str:
-    return f"{found['level']}: {stated(found)}\n  fix: {found['fix']}"
+    return message(found["level"], stated(found), found["fix"])
 
 
 def numbered(ranks: Collection[int]) -> str:

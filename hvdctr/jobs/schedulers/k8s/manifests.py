@@ -8,12 +8,17 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
+import yaml
+
 from hvdctr.cluster.keys import KeyPair
 from hvdctr.jobs.schedulers.k8s.request import Request
 from hvdctr.launch import bundle, rdma
 from hvdctr.launch.launchers import mpirun
 from hvdctr.remote import pod
 from hvdctr.remote.common.files import is_within
+from hvdctr.remote.job import rank_script
+from hvdctr.remote.monitor import stalls
+from hvdctr.remote.pod.common import Settings
 from hvdctr.workloads.reports.bench import rank_counts
 
 Manifest = dict[str, Any]
@@ -21,7 +26,6 @@ Manifest = dict[str, Any]
 JOB_LABEL, ID_LABEL, ROLE_LABEL = "hvdctr/job", "hvdctr/id", "hvdctr/role"
 CONTAINER = "main"
 OF_NEW_OPERATORS = "launcherCreationPolicy"
-_MAIN = "import sys\n\nfrom hvdctr_pod.roles import main\n\nmain(*sys.argv[1:])\n"
 _WITHHELD = "(withheld)"
 _BRIDGES = "lo,docker0,cni0,flannel.1,kube-ipvs0,tunl0,nodelocaldns"  # of a node, which do not lead to the others
 _START = '[ -z "$BASH_ENV" ] || [ ! -x /bin/bash ] || exec /bin/bash -c \'exec "$@"\' bash "$@"; exec "$@"'
@@ -80,23 +84,36 @@ def _mpirun_options(asked: Request) -> list[str]:
     for layer in ("oob", "btl") if asked.placement.get("hostNetwork") else ():
         if f"{layer}_tcp_if_include" not in job.mca:
             ours[f"{layer}_tcp_if_exclude"] = _BRIDGES
-    merged = mpirun.merged(job, ours, asked.rdma, asked.workers)
-    words = [word for key, value in merged.items() for word in ("--mca", key, value)]
-    return [*mpirun.placing(job), *words, *job.mpirun_options]
+    return mpirun.options(job, mpirun.merged(job, ours, asked.rdma, asked.workers))
 
 
 def _secret(asked: Request, workers: Sequence[str], made: Secrets | None) -> Manifest:
     job = asked.job
-    settings = {"workers": workers, "slots": asked.slots, "mpirun": _mpirun_options(asked), "retry": asked.retry}
-    settings |= {"start_timeout": asked.start_timeout, "host_timeout": asked.host_timeout}
-    settings |= {"tensorboard": job.tensorboard, "logdir": job.logdir}
-    settings["counts"] = rank_counts(asked.ranks) if job.bench and job.bench.scaling else [asked.ranks]
-    settings |= {"audit": job.audit, "bench": job.bench and asdict(job.bench)}
-    settings["clone_error"] = f"{job.workdir}/code/.failed"
-    settings["defaults"] = rdma.nccl_defaults(job.env)
+    ranks = job.ranks or asked.workers * asked.slots
+    settings = Settings(
+        workers=list(workers),
+        slots=asked.slots,
+        counts=rank_counts(ranks) if job.bench and job.bench.scaling else [ranks],
+        mpirun=_mpirun_options(asked),
+        defaults=rdma.nccl_defaults(job.env),
+        retry=asked.retry,
+        start_timeout=asked.start_timeout,
+        host_timeout=asked.host_timeout,
+        stall_timeout=job.stall_timeout,
+        verbose=job.verbose,
+        tensorboard=job.tensorboard,
+        logdir=job.logdir,
+        audit=job.audit,
+        bench=asdict(job.bench) if job.bench else None,
+        clone_error=f"{job.workdir}/code/.failed",
+    )
     env = mpirun.ranks_variables(job)
     env |= {name: value for name, value in job.env.items() if name not in _GIT_LOGIN}
-    env = (env if made else dict.fromkeys(env, _WITHHELD)) | {"HVDCTR_LOGDIR": job.logdir} | job.stall_variables
+    env = (
+        (env if made else dict.fromkeys(env, _WITHHELD))
+        | {"HVDCTR_LOGDIR": job.logdir}
+        | stalls.variables(job.stall_timeout)
+    )
     private = {name: job.env[name] for name in _GIT_LOGIN if name in job.env}
     private |= {f"file-{at}": each.source for at, each in enumerate(asked.volumes) if each.kind == "file"}
     private |= {
@@ -107,10 +124,10 @@ def _secret(asked: Request, workers: Sequence[str], made: Secrets | None) -> Man
         "token": made.token if made else "",
         "board": made.board if made else "",
     }
-    texts = {"settings.json": json.dumps(settings), "env.json": json.dumps(env)}
+    texts = {"settings.json": json.dumps(settings._asdict()), "env.json": json.dumps(env)}
     head = _head(asked, "v1", "Secret", secret_name(asked.name))
-    programs = {pod.PROGRAM.name: bundle.zipped(pod, "hvdctr_pod", {"__main__.py": _MAIN})}
-    programs |= {pod.WORKLOADS.name: bundle.content(job.audit)} if job.needs_workloads else {}
+    programs = {pod.PROGRAM.name: bundle.pod_program()}
+    programs |= {rank_script.WORKLOADS: bundle.content(job.audit)} if job.needs_workloads else {}
     if not made:
         return head | {"stringData": texts | dict.fromkeys([*private, *programs], _WITHHELD)}
     encoded = {name: text.encode(errors="surrogateescape") for name, text in (texts | private).items()}
@@ -189,7 +206,9 @@ def _template(asked: Request, role: str) -> Manifest:
         "args": _verbatim(asked.job.command),
         "volumeMounts": mounts,
         # sshd needs the first two, which CRI-O does not give.
-        "securityContext": {"capabilities": {"add": ["SYS_CHROOT", "AUDIT_WRITE", *["IPC_LOCK"] * asked.rdma]}},
+        "securityContext": {
+            "capabilities": {"add": ["SYS_CHROOT", "AUDIT_WRITE", *(["IPC_LOCK"] if asked.rdma else [])]}
+        },
     }
     if role == "launcher":
         container["resources"] = {"limits": {k: v for k, v in _LAUNCHERS_SHARE.items() if k in asked.resources}}
@@ -251,3 +270,19 @@ def board_pod(name: str, template: Manifest, logdir: str) -> Manifest:
     }
     spec = {key: spec[key] for key in kept if key in spec} | {"containers": [container]}
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
+
+
+def as_yaml(asked: Request) -> str:
+    """For --dry-run, with whatever is secret withheld."""
+    documents, namespace = build(asked, asked.kind, None), asked.namespace
+
+    class Dumper(yaml.SafeDumper):
+        def ignore_aliases(self, data: object) -> bool:
+            return True
+
+    Dumper.add_representer(
+        str, lambda dumper, text: dumper.represent_scalar("tag:yaml.org,2002:str", text, "|" if "\n" in text else None)
+    )
+    for each in documents if namespace else ():
+        each["metadata"]["namespace"] = namespace
+    return str(yaml.dump_all(documents, Dumper=Dumper, sort_keys=False, width=120))

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from hvdctr.cluster.gitsource import Source
+from hvdctr.launch.placement import Placement
 from hvdctr.launch.spec import JobSpec
 
 
@@ -21,9 +22,13 @@ class Request:
     name: str
     image: str
     job: JobSpec
+    slots: int  # of each worker
+    placements: Sequence[Placement]  # one for each worker
     id: str = field(default_factory=lambda: f"x{secrets.token_hex(8)}")  # a name may pass to a colleague's job
-    workers: int = 1
-    slots: int = 1
+    kind: str = "auto"  # or job, or mpijob
+    kubeconfig: str | None = None
+    context: str | None = None
+    namespace: str | None = None
     resources: Mapping[str, str] = field(default_factory=dict)  # of each worker
     volumes: Sequence[Volume] = ()
     source: Source | None = None
@@ -42,5 +47,5 @@ class Request:
     host_timeout: int = 20
 
     @property
-    def ranks(self) -> int:
-        return self.job.ranks or self.workers * self.slots
+    def workers(self) -> int:
+        return len(self.placements)

@@ -1,24 +1,24 @@
-"""Jobs on Slurm: a batch script that runs `hvdctr launch` in its allocation."""
+"""Submitting, describing and stopping a job on Slurm."""
 
 import contextlib
+import os
 import re
-import shlex
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 
 from hvdctr.cluster.transport.srun import Unanswered, ask
-from hvdctr.core.errors import HvdctrError, UsageError
+from hvdctr.core import report
+from hvdctr.core.errors import HvdctrError
 from hvdctr.jobs import logs as log_files
 from hvdctr.jobs import records
 from hvdctr.jobs.records import ENDED, Record
-from hvdctr.jobs.schedulers import supervised
-from hvdctr.jobs.schedulers.base import Status
-from hvdctr.remote.common import folders
+from hvdctr.jobs.schedulers import supervised, tensorboard
+from hvdctr.jobs.schedulers.base import Scheduler, Status
+from hvdctr.jobs.schedulers.slurm.batch import SCRIPT, Request, script
 from hvdctr.remote.common.files import write_file
 
-SCRIPT = "job.sbatch"
 _ANSWER_SECONDS = 120  # within which sbatch has given an id, if it ever will
 _ID = "slurm-id"  # not in the record, which the job may be writing by the time that sbatch answers
 _WAITING = (
@@ -35,58 +35,70 @@ _ACTIVE = (*_WAITING, "RUNNING", "COMPLETING", "SUSPENDED", "STOPPED", "SIGNALIN
 _STOP_SECONDS = 300
 
 
-def all_options(record: Record, options: Sequence[str]) -> list[str]:
-    output = str(record.log).replace("%", "%%")
-    return [
-        f"--job-name={record.name}",
-        f"--chdir={record.workdir}",
-        f"--output={output}",
-        "--open-mode=append",
-        *options,
-    ]
+class Slurm(Scheduler[Request]):
+    def submit(self, request: Request) -> None:
+        from hvdctr.images.resolve import resolve
 
+        # These are fixed now: the nodes may have no network, and the files may be edited while the job waits.
+        record = request.record
+        pinned = {"image": str(resolve(record.image or "").path)}
+        pinned |= {"sync-branch": request.source.pinned().ref} if request.source else {}
+        pinned |= {key: str(record.folder / f"{key}.yaml") for key in request.files}
+        files = {f"{key}.yaml": path.read_bytes() for key, path in request.files.items()}
+        files[SCRIPT] = os.fsencode(script(request, pinned))
+        record = records.create(replace(record, state="pending"))
+        for name, content in files.items():
+            write_file(record.folder / name, content)
+        try:
+            # The options are given again, since SBATCH_ variables would beat the script's.
+            said = ask("sbatch", "--parsable", *request.all_options, str(record.folder / SCRIPT))
+            if not (found := re.search(r"(?m)^(\d+)(;.*)?$", said)):
+                raise HvdctrError("sbatch has queued no job", "leave out --test-only; --dry-run prints the script")
+        except Unanswered as error:
+            error.fix = f"it may be queued even so: see `hvdctr get {record.name}`"
+            raise
+        except HvdctrError as error:
+            record.remove()
+            error.fact = error.fact.replace("sbatch failed", "Slurm has rejected the job")
+            raise
+        write_file(record.folder / _ID, found[1].encode())
+        report.note(f"Slurm has queued it as job {found[1]}; `hvdctr logs -f {record.name}` follows it")
 
-def script(
-    record: Record,
-    options: Sequence[str],
-    launch: Sequence[Sequence[str]],
-    home: str | None,
-    verb: Sequence[str] = ("launch",),
-) -> str:
-    """`options` are sbatch's, and `launch` has each of launch's flags with its values."""
-    lines = [shlex.join([sys.executable, "-m", "hvdctr", *verb, "--name", record.name])]
-    lines += [*map(shlex.join, launch), shlex.join(["--", *record.command])]
-    directives = "".join(f"#SBATCH {_quoted(each)}\n" for each in all_options(record, options))
-    setting = f"export {folders.HOME_VARIABLE}={shlex.quote(home)}\n" if home else ""
-    return f"#!/bin/sh\n{directives}\n{setting}exec " + " \\\n    ".join(lines) + "\n"
+    def describe(self, record: Record) -> Status:
+        if record.details.get("settled"):
+            return Status(record, supervised.instances(record))
+        number, state, reason = _queued(record)
+        record = replace(records.load(record.name), scheduler_id=number)
+        if state in _WAITING:
+            record = replace(record, state="pending", hosts=[], launcher=None)
+        elif state in _ACTIVE:
+            record = replace(record, state="starting") if record.state == "pending" else record
+        elif number or time.time() > record.created + _ANSWER_SECONDS:  # Slurm forgets it within minutes
+            record = _ended(record, state).save(tensorboard=None, details=record.details | {"settled": True})
+        record = replace(record, tensorboard=record.tensorboard if record.state == "running" else None)
+        return Status(record, supervised.instances(record), reason if state in _WAITING else None)
 
+    def logs(self, record: Record, rank: int | None, tail: int | None, follow: bool) -> Iterator[bytes]:
+        def goes_on() -> bool:  # while it runs, its pulse spares slurmctld our questions
+            return follow and (supervised.has_fresh_pulse(record) or _is_active(record))
 
-def _quoted(option: str) -> str:
-    name, equals, value = option.partition("=")
-    if not value.isprintable():
-        raise UsageError(f"the value of {name} has a line break or a control character", "leave that out")
-    plain = not re.search(r"""[\s#"'\\]""", value)
-    return name + equals + (value if plain else '"' + re.sub(r'(["\\])', r"\\\1", value) + '"')
+        return log_files.read(record.log, rank, tail, goes_on)
 
+    def stop(self, record: Record) -> None:
+        number, state, _ = _queued(record)
+        if not number or state not in _ACTIVE:
+            return
+        ask("scancel", number)
+        deadline = time.monotonic() + _STOP_SECONDS
+        while _is_active(record):
+            if time.monotonic() > deadline:
+                raise HvdctrError(
+                    f"Slurm has not ended job {number} within {_STOP_SECONDS} s", "see squeue, and try again"
+                )
+            time.sleep(0.5)
 
-def submit(record: Record, options: Sequence[str], files: Mapping[str, bytes]) -> str:
-    """Returns Slurm's id of the job. The options are given again, since SBATCH_ variables would beat the script's."""
-    record = records.create(replace(record, state="pending"))
-    for name, content in files.items():
-        write_file(record.folder / name, content)
-    try:
-        said = ask("sbatch", "--parsable", *all_options(record, options), str(record.folder / SCRIPT))
-        if not (found := re.search(r"(?m)^(\d+)(;.*)?$", said)):
-            raise HvdctrError("sbatch has queued no job", "leave out --test-only; --dry-run prints the script")
-    except Unanswered as error:
-        error.fix = f"it may be queued even so: see `hvdctr get {record.name}`"
-        raise
-    except HvdctrError as error:
-        record.remove()
-        error.fact = error.fact.replace("sbatch failed", "Slurm has rejected the job")
-        raise
-    write_file(record.folder / _ID, found[1].encode())
-    return found[1]
+    def tensorboard(self, record: Record, logdir: str | None, port: int) -> None:
+        tensorboard.reach(self.describe(record).record, logdir, port)
 
 
 def _queued(record: Record) -> tuple[str | None, str, str]:
@@ -97,21 +109,6 @@ def _queued(record: Record) -> tuple[str | None, str, str]:
         if command == str(record.folder / SCRIPT) and (found == number or (not number and state in _ACTIVE)):
             return found, state, reason
     return number, "", ""
-
-
-def describe(record: Record) -> Status:
-    if record.details.get("settled"):
-        return Status(record, supervised.instances(record))
-    number, state, reason = _queued(record)
-    record = replace(records.load(record.name), scheduler_id=number)
-    if state in _WAITING:
-        record = replace(record, state="pending", hosts=[], launcher=None)
-    elif state in _ACTIVE:
-        record = replace(record, state="starting") if record.state == "pending" else record
-    elif number or time.time() > record.created + _ANSWER_SECONDS:  # Slurm forgets it within minutes
-        record = _ended(record, state).save(tensorboard=None, details=record.details | {"settled": True})
-    record = replace(record, tensorboard=record.tensorboard if record.state == "running" else None)
-    return Status(record, supervised.instances(record), reason if state in _WAITING else None)
 
 
 def _ended(record: Record, state: str) -> Record:
@@ -130,24 +127,5 @@ def _ended(record: Record, state: str) -> Record:
     return record if record.state in ENDED else lost
 
 
-def logs(record: Record, rank: int | None, tail: int | None, follow: bool) -> Iterator[bytes]:
-    def goes_on() -> bool:  # while it runs, its pulse spares the controller our questions
-        return follow and (supervised.has_fresh_pulse(record) or _is_active(record))
-
-    return log_files.read(record.log, rank, tail, goes_on)
-
-
 def _is_active(record: Record) -> bool:
     return _queued(record)[1] in _ACTIVE
-
-
-def stop(record: Record) -> None:
-    number, state, _ = _queued(record)
-    if not number or state not in _ACTIVE:
-        return
-    ask("scancel", number)
-    deadline = time.monotonic() + _STOP_SECONDS
-    while _is_active(record):
-        if time.monotonic() > deadline:
-            raise HvdctrError(f"Slurm has not ended job {number} within {_STOP_SECONDS} s", "see squeue, and try again")
-        time.sleep(0.5)

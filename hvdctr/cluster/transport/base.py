@@ -1,0 +1,27 @@
+"""The Transport interface."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from hvdctr.cluster.hosts import Host
+from hvdctr.core.errors import HvdctrError
+
+
+@dataclass(frozen=True)
+class ConnectOptions:
+    ssh_config: Path | None = None
+    timeout: float = 30.0  # for a login, and for a worker to start
+    host_timeout: int = 20  # after which a silent host is lost
+    lease: int | None = None  # after which the agents give a silent controller up
+    srun: bool = False  # inside a Slurm allocation, reach its nodes with srun
+
+
+class Transport(Protocol):
+    def reaches(self, host: Host, options: ConnectOptions) -> bool: ...
+
+    def command(self, host: Host, options: ConnectOptions) -> list[str]:
+        """Starts the agent on the host, with its stdin and stdout as the connection."""
+
+    def explain(self, host: Host, said: str) -> HvdctrError:
+        """Why that command ended, with these words, before the agent answered."""

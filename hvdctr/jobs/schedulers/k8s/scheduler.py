@@ -1,0 +1,146 @@
+"""Submitting a job to Kubernetes, reading its log, and removing it."""
+
+import contextlib
+import time
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+
+from hvdctr.core import report
+from hvdctr.core.errors import HvdctrError, UsageError
+from hvdctr.jobs import logs as log_lines
+from hvdctr.jobs import records
+from hvdctr.jobs.records import ENDED, Record
+from hvdctr.jobs.schedulers.base import Scheduler, Status
+from hvdctr.jobs.schedulers.k8s import manifests, status, tensorboard
+from hvdctr.jobs.schedulers.k8s.api import Api, Refused
+from hvdctr.jobs.schedulers.k8s.manifests import Manifest, Secrets
+from hvdctr.jobs.schedulers.k8s.request import Request
+
+_STOP_SECONDS = 120
+
+
+class Kubernetes(Scheduler[Request]):
+    def submit(self, request: Request) -> None:
+        """All is tried on the server first. If anything fails even so, what was made is removed."""
+        api = Api(request.kubeconfig, request.context, request.namespace)
+        request = replace(request, source=request.source and request.source.pinned())
+        made, job, kind = Secrets.generate(), request.job, _chosen(api, request)
+        if request.gang and kind == "job" and request.workers > 1:
+            report.warn("without the MPI Operator, --gang does nothing", "use --queue, if the cluster has Kueue")
+        *parts, main = manifests.build(request, kind, made)
+        details = {"kubeconfig": request.kubeconfig, "context": api.context, "namespace": api.namespace}
+        record = Record(
+            name=request.name,
+            backend="k8s",
+            command=list(job.command),
+            state="pending",
+            image=request.image,
+            commit=request.source.ref if request.source else None,
+            scheduler_id=f"{api.namespace}/{main['kind']}/{request.name}",
+            hosts=[asdict(each) for each in request.placements],
+            workdir=job.workdir,
+            logdir=job.logdir,
+            details=details
+            | {"kind": main["kind"], "id": request.id, "board": made.board, "has_board": job.tensorboard},
+        )
+        with contextlib.ExitStack() as undo:
+            undo.callback(records.create(record).remove)
+            try:
+                for each in (*parts, main, *_trial_pods(main)):
+                    api.create(each, trial=True)
+                undo.callback(_remove, api, record)
+                for each in (*parts, main):
+                    owner = api.create(each)
+                for each in parts:
+                    api.adopt(each, owner)
+            except Refused as error:
+                raise HvdctrError("Kubernetes has rejected the job", error.fix, detail=error.detail) from None
+            undo.pop_all()
+        report.note(f"it is in the namespace {api.namespace}; `hvdctr logs -f {request.name}` follows it")
+
+    def describe(self, record: Record) -> Status:
+        return status.describe(record)
+
+    def logs(self, record: Record, rank: int | None, tail: int | None, follow: bool) -> Iterator[bytes]:
+        api = status.api_of(record)
+        while True:
+            launcher = status.launcher_among(status.pods(api, record))
+            if launcher and status.container_status(launcher)["state"].keys() & {"running", "terminated"}:
+                break
+            if not follow or status.describe(record).record.state in ENDED:
+                return
+            time.sleep(1)
+        name = launcher["metadata"]["name"]
+        yield from _read_log(api, name, rank, tail, follow)
+        while follow and not _has_ended(api, name):
+            report.warn("the connection to the log was cut and is made again, so some lines may be missing")
+            yield from _read_log(api, name, rank, 0, follow)
+
+    def stop(self, record: Record) -> None:
+        api, ours = status.api_of(record), status.selector(record)
+        _remove(api, record)
+        deadline = time.monotonic() + _STOP_SECONDS
+        while left := api.select("Pod", label_selector=ours):
+            if time.monotonic() > deadline:
+                fact = f"the pod {left[0]['metadata']['name']} has not ended within {_STOP_SECONDS} s"
+                raise HvdctrError(fact, "see that its node is up, and try again", left[0]["spec"].get("nodeName"))
+            time.sleep(0.3)
+
+    def tensorboard(self, record: Record, logdir: str | None, port: int) -> None:
+        tensorboard.reach(record, logdir, port)
+
+
+def _chosen(api: Api, asked: Request) -> str:
+    """One worker needs no operator, whose launcher might land on a node that cannot mount the worker's claim."""
+    if asked.kind == "job" or (asked.kind == "auto" and asked.workers == 1):
+        return "job"
+    if api.has_operator():
+        try:
+            api.create(manifests.build(asked, "mpijob", None)[-1], trial=True)
+        except Refused as error:  # any other reason is told at the real trial
+            if manifests.OF_NEW_OPERATORS not in error.detail:
+                return "mpijob"
+        else:
+            return "mpijob"
+    if asked.kind == "mpijob":
+        raise UsageError("the cluster has no MPI Operator 0.5 or later that you may use", "leave out --kind mpijob")
+    return "job"
+
+
+def _trial_pods(main: Manifest) -> Iterator[Manifest]:
+    """An MPIJob's definition checks little of a pod, and quotas and policies apply only once a pod is made."""
+    for template in (each["template"] for each in main["spec"].get("mpiReplicaSpecs", {"": main["spec"]}).values()):
+        metadata = template["metadata"] | {"generateName": f"{main['metadata']['name']}-"}
+        yield {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": template["spec"]}
+
+
+def _has_ended(api: Api, name: str) -> bool:
+    """A pod's status lags behind the end of its log."""
+    for _ in range(20):
+        if not (pod := api.read("Pod", name)) or pod["status"]["phase"] != "Running":
+            return True
+        time.sleep(0.3)
+    return False
+
+
+def _read_log(api: Api, name: str, rank: int | None, tail: int | None, follow: bool) -> Iterator[bytes]:
+    if rank is None or not tail:
+        yield from log_lines.of_rank(api.log(name, tail, follow), rank)
+        return
+    last: deque[bytes] = deque(maxlen=tail)  # the server cannot count one rank's lines
+    size, rest = 0, b""
+    for chunk in log_lines.of_rank(api.log(name, None, False), rank):
+        *lines, rest = (rest + chunk).split(b"\n")
+        last.extend(line + b"\n" for line in lines)
+        size += len(chunk)
+    yield b"".join(last) + rest
+    for chunk in log_lines.of_rank(api.log(name, None, True), rank) if follow else ():
+        yield chunk[size:]
+        size = max(size - len(chunk), 0)
+
+
+def _remove(api: Api, record: Record) -> None:
+    for kind in (record.details["kind"], "Service", "Secret", "Pod"):
+        for each in api.select(kind, label_selector=status.selector(record)):
+            api.delete(kind, each["metadata"]["name"])

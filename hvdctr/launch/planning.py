@@ -1,0 +1,107 @@
+"""From workers that are up to a Plan: placing the ranks, the quick checks, and the choice of network."""
+
+from collections.abc import Sequence
+from ipaddress import IPv4Network
+
+from hvdctr.cluster import network
+from hvdctr.cluster.network import Interface, Network
+from hvdctr.core import report
+from hvdctr.core.errors import HvdctrError
+from hvdctr.launch import findings, placement, rdma
+from hvdctr.launch.checks import quick
+from hvdctr.launch.placement import Placement
+from hvdctr.launch.plan import HostPlan, Plan, make_plan, plan_host
+from hvdctr.launch.spec import JobSpec
+from hvdctr.launch.topology import JobHost, Topology
+from hvdctr.launch.workers import Worker
+
+
+def for_workers(job: JobSpec, workers: Sequence[Worker]) -> Plan:
+    """Raises what the checks refuse."""
+    slots = [(worker.label, worker.slots) for worker in workers]
+    placements, idle = _place(job, slots)
+    if job.elastic:
+        placement.place(slots, job.elastic.least, flag="--min-np")
+    used = workers[: len(placements)]
+    workdirs = _workdirs(job, used)
+    findings.enforce(quick.judge(quick.CheckContext.of(job, used, placements)))
+    chosen, uses_rdma = choose_network(job, used), rdma.uses_rdma(job, used)
+    ports = None if chosen.subnet.is_loopback else job.network.port_range
+    interfaces = {each.name for worker in used for each in worker.member.interfaces}
+    rows = zip(used, placements, workdirs, chosen.interfaces, strict=True)
+    topology = Topology(
+        hosts=tuple(_job_host(job, uses_rdma, *row) for row in rows),
+        ranks=_rank_count(job, placements),
+        subnet=str(chosen.subnet),
+        control_port=str(network.common_port([worker.connection for worker in used], ports)) if ports else "",
+        rdma=uses_rdma,
+        open_mpi=used[0].facts.open_mpi,
+        excluding=frozenset(layer for worker in used for layer in worker.facts.excluding),
+        other_interfaces=tuple(sorted(interfaces - {each.name for each in chosen.interfaces})),
+        idle=idle,
+    )
+    return make_plan(job, topology)
+
+
+def for_dry_run(job: JobSpec) -> Plan:
+    """The same plan without a look at any host, and so with marks for what only a host could tell."""
+    # A host without slots has one for each GPU. Here it gets an even share of -np.
+    unknown = [host for host in job.hosts if host.slots is None]
+    left = (job.ranks or 0) - sum(host.slots or 0 for host in job.hosts)
+    share = -(-left // len(unknown)) if unknown else 0
+    slots = [
+        (host.label, max(share, host.slots_without_gpus) if host.slots is None else host.slots) for host in job.hosts
+    ]
+    placements, idle = _place(job, slots) if slots else ([Placement("<host>", 0, ())], ())
+    hosts = tuple(JobHost(each, job.workdir or job.folder or "/") for each in placements)
+    return make_plan(job, Topology(hosts, job.ranks or _rank_count(job, placements), idle=idle))
+
+
+def for_newcomer(plan: Plan, primary: Worker, worker: Worker) -> HostPlan:
+    """For a host that joins an elastic job while it runs."""
+    job, topology = plan.job, plan.topology
+    context = quick.CheckContext(job, [primary, worker], {primary.label: topology.slots[0], worker.label: worker.slots})
+    findings.enforce([each for each in quick.judge(context) if worker.label in each.hosts])
+    interface = network.place_in(IPv4Network(topology.subnet), worker.member)
+    slots, workdir = Placement(worker.label, worker.slots, ()), _workdirs(job, [worker])[0]
+    return plan_host(job, topology, _job_host(job, bool(topology.rdma), worker, slots, workdir, interface))
+
+
+def choose_network(job: JobSpec, workers: Sequence[Worker]) -> Network:
+    members, connections = [worker.member for worker in workers], [worker.connection for worker in workers]
+    return network.choose(members, connections, job.network, [worker.port for worker in workers])
+
+
+def _place(job: JobSpec, slots: Sequence[tuple[str, int]]) -> tuple[list[Placement], tuple[Placement, ...]]:
+    """The hosts that take part; and those that are left idle, which are always the last."""
+    placements = placement.for_job(job, slots)
+    used = len(placements) - (0 if job.elastic else len(placement.idle(placements, job.map_by)))
+    return placements[:used], tuple(placements[used:])
+
+
+def _rank_count(job: JobSpec, placements: Sequence[Placement]) -> int:
+    ranks = sum(len(each.ranks) for each in placements)
+    return min(ranks, job.elastic.most or ranks) if job.elastic else ranks
+
+
+def _job_host(
+    job: JobSpec, uses_rdma: bool, worker: Worker, placed: Placement, workdir: str, interface: Interface
+) -> JobHost:
+    defaults = rdma.defaults(job, worker, interface.name, uses_rdma)
+    if job.verbose:
+        report.note(f"{worker.label}: {interface.address} on {interface.name}, in {workdir}")
+    return JobHost(placed, workdir, str(interface.address.ip), interface.name, defaults)
+
+
+def _workdirs(job: JobSpec, used: Sequence[Worker]) -> list[str]:
+    wanted = job.workdir or job.folder
+    blind = [worker for worker in used if not worker.facts.has_workdir]
+    if blind and job.workdir:
+        fix = f"start the worker with --mount {job.workdir}, or change --workdir"
+        raise HvdctrError(f"the worker has no folder {job.workdir}", fix, ", ".join(worker.label for worker in blind))
+    for folder in dict.fromkeys(
+        worker.facts.start_folder for worker in blind if wanted and worker.facts.start_folder != wanted
+    ):
+        hosts = ", ".join(worker.label for worker in blind if worker.facts.start_folder == folder)
+        report.note(f"{hosts}: the worker does not see {wanted}, so its ranks run in {folder}")
+    return [wanted if wanted and worker.facts.has_workdir else worker.facts.start_folder for worker in used]

@@ -1,0 +1,34 @@
+"""The facts that a job is planned from: what was found on its hosts, and the network that was chosen."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from hvdctr.launch.placement import Placement
+
+
+@dataclass(frozen=True)
+class JobHost:
+    """The defaults are marks, which a dry run shows where only the host could tell."""
+
+    placement: Placement
+    workdir: str
+    address: str = "<address>"
+    interface: str = "<interface>"  # the one that is on the job's network
+    defaults: Mapping[str, str] = field(default_factory=dict)  # for NCCL and UCX, where nobody has set these
+
+
+@dataclass(frozen=True)
+class Topology:
+    hosts: tuple[JobHost, ...]  # the primary is first
+    ranks: int  # 0: not known until a discovery script has run
+    subnet: str = "<subnet>"
+    control_port: str = "<port>"  # reserved on every host for Open MPI's daemons, under --port-range
+    rdma: bool | None = None  # None: not known
+    open_mpi: int = 4  # its major version
+    excluding: frozenset[str] = frozenset()  # the layers to which an Open MPI settings file gives an exclude list
+    other_interfaces: tuple[str, ...] = ()
+    idle: tuple[Placement, ...] = ()  # hosts that get no rank, and take no part
+
+    @property
+    def slots(self) -> list[int]:
+        return [host.placement.slots for host in self.hosts]

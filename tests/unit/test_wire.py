@@ -1,0 +1,50 @@
+"""The frames between the controller and an agent."""
+
+import json
+import random
+import struct
+
+import pytest
+
+from hvdctr.cluster.fleet import Fleet
+from hvdctr.cluster.hosts import LOCAL
+from hvdctr.cluster.transport.base import ConnectOptions
+from hvdctr.core.errors import HvdctrError
+from hvdctr.remote.common import network, wire
+from hvdctr.remote.host import transfer
+
+
+def any_value(chance, depth):
+    if not depth:
+        return chance.choice([None, True, 7, 0.5, "", "list", ".common.wire:Reply", "é\udcff"])
+    items = [any_value(chance, chance.randrange(depth)) for _ in range(chance.randrange(4))]
+    return chance.choice([items, tuple(items), dict(zip(["list", "b", ""], items, strict=False)), wire.Reply(items)])
+
+
+def test_any_message_arrives_with_its_types_however_it_is_cut():
+    chance = random.Random(3)
+    for _ in range(500):
+        message, data = any_value(chance, 4), chance.randbytes(chance.randrange(3))
+        sent = wire.encode(message, data)
+        cut = chance.randrange(len(sent))
+        buffer = bytearray(sent[:cut])
+
+        assert wire.take(buffer) is None
+        buffer += sent[cut:]
+        assert (repr(wire.take(buffer)), buffer) == (repr((message, data)), b"")
+
+
+def test_a_frame_cannot_have_a_function_called(tmp_path):
+    text = json.dumps([".common.files:hold_folder", str(tmp_path)]).encode()
+
+    with pytest.raises(AttributeError, match="_make"):
+        wire.take(bytearray(struct.pack(">II", len(text), 0) + text))
+
+
+def test_an_agent_returns_named_results_and_raises_its_errors(tmp_path):
+    with Fleet(ConnectOptions()) as fleet:
+        agent = fleet.to_host(LOCAL)
+
+        assert network.Address("lo", "127.0.0.1/255.0.0.0", 0) in agent.call(network.survey).listed
+        with pytest.raises(HvdctrError, match=r"localhost: .*gone: No such file"):
+            agent.call(transfer.send_file, str(tmp_path / "gone"), size=1)
