@@ -51,6 +51,12 @@ def eventually(condition, seconds=30):
     return result
 
 
+def remove_folder(path):
+    """Many files at a time: on a disk that is mounted with `discard`, each removal waits for the device."""
+    subprocess.run(["sh", "-c", 'find "$0" -xdev -type f -print0 | xargs -0r -P 32 -n 200 rm -f', path], check=True)
+    shutil.rmtree(path)
+
+
 class Host:
     def __init__(self, name, folder, init, address):
         self.name, self.folder, self.address = name, folder, address
@@ -214,7 +220,7 @@ class Cluster:
                 host.run("sh", "-c", "docker ps -q | xargs -r docker rm -f", root=True, status=None)
             host.stop()
         self._switch.communicate()
-        shutil.rmtree(self.folder)
+        remove_folder(self.folder)
 
     def __getitem__(self, name):
         return self.hosts[name]
