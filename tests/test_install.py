@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from tests.harness import needs
+from tests.harness import images, needs
 from tests.harness.cluster import REPOSITORY
 from tests.harness.command import output
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.xdist_group("demo")
 OLDEST, NEWEST = "3.10", "3.15"
 UV = Path(sys.executable).with_name("uv")
 
@@ -46,7 +46,7 @@ def test_the_demo_runs_from_an_installation(tmp_path, sources, cpu_image, source
         lowest = ["-r", REPOSITORY / "pyproject.toml"] * (version == OLDEST)
         output(UV, "pip", "install", "-q", "-p", python, f"--resolution={resolution}", *lowest, sources[source])
 
-    said = output(hvdctr, "demo", cwd=tmp_path, env=os.environ | {"HVDCTR_HOME": str(needs.CACHE / "home")})
+    said = output(hvdctr, "demo", cwd=tmp_path, env=os.environ | {"HVDCTR_HOME": str(images.HOME)})
 
     assert "both ended with the same weights" in said
     assert "horovod==" in output(hvdctr, "build", "--print-dockerfile", cwd=tmp_path)

@@ -1,24 +1,24 @@
 import contextlib
+import hashlib
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
+from hvdctr.remote.common.files import locked
 from tests.harness import needs, trees
-from tests.harness.cluster import OURS, REPOSITORY, UID, eventually
+from tests.harness.cluster import OURS, REPOSITORY, UID, USER, eventually, remove_folder
 from tests.harness.command import output
+from tests.harness.images import DATA
 from tests.harness.needs import CACHE
-
-DATA = Path(__file__).parents[1] / "data"
 
 
 @pytest.fixture
 def cluster(hosts):
     """The test cluster with a folder `work` on each host. A test may leave workers, but nothing that outlives them."""
     for host in hosts.hosts.values():
-        host.write("work/allreduce.py", (DATA / "allreduce.py").read_text())
+        host.run("install", "-Dm644", "-t", "work", DATA / "allreduce.py", DATA / "mpi_allreduce.py")
     yield hosts
     for host in hosts.hosts.values():
         for root in (False, True):
@@ -45,16 +45,40 @@ def runtime(request, cluster):
     return need_runtime(cluster, request.param)
 
 
+@pytest.fixture(scope="session")
+def unpacked_cpu_image(pytestconfig, hosts, cpu_image):
+    """The CPU image, whose tree the nodes already have. It is staged once in a run, and they get links to its files."""
+    if not needs.has_runtime("bwrap"):
+        return cpu_image
+    unpacked = pytestconfig.run_folder / "trees"
+    with locked(pytestconfig.run_folder / "unpacking"):
+        if not unpacked.exists():
+            env = {"HVDCTR_HOME": "/home/shared/staging"}
+            hosts["login"].hvdctr(f"images stage {cpu_image} --runtime bwrap", env=env)
+            output("mv", hosts.shared / "staging/cache/trees", unpacked)
+            shutil.rmtree(hosts.shared / "staging")
+    (tree,) = (path for path in unpacked.iterdir() if path.is_dir())
+    for name in "abc":
+        hosts[name].run("mkdir", "-pm700", ".cache/hvdctr/trees")
+        output("cp", "-al", tree, hosts[name].folder / "home" / USER / ".cache/hvdctr/trees")
+    return cpu_image
+
+
 @pytest.fixture
-def start(cluster, cpu_image):
-    """Starts workers on the CPU image from the login host's `work` folder."""
+def image(request, built):
+    """The tiny image; or the CPU image, for a test that is marked `tensorflow`."""
+    wanted = "unpacked_cpu_image" if request.node.get_closest_marker("tensorflow") else "tiny_image"
+    return request.getfixturevalue(wanted)
+
+
+@pytest.fixture
+def start(cluster, image):
+    """Starts workers from the login host's `work` folder."""
 
     def start(line, *more, runtime="bwrap", **options):
         need_runtime(cluster, runtime)
         options.setdefault("cwd", "work")
-        return cluster["login"].hvdctr(
-            f"start-worker --runtime {runtime} {line}", *more, "--image", cpu_image, **options
-        )
+        return cluster["login"].hvdctr(f"start-worker --runtime {runtime} {line}", *more, "--image", image, **options)
 
     return start
 
@@ -81,14 +105,15 @@ def firewall(cluster):
 
 @pytest.fixture(scope="session")
 def libraries():
-    """hvdctr's dependencies, for the Python 3.11 of the CPU image."""
-    lock = (REPOSITORY / "requirements.lock").read_text()
-    folder = CACHE / "libraries"
-    if not (folder / "lock").exists() or (folder / "lock").read_text() != lock:
-        wanted = ["typer", "pydantic", "pyyaml", "cryptography", "isal", "zstandard"]
-        options = ["--quiet", "--upgrade", "--python-version=3.11", "--only-binary=:all:", f"--target={folder}"]
-        subprocess.run([sys.executable, "-m", "pip", "install", *options, *wanted], check=True)
-        (folder / "lock").write_text(lock)
+    """hvdctr's dependencies, for the Python 3.11 of the images."""
+    wanted = ["typer", "pydantic", "pyyaml", "cryptography", "isal", "sh", "zstandard"]
+    version = hashlib.sha256(f"{wanted}{(REPOSITORY / 'requirements.lock').read_text()}".encode()).hexdigest()
+    folder = CACHE / f"libraries-{version[:8]}"
+    with locked(folder / "lock"):
+        if not (folder / "complete").exists():
+            options = ["--quiet", "--upgrade", "--python-version=3.11", "--only-binary=:all:", f"--target={folder}"]
+            subprocess.run([sys.executable, "-m", "pip", "install", *options, *wanted], check=True)
+            (folder / "complete").touch()
     return folder
 
 
@@ -96,26 +121,25 @@ def libraries():
 def inside(cluster, libraries):
     """The hvdctr command, for a container that has this repository at /source and the shared folder at /shared."""
     if not (cluster.shared / "libraries").exists():
-        subprocess.run(["cp", "-r", libraries, cluster.shared], check=True)
+        subprocess.run(["cp", "-r", libraries, cluster.shared / "libraries"], check=True)
     # Through sys.path and not PYTHONPATH, which the ranks would inherit.
     return ["python3", "-c", "import sys; sys.path[:0] = '/source', '/shared/libraries'; import hvdctr.__main__"]
 
 
 @pytest.fixture(scope="session")
-def by_mksquashfs(hosts, cpu_image):
-    """The CPU image, packed as enroot packs it and with enroot's kind of /etc/rc."""
+def by_mksquashfs(hosts, tiny_image):
+    """The tiny image, packed as enroot packs it and with enroot's kind of /etc/rc."""
     needs.program("mksquashfs")
-    tree = trees.unsquashed(cpu_image, hosts.folder / "tree")
-    shutil.rmtree(next(tree.glob("usr/local/lib/python3*/dist-packages")))  # this test needs none of it
+    tree = trees.unsquashed(tiny_image, hosts.folder / "tree")
     (tree / "etc/rc").write_text('cd "/" && unset OLDPWD || exit 1\n    exec "$@"\n    exec bash\n')
     (tree / "etc/environment").write_text('PATH=/usr/bin:/bin\nFROM_THE_IMAGE="a b"\n')
     output("mksquashfs", tree, hosts.shared / "theirs.sqsh", "-comp", "lzo", "-noD", "-noF", "-quiet", "-no-progress")
-    shutil.rmtree(tree)
+    remove_folder(tree)
     return "/home/shared/theirs.sqsh"
 
 
 def assert_allreduce(done, uid, hosts="aabb"):
-    """The output of allreduce.py with four ranks, on these hosts."""
+    """The output of allreduce.py or mpi_allreduce.py with four ranks, on these hosts."""
     places = [(hosts[:rank].count(host), host) for rank, host in enumerate(hosts)]
     expected = [f"[{rank}] sum=1111..1111 local={at} on={host} uid={uid}" for rank, (at, host) in enumerate(places)]
     assert sorted(done.stdout.splitlines()) == expected, done.stdout + done.stderr

@@ -4,9 +4,9 @@ import re
 
 import pytest
 
-from tests.cluster.conftest import DATA
 from tests.harness import needs
 from tests.harness.cluster import REPOSITORY
+from tests.harness.images import DATA
 
 FAULTS = {
     "no-broadcast": "the ranks start from different weights",
@@ -45,6 +45,7 @@ def weights(done):
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.thorough(style=["tape"], fault=["no-broadcast", "drift"])
 @pytest.mark.thorough(style=["keras"], fault=["unsharded", "summed", "no-init"])
+@pytest.mark.tensorflow
 def test_a_script_with_one_fault(train, style, fault):
     done = train(f"{style} {fault}")
 
@@ -54,6 +55,7 @@ def test_a_script_with_one_fault(train, style, fault):
 
 @pytest.mark.parametrize("line", ["keras dropout adam", "tape dropout", "eager dropout", "keras dropout legacy"])
 @pytest.mark.thorough(line=["tape dropout", "eager dropout", "keras dropout legacy"])
+@pytest.mark.tensorflow
 def test_a_right_script_trains_bit_for_bit_as_without(train, line):
     audited, plain = train(line), train(line, flags="")
 
@@ -79,6 +81,7 @@ def test_a_right_script_trains_bit_for_bit_as_without(train, line):
     ],
 )
 @pytest.mark.thorough
+@pytest.mark.tensorflow
 def test_other_ways_to_train(train, line, faults, words):
     done = train(line)
 
@@ -86,6 +89,7 @@ def test_other_ways_to_train(train, line, faults, words):
 
 
 @pytest.mark.thorough
+@pytest.mark.tensorflow
 def test_more_ranks_under_gloo(train):
     done = train("tape summed", "--audit --gloo", "a:2,b:1")
 
@@ -93,6 +97,7 @@ def test_more_ranks_under_gloo(train):
 
 
 @pytest.mark.thorough
+@pytest.mark.tensorflow
 def test_it_says_when_it_cannot_see(login, train):
     compiled = train("tape no-init xla")
     hidden = login.hvdctr("launch -H a,b --audit python -I -c pass", cwd="work")
@@ -113,6 +118,7 @@ def test_the_users_own_sitecustomize_still_runs(login, start):
 
 
 @pytest.mark.thorough
+@pytest.mark.tensorflow
 def test_horovods_own_benchmark_has_no_fault(login, start, shared):
     script = shared(needs.checkout("horovod/horovod") / "examples/tensorflow2/tensorflow2_synthetic_benchmark.py")
     start("-H a,b --mount /home/shared")
@@ -127,10 +133,11 @@ def test_horovods_own_benchmark_has_no_fault(login, start, shared):
 
 
 @pytest.mark.thorough
-def test_the_example_is_right_and_resumes(cluster, login, cpu_image):
+@pytest.mark.tensorflow
+def test_the_example_is_right_and_resumes(cluster, login, image):
     needs.runtime("bwrap")
     login.run("cp", "-r", REPOSITORY / "examples", "work")
-    line = f"launch --job-file hosts.yaml --image {cpu_image} --runtime bwrap --audit python train.py --epochs"
+    line = f"launch --job-file hosts.yaml --image {image} --runtime bwrap --audit python train.py --epochs"
 
     first, second = (login.hvdctr(f"{line} {epochs}", cwd="work/examples") for epochs in (2, 3))
 

@@ -6,9 +6,9 @@ from xml.etree import ElementTree
 
 import pytest
 
-from tests.cluster.conftest import DATA
 from tests.harness import needs, promises, releases
 from tests.harness.command import refused
+from tests.harness.images import DATA
 
 BRIEF = "--warmup 1 --steps 2 --rounds 2"
 
@@ -27,6 +27,7 @@ def wrong_allreduce(login, bench):
     return "-x LD_PRELOAD=/home/shared/wrong.so"
 
 
+@pytest.mark.tensorflow
 def test_scaling_as_a_table_json_and_a_plot(login, bench):
     done = bench(f"synthetic -H a:2,b:1 {BRIEF} --scaling --plot s.svg --save s.json")
 
@@ -43,6 +44,7 @@ def test_scaling_as_a_table_json_and_a_plot(login, bench):
 
 @pytest.mark.parametrize("options", ["--model resnet50 --batch-size 1", "--fp16 --batch-size 2", "--xla --gloo"])
 @pytest.mark.thorough
+@pytest.mark.tensorflow
 def test_synthetic_options(bench, options):
     result = json.loads(bench(f"synthetic -H a,b {BRIEF} --json {options}").stdout)
 
@@ -51,6 +53,7 @@ def test_synthetic_options(bench, options):
 
 
 @pytest.mark.thorough
+@pytest.mark.tensorflow
 def test_a_slow_rank_is_named(login, bench):
     """On b, every step ends with a pause."""
     pause = "s = tf.compat.v1.Session; run = s.run; s.run = lambda *given: (run(*given), time.sleep(0.5))[0]"
@@ -62,6 +65,7 @@ def test_a_slow_rank_is_named(login, bench):
     assert "warning: b: rank 1 is slow, at " in done.stderr
 
 
+@pytest.mark.tensorflow
 def test_allreduce_names_a_slow_link(cluster, login, start, bench):
     start("-H c --mount /home/shared")
     device = f"dev {cluster['b'].interface} root"
@@ -76,6 +80,7 @@ def test_allreduce_names_a_slow_link(cluster, login, start, bench):
     promises.keys_kept("bench allreduce", result)
 
 
+@pytest.mark.tensorflow
 def test_convergence_on_a_sound_cluster(bench):
     result = json.loads(bench("convergence -H a:2,b:1 --json").stdout)
 
@@ -85,6 +90,7 @@ def test_convergence_on_a_sound_cluster(bench):
     promises.keys_kept("bench convergence", result)
 
 
+@pytest.mark.tensorflow
 def test_a_wrong_allreduce_fails_convergence(bench, wrong_allreduce):
     done = bench(f"convergence -H a,b {wrong_allreduce}", status=1)
 
@@ -93,6 +99,7 @@ def test_a_wrong_allreduce_fails_convergence(bench, wrong_allreduce):
 
 
 @pytest.mark.thorough
+@pytest.mark.tensorflow
 def test_a_wrong_allreduce_fails_allreduce(bench, wrong_allreduce):
     done = bench(f"allreduce -H a,b --max-size 1K --no-links {wrong_allreduce}", status=1)
 
@@ -105,12 +112,11 @@ def test_cnn_without_its_script(bench):
 
 @pytest.mark.parametrize("source", ["--script", "--sync-source"])
 @pytest.mark.thorough
-def test_the_real_tf_cnn_benchmarks(login, shared, cpu_image, source):
+@pytest.mark.tensorflow
+def test_the_real_tf_cnn_benchmarks(login, shared, image, source):
     needs.runtime("bwrap")
     checkout = shared(needs.checkout("tensorflow/benchmarks"))
-    line = (
-        f"bench cnn --image {cpu_image} --runtime bwrap --mount /home/shared -H a,b {source} {checkout} --save cnn.json"
-    )
+    line = f"bench cnn --image {image} --runtime bwrap --mount /home/shared -H a,b {source} {checkout} --save cnn.json"
 
     done = login.hvdctr(f"{line} --model=trivial --batch_size 8 --num_batches=10 --num_warmup_batches=1", cwd="work")
 
@@ -123,8 +129,9 @@ def test_the_real_tf_cnn_benchmarks(login, shared, cpu_image, source):
 
 @pytest.mark.parametrize("release", releases.RELEASES)
 @pytest.mark.thorough
-def test_on_an_older_tensorflow(login, start, shared, cpu_image, release):
-    prefix = shared(releases.installed(release, cpu_image))
+@pytest.mark.tensorflow
+def test_on_an_older_tensorflow(login, start, shared, image, release):
+    prefix = shared(releases.installed(release, image))
     login.write("/home/shared/training.py", (DATA / "training.py").read_text())
     start("-H a,b --mount /home/shared")
     where = f"-H a,b -x PATH={prefix}/bin:/usr/bin:/bin"

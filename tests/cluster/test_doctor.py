@@ -39,8 +39,9 @@ def test_a_machine_without_user_namespaces(cluster, login):
     assert "user.max_user_namespaces" in found["userns"]["fix"]
 
 
-def test_a_healthy_cluster_in_depth(cluster, login, cpu_image):
-    line = f"doctor -H a:2,b,c --image {cpu_image} --runtime {need_runtime(cluster, 'bwrap')} --deep --json"
+@pytest.mark.tensorflow
+def test_a_healthy_cluster_in_depth(cluster, login, image):
+    line = f"doctor -H a:2,b,c --image {image} --runtime {need_runtime(cluster, 'bwrap')} --deep --json"
 
     done = login.hvdctr(line, cwd="work")
 
@@ -80,6 +81,7 @@ def test_hosts_without_workers_and_a_slow_link(cluster, login):
 
 
 @pytest.mark.thorough
+@pytest.mark.tensorflow
 def test_an_allreduce_that_fails_is_explained(login, start):
     start("-H a,b")
 

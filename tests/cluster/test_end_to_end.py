@@ -5,15 +5,16 @@ import shlex
 import pytest
 
 from tests.cluster.conftest import assert_allreduce, need_runtime
-from tests.harness import needs
+from tests.harness import images, needs
 from tests.harness.cluster import HOME, REPOSITORY, UID, eventually
 from tests.harness.command import hvdctr, refused
-from tests.harness.needs import CACHE
 
 LAUNCH = "launch -np 4 -H a:2,b:2 -p 12345"
 
 
 @pytest.mark.thorough(runtime=["enroot", "bwrap"])
+@pytest.mark.tensorflow
+@pytest.mark.xdist_group("cpu-image-in-docker")
 def test_four_ranks_on_two_hosts(cluster, login, start, runtime):
     own_ssh = [host.run("sh", "-c", "ls -lA --full-time .ssh; cat .ssh/*").stdout for host in cluster.hosts.values()]
 
@@ -52,7 +53,7 @@ def test_the_agent_runs_on_python_3_6(cluster, login, start):
 
 @pytest.fixture
 def by_hand(cluster, start):
-    """Starts a container of the CPU image with Docker itself, as people do today. Gives a function that runs in it."""
+    """Starts a container with Docker itself, as people do today. Gives a function that runs in it."""
     need_runtime(cluster, "docker")
     start("-H a,b", runtime="docker")  # only to get the image there
     image = cluster["a"].run("docker", "inspect", "-f", "{{.Config.Image}}", f"hvdctr-{UID}-12345").stdout.strip()
@@ -73,7 +74,7 @@ def test_hvdctr_inside_the_containers(cluster, by_hand, inside):
     on_a, on_b = (by_hand(name, options, "sleep", "infinity") for name in "ab")
 
     started = on_b(*inside, *shlex.split("start-worker --port 12345 --runtime none --ssh-dir /shared/ssh"))
-    done = on_a(*inside, *shlex.split(f"{LAUNCH} --runtime none --ssh-dir /shared/ssh python allreduce.py"))
+    done = on_a(*inside, *shlex.split(f"{LAUNCH} --runtime none --ssh-dir /shared/ssh python mpi_allreduce.py"))
 
     assert started.stdout == "localhost: worker ready on port 12345 (none)\n"
     assert_allreduce(done, 0)
@@ -97,7 +98,7 @@ def test_a_stock_sshd_with_a_shared_key_folder(cluster, login, by_hand):
     start_stock("b")
     launch = "launch -np 4 -H root@a:2,root@b:2 -p 12345 --ssh-dir /home/shared/ssh --workdir /work"
 
-    done = login.hvdctr(f"{launch} python allreduce.py")
+    done = login.hvdctr(f"{launch} python mpi_allreduce.py")
 
     assert_allreduce(done, 0)
     assert done.stderr.count("pinned the host key") == 2
@@ -108,16 +109,17 @@ def test_a_stock_sshd_with_a_shared_key_folder(cluster, login, by_hand):
     refused(login.hvdctr(f"{launch} true", status=1), "root@b: the host key of the sshd on port 12345 has changed")
 
 
+@pytest.mark.xdist_group("demo")
 def test_demo(cpu_image):
     needs.program("ssh")
 
-    done = hvdctr("demo", env={"HVDCTR_HOME": str(CACHE / "home")})
+    done = hvdctr("demo", env={"HVDCTR_HOME": str(images.HOME)})
 
     losses = [float(line.split()[4]) for line in done.stdout.splitlines() if line.startswith("[0] epoch")]
     assert len(losses) == 10
     assert losses[-1] < losses[0] / 2
     assert "[1] rank 1 of 2" in done.stdout
-    assert not list((CACHE / "home/run").glob("*/workers/*"))
+    assert not list(images.HOME.glob("run/*/workers/*"))
 
 
 @pytest.mark.thorough(runtime=["docker"])

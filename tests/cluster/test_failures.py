@@ -8,8 +8,9 @@ import time
 
 import pytest
 
-from tests.cluster.conftest import DATA, need_runtime
+from tests.cluster.conftest import need_runtime
 from tests.harness.cluster import UID, eventually
+from tests.harness.images import DATA
 from tests.harness.needs import CACHE
 
 IDLE = "echo up; sleep 600"
@@ -17,10 +18,10 @@ COUNT = "for n in $(seq 140); do seq 500; sleep 0.1; done"
 
 
 @pytest.fixture
-def line(cluster, cpu_image):
+def line(cluster, image):
     for host in cluster.hosts.values():
-        host.write("work/trouble.py", (DATA / "trouble.py").read_text())
-    return f"launch --image {cpu_image} --runtime {need_runtime(cluster, 'bwrap')} -x TF_CPP_MIN_LOG_LEVEL=2"
+        host.run("cp", DATA / "trouble.py", "work")
+    return f"launch --image {image} --runtime {need_runtime(cluster, 'bwrap')} -x TF_CPP_MIN_LOG_LEVEL=2"
 
 
 @pytest.fixture
@@ -47,6 +48,7 @@ def wait_until_up(job, ranks):
 @pytest.mark.fault(26)
 @pytest.mark.parametrize("flags", ["", "--gloo"])
 @pytest.mark.thorough(flags=["--gloo"])
+@pytest.mark.tensorflow
 def test_one_rank_raises_and_the_others_only_follow(login, launch, flags):
     done = launch(f"-H a:2,b {flags} --output-filename logs python trouble.py raise", status=1)
 
@@ -59,7 +61,8 @@ def test_one_rank_raises_and_the_others_only_follow(login, launch, flags):
 
 
 @pytest.mark.fault(26)
-@pytest.mark.xdist_group("runtimes")
+@pytest.mark.xdist_group("cpu-image-in-docker")
+@pytest.mark.tensorflow
 def test_a_rank_is_killed_for_memory(cluster, login, start, line):
     start("-H a,b", runtime="docker")
     cluster["b"].run("docker", "update", "--memory=900m", "--memory-swap=900m", f"hvdctr-{UID}-12345")
@@ -71,6 +74,7 @@ def test_a_rank_is_killed_for_memory(cluster, login, start, line):
 
 @pytest.mark.fault(26)
 @pytest.mark.thorough
+@pytest.mark.tensorflow
 def test_a_rank_finishes_early(launch):
     done = launch("-H a,b python trouble.py leave", status=1)
 
@@ -127,6 +131,7 @@ def test_ctrl_c_does_not_wait_for_a_slow_reader(cluster, started):
 
 @pytest.mark.fault(27)
 @pytest.mark.thorough
+@pytest.mark.tensorflow
 def test_under_gloo_the_rank_that_never_came_is_named(launch):
     done = launch("-H a,b --gloo --gloo-timeout-seconds 3 python trouble.py never-init", status=None)
 
@@ -144,6 +149,7 @@ def test_under_gloo_the_rank_that_never_came_is_named(launch):
     ],
 )
 @pytest.mark.thorough(trouble=["stop", "leave-before-init", "never-init"])
+@pytest.mark.tensorflow
 def test_a_stall_is_named_and_then_ended(cluster, launch, trouble, words):
     # On a busy machine, one host may load TensorFlow ten seconds after another.
     done = launch(f"-H a:2,b --stall-timeout 24 python trouble.py {trouble}", status=1)
@@ -171,6 +177,7 @@ def test_a_stopped_child_is_a_stall_only_if_the_rank_waits_for_it(launch):
 
 
 @pytest.mark.thorough
+@pytest.mark.tensorflow
 def test_a_quiet_job_is_no_stall(launch):
     done = launch("-H a:2,b --stall-timeout 8 --host-timeout 4 python trouble.py pause 10")
 
@@ -264,6 +271,7 @@ def test_every_process_of_the_launcher_is_killed(cluster, login, started):
 
 
 @pytest.mark.fault(30)
+@pytest.mark.tensorflow
 def test_horovod_on_keras_3(cluster, launch):
     folder = CACHE / "keras3"
     if not (folder / "keras").exists():

@@ -29,8 +29,8 @@ def test_a_worker_takes_its_own_key_alone_and_forwards_nothing(login, start, run
         assert login.run(*asked.split(), env={"SSH_AUTH_SOCK": "work/agent"}, status=1).stdout == ""
 
 
-def test_another_user_finds_no_key_and_no_forwarded_value(cluster, login, cpu_image, runtime):
-    line = f"hvdctr launch --image {cpu_image} --runtime {need_runtime(cluster, runtime)} -H a,b -x TOKEN sh -c"
+def test_another_user_finds_no_key_and_no_forwarded_value(cluster, login, image, runtime):
+    line = f"hvdctr launch --image {image} --runtime {need_runtime(cluster, runtime)} -H a,b -x TOKEN sh -c"
     secrets = dict.fromkeys(("TOKEN", "NCCL_OWN", "OMPI_MCA_coll_own"), "s3cret")
     search = (
         "cat /proc/[0-9]*/cmdline /proc/[0-9]*/environ | grep -ac -e 's3cre[t]';"

@@ -12,7 +12,7 @@ from tests.harness.cluster import HOME, REPOSITORY, eventually
 from tests.harness.command import refused
 from tests.harness.kubernetes import CPU_IMAGE, TOOLS_IMAGE
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.xdist_group("kubernetes")
 DEFINITION = REPOSITORY.parent / "shared/data/kubeflow.org_mpijobs.yaml"
 
 

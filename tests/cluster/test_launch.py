@@ -91,7 +91,7 @@ def test_an_exclude_list_in_open_mpis_own_settings(cluster, launch):
     settings = "btl_tcp_if_exclude = lo\noob_tcp_if_exclude = lo\n"  # which leaves docker0 in
     launch("-H a,b sh -c", 'mkdir ~/.openmpi && printf "$0" >~/.openmpi/mca-params.conf', settings)
 
-    assert_allreduce(launch("-H a:2,b:2 python allreduce.py"), UID)
+    assert_allreduce(launch("-H a:2,b:2 python mpi_allreduce.py"), UID)
 
 
 def test_the_users_ssh_aliases_are_used(cluster, login, launch):

@@ -13,9 +13,9 @@ from tests.harness.command import refused
 
 
 @pytest.fixture
-def launch(cluster, login, cpu_image):
+def launch(cluster, login, image):
     def launch(line, *more, runtime="bwrap", cwd="work", **options):
-        line = f"launch --image {cpu_image} --runtime {need_runtime(cluster, runtime)} {line}"
+        line = f"launch --image {image} --runtime {need_runtime(cluster, runtime)} {line}"
         return login.hvdctr(line, *more, cwd=cwd, **options)
 
     return launch
@@ -34,7 +34,7 @@ def test_one_command_with_an_existing_mpirun_line(cluster, login, launch, runtim
         "-mca btl_tcp_if_exclude lo,docker0 -x NCCL_SOCKET_IFNAME=ens3 -mca plm_rsh_no_tree_spawn 1"
     )
 
-    done = launch(f"{line} python allreduce.py", runtime=runtime)
+    done = launch(f"{line} python mpi_allreduce.py", runtime=runtime)
 
     assert_allreduce(done, UID, "aabc")
     assert leftovers(cluster) == []
@@ -43,8 +43,8 @@ def test_one_command_with_an_existing_mpirun_line(cluster, login, launch, runtim
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
 @pytest.mark.fault(29)
 @pytest.mark.thorough(runtime=["docker"])
-def test_nothing_is_left_however_it_ends(cluster, login, cpu_image, runtime, ending):
-    line = f"hvdctr launch --image {cpu_image} --runtime {runtime} -H a,b,c sh -c"
+def test_nothing_is_left_however_it_ends(cluster, login, image, runtime, ending):
+    line = f"hvdctr launch --image {image} --runtime {runtime} -H a,b,c sh -c"
     with login.started(*line.split(), "trap '' TERM; setsid -f sleep 601; echo up; sleep 600", cwd="work") as job:
         assert ["up" in job.stdout.readline() for _ in "abc"] == [True] * 3
 
@@ -61,8 +61,8 @@ def test_a_host_that_fails_leaves_nothing_on_the_others(cluster, launch):
 
 
 @pytest.mark.fault(8)
-def test_jobs_share_hosts(cluster, login, cpu_image):
-    line = f"hvdctr launch --image {cpu_image} --runtime {need_runtime(cluster, 'bwrap')} -H a,b"
+def test_jobs_share_hosts(cluster, login, image):
+    line = f"hvdctr launch --image {image} --runtime {need_runtime(cluster, 'bwrap')} -H a,b"
     meet = (
         "touch $0.up; timeout 60 sh -c 'until ls one.up two.up three.up; do sleep 0.1; done' >/dev/null 2>&1 && echo $0"
     )
@@ -98,8 +98,8 @@ def test_a_failed_jobs_results_are_collected_too(login, launch):
     assert login.path("work/last").read_text() == "saved\n"
 
 
-def test_results_are_collected_after_ctrl_c(cluster, login, cpu_image):
-    line = f"hvdctr launch --image {cpu_image} --runtime {need_runtime(cluster, 'bwrap')} -H a --collect last sh -c"
+def test_results_are_collected_after_ctrl_c(cluster, login, image):
+    line = f"hvdctr launch --image {image} --runtime {need_runtime(cluster, 'bwrap')} -H a --collect last sh -c"
     with login.started(*line.split(), "echo saved >last; echo up; sleep 600", cwd="work") as job:
         assert "up" in job.stdout.readline()
 
@@ -116,8 +116,8 @@ def test_collect_keeps_each_hosts_version(login, launch):
     assert files == {"who": "a\n", "who.b": "b\n", "both": "same\n", "a": "", "b": ""}
 
 
-def test_a_job_file_in_a_slurm_allocation(cluster, login, cpu_image):
-    settings = f"image: {cpu_image}\nruntime: {need_runtime(cluster, 'bwrap')}\nmap-by: node\noutput-filename: logs\n"
+def test_a_job_file_in_a_slurm_allocation(cluster, login, image):
+    settings = f"image: {image}\nruntime: {need_runtime(cluster, 'bwrap')}\nmap-by: node\noutput-filename: logs\n"
     login.write(
         "work/job.yaml", settings + "cycle-time-ms: 2\ncommand: [sh, -c, 'echo $(hostname) $HOROVOD_CYCLE_TIME']\n"
     )
@@ -133,7 +133,7 @@ def test_a_job_file_in_a_slurm_allocation(cluster, login, cpu_image):
 def test_a_port_range_passes_a_firewall(launch, firewall):
     firewall("22, 20000-20019")
 
-    assert_allreduce(launch("-H a:2,b:2 --port-range 20000-20019 python allreduce.py"), UID)
+    assert_allreduce(launch("-H a:2,b:2 --port-range 20000-20019 python mpi_allreduce.py"), UID)
 
 
 def test_the_launcher_makes_one_connection_to_each_host(cluster, login, launch):
@@ -149,8 +149,8 @@ def test_the_launcher_makes_one_connection_to_each_host(cluster, login, launch):
 
 
 @pytest.mark.fault(29)
-def test_a_worker_that_is_stopped_under_its_job(cluster, login, cpu_image):
-    line = f"hvdctr launch --image {cpu_image} --runtime {need_runtime(cluster, 'bwrap')} -H a,b --collect last sh -c"
+def test_a_worker_that_is_stopped_under_its_job(cluster, login, image):
+    line = f"hvdctr launch --image {image} --runtime {need_runtime(cluster, 'bwrap')} -H a,b --collect last sh -c"
     with login.started(*line.split(), "hostname >last; echo up; sleep 600", cwd="work") as job:
         assert ["up" in job.stdout.readline() for _ in "ab"] == [True, True]
 

@@ -7,10 +7,12 @@ import signal
 
 import pytest
 
-from tests.cluster.conftest import DATA, assert_allreduce, need_runtime
+from tests.cluster.conftest import assert_allreduce, need_runtime
 from tests.harness import needs
 from tests.harness.cluster import OURS, UID, eventually
+from tests.harness.images import DATA
 
+pytestmark = pytest.mark.tensorflow
 MPI5 = "/opt/ompi5"
 EXISTING_LINE = (
     "-bind-to none -map-by slot -x NCCL_DEBUG=INFO -x PATH -mca pml ob1 -mca btl ^openib "
@@ -57,12 +59,17 @@ def test_open_mpi_5_behind_a_firewall_and_when_a_rank_fails(login, open_mpi_5, f
 
 
 @pytest.mark.parametrize(
-    ("flags", "name"), [("--launcher horovodrun", "bwrap"), ("--gloo", "docker"), ("--gloo", "enroot")]
+    ("flags", "name"),
+    [
+        ("--launcher horovodrun", "bwrap"),
+        pytest.param("--gloo", "docker", marks=pytest.mark.xdist_group("cpu-image-in-docker")),
+        ("--gloo", "enroot"),
+    ],
 )
 @pytest.mark.fault(9, 10)
 @pytest.mark.thorough(name=["docker", "enroot"])
-def test_horovodrun_on_hosts_whose_interfaces_differ(cluster, login, cpu_image, flags, name):
-    line = f"launch --image {cpu_image} --runtime {need_runtime(cluster, name)} -H a:2,b,c {flags}"
+def test_horovodrun_on_hosts_whose_interfaces_differ(cluster, login, image, flags, name):
+    line = f"launch --image {image} --runtime {need_runtime(cluster, name)} -H a:2,b,c {flags}"
 
     assert_allreduce(login.hvdctr(f"{line} python allreduce.py", cwd="work"), UID, "aabc")
 
@@ -104,10 +111,10 @@ def test_check_build(login, start):
 
 
 @pytest.fixture
-def elastic(cluster, login, cpu_image):
+def elastic(cluster, login, image):
     for host in cluster.hosts.values():
         host.write("work/elastic.py", (DATA / "elastic.py").read_text())
-    line = f"hvdctr launch --image {cpu_image} --runtime {need_runtime(cluster, 'bwrap')}"
+    line = f"hvdctr launch --image {image} --runtime {need_runtime(cluster, 'bwrap')}"
     return lambda rest: login.started(*line.split(), *rest.split(), cwd="work")
 
 

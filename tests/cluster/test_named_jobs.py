@@ -13,10 +13,11 @@ from tests.harness.command import refused
 
 
 @pytest.fixture
-def line(cluster, cpu_image):
-    return f"launch --image {cpu_image} --runtime {need_runtime(cluster, 'bwrap')}"
+def line(cluster, image):
+    return f"launch --image {image} --runtime {need_runtime(cluster, 'bwrap')}"
 
 
+@pytest.mark.tensorflow
 def test_a_job_from_git_is_detached_followed_shown_and_deleted(cluster, login, line):
     commit = jobs.repository(login, "work/models")
     rest = "-H a,b --detach --name mine --tensorboard --sync-source models --sync-branch tuned"
@@ -51,6 +52,7 @@ def test_a_job_from_git_is_detached_followed_shown_and_deleted(cluster, login, l
 
 
 @pytest.mark.thorough
+@pytest.mark.tensorflow
 def test_tensorboard_after_the_job(cluster, login, line):
     cluster["a"].write("work/scalars.py", jobs.SCALARS)
     login.hvdctr(f"{line} -H a:2 --name over --logdir out python scalars.py 0", cwd="work")

@@ -6,6 +6,7 @@ import shlex
 
 import pytest
 
+from hvdctr.remote.host.images import digest_of
 from tests.cluster.conftest import need_runtime
 from tests.harness import hardware, needs
 from tests.harness.cluster import HOME, REPOSITORY, SUBNET, UID, eventually
@@ -18,8 +19,8 @@ def launch(login):
 
 
 @pytest.fixture
-def on_own(cluster, launch, cpu_image):
-    line = f"--image {cpu_image} --runtime {need_runtime(cluster, 'bwrap')}"
+def on_own(cluster, launch, image):
+    line = f"--image {image} --runtime {need_runtime(cluster, 'bwrap')}"
     return lambda rest, *more, **options: launch(f"{line} {rest}", *more, **options)
 
 
@@ -61,13 +62,11 @@ def test_keys_that_another_user_owns_and_the_group_may_read(login, start, launch
 
 
 @pytest.mark.fault(5)
-@pytest.mark.xdist_group("runtimes")
-def test_a_worker_inside_enroot_with_a_pretended_root(cluster, login, launch, on_own, inside):
+def test_a_worker_inside_enroot_with_a_pretended_root(cluster, login, launch, on_own, image, inside):
     need_runtime(cluster, "enroot")
     on_own("-H a true")  # only to get the image there
-    tree = next(
-        path for path in cluster["a"].path(".cache/hvdctr/trees").iterdir() if (path / "usr/bin/orted").exists()
-    )
+    digest = digest_of(str(image))
+    (tree,) = (path for path in cluster["a"].path(".cache/hvdctr/trees").glob(f"{digest}*") if path.is_dir())
     places = {"ENROOT_DATA_PATH": f"{HOME}/.cache/hvdctr/trees", "ENROOT_RUNTIME_PATH": "/tmp/by-hand"}
     line = f"enroot start --root -m {REPOSITORY}:/source -m /home/shared:/shared {tree.name}"
     worker = shlex.split("start-worker --runtime none --ssh-dir /shared/ssh --foreground")
@@ -107,6 +106,7 @@ def renamed(cluster, *names):
 @pytest.mark.fault(12, 13)
 @pytest.mark.parametrize(("flags", "names"), [("", ("east", "west")), ("--gloo", ("twin", "twin"))])
 @pytest.mark.thorough(flags=[""])
+@pytest.mark.tensorflow
 def test_hosts_whose_names_do_not_resolve(cluster, on_own, flags, names):
     with renamed(cluster, *names):
         done = on_own(f"-H a:2,b:2 {flags} python allreduce.py")
@@ -148,11 +148,10 @@ def test_a_mount_that_one_host_lacks(cluster, start, launch, on_own):
 
 
 @pytest.mark.fault(19)
-@pytest.mark.xdist_group("runtimes")
-def test_workers_whose_images_have_one_name_and_other_contents(login, start, launch, by_mksquashfs):
+def test_workers_whose_images_have_one_name_and_other_contents(login, start, launch, image, by_mksquashfs):
     start("-H b,c")
-    login.run("ln", "-s", by_mksquashfs, "work/cpu.sqsh")
-    login.hvdctr("start-worker -H a --runtime bwrap --image ./cpu.sqsh", cwd="work")
+    login.run("ln", "-s", by_mksquashfs, f"work/{image.name}")
+    login.hvdctr(f"start-worker -H a --runtime bwrap --image ./{image.name}", cwd="work")
 
     refused(launch("-H a,b,c true", status=1), "error: a: its image differs from b's")
 
@@ -227,10 +226,9 @@ def test_rdma_is_used_by_all_hosts_or_by_none(cluster, on_own):
 
 
 @pytest.mark.fault(22)
-@pytest.mark.xdist_group("runtimes")
-def test_docker_is_given_the_rdma_devices(cluster, launch, cpu_image):
+def test_docker_is_given_the_rdma_devices(cluster, launch, image):
     with hardware.rdma(cluster["a"], with_device=True):
-        done = launch(f"--image {cpu_image} --runtime {need_runtime(cluster, 'docker')} -H a ls /dev/infiniband")
+        done = launch(f"--image {image} --runtime {need_runtime(cluster, 'docker')} -H a ls /dev/infiniband")
 
     assert done.stdout == "[0] uverbs0\n"
 

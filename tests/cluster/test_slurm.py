@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import shutil
 
 import pytest
 
@@ -11,14 +10,13 @@ from tests.harness import hardware, jobs, manual, needs, slurm
 from tests.harness.cluster import REPOSITORY, eventually
 from tests.harness.command import refused
 
+pytestmark = pytest.mark.xdist_group("slurm")
 WHERE = {"cwd": "/home/shared/a job", "env": {"XDG_STATE_HOME": "/home/shared/state"}}
 
 
 @pytest.fixture(scope="module")
-def site(hosts, cpu_image):
+def site(hosts):
     need_runtime(hosts, "bwrap")
-    shutil.copy(cpu_image, hosts.shared / "cpu.sqsh")
-    (hosts.shared / "cpu.sqsh").chmod(0o644)
     hosts["login"].write(f"{WHERE['cwd']}/scalars.py", jobs.SCALARS)
     with contextlib.ExitStack() as undo:
         undo.enter_context(slurm.running(hosts))
@@ -26,19 +24,26 @@ def site(hosts, cpu_image):
             undo.enter_context(hardware.gpus(hosts[name], 2))
             undo.enter_context(hosts[name].filtering("tcp dport 22 reject with tcp reset"))
         yield
-    (hosts.shared / "cpu.sqsh").unlink()
 
 
 @pytest.fixture
-def submit(site, login):
+def image(image, shared):
+    """The nodes must see the file, so it is named from the job's folder."""
+    shared(image)
+    return f"../{image.name}"
+
+
+@pytest.fixture
+def submit(image, site, login):
     def submit(line, *more, **options):
-        return login.hvdctr(f"submit slurm --image ../cpu.sqsh --runtime bwrap {line}", *more, **WHERE, **options)
+        return login.hvdctr(f"submit slurm --image {image} --runtime bwrap {line}", *more, **WHERE, **options)
 
     yield submit
     login.run("sh", "-c", "scancel --me; rm -rf /home/shared/state")
     eventually(lambda: not login.run("squeue", "-h").stdout, 60)
 
 
+@pytest.mark.tensorflow
 def test_a_job_is_submitted_followed_shown_and_deleted(cluster, login, submit):
     commit = jobs.repository(login, "/home/shared/models")
     source = "--sync-source /home/shared/models --sync-branch tuned"
@@ -72,8 +77,8 @@ def test_a_job_is_submitted_followed_shown_and_deleted(cluster, login, submit):
         ("--ntasks=3", ["a ", "a ", "b "]),
     ],
 )
-def test_in_an_allocation_each_gpu_gets_a_rank(submit, login, asked, expected):
-    line = f"salloc -Q -N2 {asked} hvdctr launch --image ../cpu.sqsh --runtime bwrap sh -c"
+def test_in_an_allocation_each_gpu_gets_a_rank(submit, login, image, asked, expected):
+    line = f"salloc -Q -N2 {asked} hvdctr launch --image {image} --runtime bwrap sh -c"
 
     done = login.run(*line.split(), 'echo "$(hostname) $CUDA_VISIBLE_DEVICES"', **WHERE)
 
@@ -125,6 +130,7 @@ def test_a_job_that_slurm_holds_after_its_exit_is_waiting(login, submit):
     assert not login.run("squeue", "-h").stdout
 
 
+@pytest.mark.tensorflow
 def test_a_benchmark_is_submitted(login, submit):
     submit("--name fast --nodes 2 bench allreduce --max-size 1K --no-links --save fast.json")
 
@@ -136,6 +142,7 @@ def test_a_benchmark_is_submitted(login, submit):
 
 
 @pytest.mark.thorough
+@pytest.mark.tensorflow
 def test_the_examples_job_file(login, submit):
     login.run("cp", REPOSITORY / "examples/train.py", REPOSITORY / "examples/slurm.yaml", WHERE["cwd"])
     submit("--name example --job-file slurm.yaml --gpus 1 --account none")
@@ -147,13 +154,14 @@ def test_the_examples_job_file(login, submit):
 
 
 @pytest.mark.thorough
-def test_the_walkthrough(login, submit, shared):
+@pytest.mark.tensorflow
+def test_the_walkthrough(login, submit, image, shared):
     checkout = shared(needs.checkout("tensorflow/benchmarks"))
     instead = {
         "https://github.com/tensorflow/benchmarks.git": checkout,
         "gpu:4 --cpus-per-gpu=8": "gpu:1 --cpus-per-gpu=2",
     }
-    instead |= {"--image ngc-tf2": "--image ../cpu.sqsh --runtime bwrap", "--scaling": "--scaling --steps 2"}
+    instead |= {"--image ngc-tf2": f"--image {image} --runtime bwrap", "--scaling": "--scaling --steps 2"}
     instead["--batch_size=64"] = "--batch_size=1 --num_batches=2 --num_warmup_batches=1"
     _, script = manual.walk("Benchmarks in an sbatch job", instead)
 

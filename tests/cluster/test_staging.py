@@ -9,7 +9,7 @@ from tests.harness import cluster as harness
 from tests.harness import hardware, needs
 from tests.harness.command import refused
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.xdist_group("staging")
 NODES = ["n1", "n2", "n3", "n4"]
 STAGED = ".cache/hvdctr/staged"
 

@@ -11,14 +11,15 @@ from tests.harness import needs, standin
 from tests.harness.cluster import UID, find
 from tests.harness.command import hvdctr, output, refused
 
+pytestmark = pytest.mark.xdist_group("tiny-ngc")
 FILE = "nvidia+tensorflow+23.03-tf1-py3.sqsh"
 
 
 @pytest.fixture(scope="module")
-def unmodified(hosts, ngc, tmp_path_factory):
-    """The stand-in, imported by enroot; or by hvdctr, on a machine without enroot."""
+def unmodified(hosts, tiny_ngc, tmp_path_factory):
+    """The tiny stand-in, imported by enroot; or by hvdctr, on a machine without enroot."""
     scratch = tmp_path_factory.mktemp("unmodified")
-    source = f"docker://{ngc.address}#nvidia/tensorflow:23.03-tf1-py3"
+    source = f"docker://{tiny_ngc.address}#nvidia/tensorflow:23.03-tf1-py3"
     if find("enroot"):
         output("enroot", "import", source, cwd=hosts.shared, env=os.environ | standin.enroot_env(scratch))
     else:
@@ -46,7 +47,9 @@ def openssh(request, cluster):
 @pytest.mark.thorough(runtime=["enroot"], openssh=["10"])
 @pytest.mark.thorough(runtime=["bwrap"], openssh=["Debian's"])
 def test_one_command(login, unmodified, runtime, openssh):
-    done = login.hvdctr(f"launch --image {unmodified} --runtime {runtime} -H a:2,b:2 python allreduce.py", cwd="work")
+    done = login.hvdctr(
+        f"launch --image {unmodified} --runtime {runtime} -H a:2,b:2 python mpi_allreduce.py", cwd="work"
+    )
 
     assert_allreduce(done, UID)
     assert standin.BANNER not in done.stdout

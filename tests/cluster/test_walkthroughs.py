@@ -22,10 +22,12 @@ def follow(login, tmp_path):
     login.run("rm", "-r", folder)
 
 
-def test_two_docker_hosts(cluster, follow, cpu_image):
+@pytest.mark.tensorflow
+@pytest.mark.xdist_group("cpu-image-in-docker")
+def test_two_docker_hosts(cluster, follow, image):
     need_runtime(cluster, "docker")
 
-    done = follow(*manual.walk("Two Docker hosts", {"/shared/": "/home/shared/", "ngc-tf2": cpu_image}))
+    done = follow(*manual.walk("Two Docker hosts", {"/shared/": "/home/shared/", "ngc-tf2": image}))
 
     assert ("[0] 64/64 - " in done.stdout, "warning: " in done.stderr) == (True, False)
     assert "a: mpirun " in done.stderr
@@ -33,6 +35,7 @@ def test_two_docker_hosts(cluster, follow, cpu_image):
 
 
 @pytest.mark.thorough
+@pytest.mark.xdist_group("ngc")
 def test_two_enroot_hosts(cluster, follow, ngc, tmp_path):
     need_runtime(cluster, "enroot")
     hvdctr(f"import docker://{ngc.address}#nvidia/tensorflow:21.06-tf1-py3", cwd=cluster.shared / tmp_path.name)
@@ -44,11 +47,12 @@ def test_two_enroot_hosts(cluster, follow, ngc, tmp_path):
 
 
 @pytest.mark.thorough
-def test_a_job_that_converges_on_one_host_only(cluster, follow, cpu_image):
+@pytest.mark.tensorflow
+def test_a_job_that_converges_on_one_host_only(cluster, follow, image):
     spoil = "sed -i s/hvd_keras.DistributedOptimizer// train.py\n"
-    image = f"{cpu_image} --runtime {need_runtime(cluster, 'bwrap')}"
+    with_runtime = f"{image} --runtime {need_runtime(cluster, 'bwrap')}"
 
-    done = follow(spoil, *manual.walk("A job that converges", {"ngc-tf2": image}))
+    done = follow(spoil, *manual.walk("A job that converges", {"ngc-tf2": with_runtime}))
 
     assert "This cluster trains correctly" in done.stdout
     assert [line[:39] for line in done.stderr.splitlines() if "warning: " in line] == [
@@ -56,9 +60,9 @@ def test_a_job_that_converges_on_one_host_only(cluster, follow, cpu_image):
     ]
 
 
-def test_the_python_example(cluster, login, cpu_image):
+def test_the_python_example(cluster, login, image):
     (script,) = manual.blocks((REPOSITORY / "docs/python.md").read_text(), "python")
-    script = script.replace('api.build("ngc-tf2")', repr(str(cpu_image)))
+    script = script.replace('api.build("ngc-tf2")', repr(str(image)))
     script = script.replace("sync=True", f"sync=True, runtime={need_runtime(cluster, 'bwrap')!r}")
     train = "import os; print(os.environ['SEED']); assert os.uname()[1] == 'a', 'not here'"
     login.write("work/mine/train.py", train)
@@ -72,12 +76,12 @@ def test_the_python_example(cluster, login, cpu_image):
     assert done.stdout.splitlines()[-1].startswith("b rank 1 raised AssertionError: not here mend that error")
 
 
-def test_the_json_of_commands_that_reach_hosts(cluster, login, cpu_image):
-    image = f"--image {cpu_image} --runtime {need_runtime(cluster, 'bwrap')}"
+def test_the_json_of_commands_that_reach_hosts(cluster, login, image):
+    with_runtime = f"{image} --runtime {need_runtime(cluster, 'bwrap')}"
     for command, more in {
         "keys distribute": "",
-        "images stage": image.removeprefix("--image "),
-        "start-worker": image,
+        "images stage": with_runtime,
+        "start-worker": f"--image {with_runtime}",
         "doctor": "python absent.py",
         "stop-worker": "",
     }.items():

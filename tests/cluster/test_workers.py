@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from hvdctr.remote.host.images import digest_of
 from tests.cluster.conftest import need_runtime
 from tests.harness import hardware, needs
 from tests.harness.cluster import HOME, UID, eventually
@@ -30,8 +31,8 @@ def test_starting_twice_is_harmless(cluster, start):
     assert record(cluster["a"]) == before
 
 
-def test_two_starts_at_once_give_one_worker(cluster, login, cpu_image):
-    line = f"hvdctr start-worker -H a --runtime {need_runtime(cluster, 'bwrap')} --image {cpu_image}"
+def test_two_starts_at_once_give_one_worker(cluster, login, image):
+    line = f"hvdctr start-worker -H a --runtime {need_runtime(cluster, 'bwrap')} --image {image}"
 
     done = login.run("sh", "-c", f"{line} & {line} & wait", cwd="work")
 
@@ -55,14 +56,14 @@ def test_a_tree_that_other_hosts_hold_for_long_is_waited_for(cluster, login, sta
     assert all(lock.closed for lock in locks)
 
 
-def test_a_node_starts_its_own_worker_with_keys_that_it_was_sent(cluster, login, start):
+def test_a_node_starts_its_own_worker_with_keys_that_it_was_sent(cluster, login, start, image):
     start("-H b")  # only to get the image there
     login.hvdctr("stop-worker -H b")
     login.hvdctr("keys distribute -H b")
     node = cluster["b"]
-    image = next(node.path(".cache/hvdctr/staged").glob("*.sqsh")).name
+    staged = f"{HOME}/.cache/hvdctr/staged/{digest_of(str(image))}.sqsh"
 
-    node.hvdctr(f"start-worker --runtime bwrap --image {HOME}/.cache/hvdctr/staged/{image}", cwd="work")
+    node.hvdctr(f"start-worker --runtime bwrap --image {staged}", cwd="work")
 
     assert sorted(path.name for path in node.path(".config/hvdctr/keys").glob("[!.]*")) == [
         "authorized_keys",
@@ -157,9 +158,9 @@ def test_stop_spares_a_process_that_has_the_workers_old_pid(cluster, login):
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
-def test_a_foreground_worker_ends_with_the_command(cluster, login, cpu_image, ending):
+def test_a_foreground_worker_ends_with_the_command(cluster, login, image, ending):
     line = ["hvdctr", "start-worker", "-H", "a", "--foreground", "--runtime", need_runtime(cluster, "bwrap")]
-    with login.started(*line, "--image", cpu_image, cwd="work") as command:
+    with login.started(*line, "--image", image, cwd="work") as command:
         assert "ready" in command.stdout.readline()
 
         os.kill(command.inner, ending)
@@ -271,12 +272,12 @@ def test_an_image_without_python(cluster, login, bare_image, runtime):
     assert not list(cluster["a"].path(f"/tmp/hvdctr-{UID}/workers").iterdir())
 
 
-def test_no_runtime(cluster, login, cpu_image):
+def test_no_runtime(cluster, login, image):
     broken = ("docker", "enroot-nsenter", "bwrap")
     for name in broken:
         cluster["a"].install(name, f"#!/bin/sh\necho '{name}: not allowed here' >&2; exit 1\n")
     try:
-        done = login.hvdctr(f"start-worker -H a --image {cpu_image}", status=1)
+        done = login.hvdctr(f"start-worker -H a --image {image}", status=1)
     finally:
         for name in broken:
             (cluster["a"].folder / "bin" / name).unlink()
@@ -326,9 +327,9 @@ def test_the_hosts_bashrc_stays_out_of_a_worker_that_has_the_home(cluster, login
 
 
 @pytest.mark.parametrize("crash", [False, True], ids=["stopped", "crashed"])
-def test_a_foreground_worker_fails_only_if_it_crashes(cluster, login, cpu_image, crash):
+def test_a_foreground_worker_fails_only_if_it_crashes(cluster, login, image, crash):
     line = ["hvdctr", "start-worker", "-H", "a", "--foreground", "--runtime", need_runtime(cluster, "bwrap")]
-    with login.started(*line, "--image", cpu_image, cwd="work") as command:
+    with login.started(*line, "--image", image, cwd="work") as command:
         assert "ready" in command.stdout.readline()
 
         if crash:

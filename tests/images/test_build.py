@@ -12,10 +12,11 @@ from hvdctr.images.build import bootstrap, recipe
 from hvdctr.images.build.buildlog import BuildLog
 from hvdctr.images.store import LocalImage
 from hvdctr.remote.squashfs.reader import Image
-from tests.harness import cluster, needs, promises, trees
+from tests.harness import cluster, images, needs, promises, trees
 from tests.harness.command import HVDCTR, hvdctr, output, refused
 
 pytestmark = pytest.mark.slow
+IN_DOCKER = pytest.mark.xdist_group("builds-in-docker")
 
 RECIPE = """\
 steps:
@@ -33,9 +34,22 @@ steps:
 """
 
 
-@pytest.fixture(params=["docker", "enroot", "bwrap"])
+@pytest.fixture(scope="module")
+def docker_base(tmp_path_factory, bare_image):
+    """The bare image's name in Docker. All that the tests build on it is removed after them."""
+    needs.runtime("docker")
+    folder = tmp_path_factory.mktemp("base")
+    (folder / "empty.yaml").write_text("steps: []")
+    hvdctr(f"build empty.yaml -t hvdctr-test-base --base {bare_image}", cwd=folder, env={"HVDCTR_HOME": str(folder)})
+    yield "hvdctr-test-base"
+    images.remove_from_docker("hvdctr-test-base")
+
+
+@pytest.fixture(params=[pytest.param("docker", marks=IN_DOCKER), "enroot", "bwrap"])
 def builder(request):
     needs.runtime(request.param)
+    if request.param == "docker":
+        request.getfixturevalue("docker_base")
     return request.param
 
 
@@ -47,18 +61,6 @@ def context(tmp_path):
     (tmp_path / "note.txt").write_text(secrets.token_hex())  # so that no earlier run's step is found in Docker
     (tmp_path / "mine.yaml").write_text(RECIPE)
     return tmp_path
-
-
-@pytest.fixture(autouse=True)
-def no_docker_images_left():
-    def listed():
-        return set(output("docker", "images", "--format={{.Repository}}:{{.Tag}}").split())
-
-    before = listed() if needs.has_runtime("docker") else None
-    yield
-    made = [name for name in listed() - before if name.startswith("hvdctr")] if before is not None else []
-    if made:
-        subprocess.run(["docker", "rmi", *made], capture_output=True)
 
 
 def test_steps_run_and_are_cached(builder, bare_image, context):
@@ -152,15 +154,13 @@ def _command_line(pid):
 
 
 @pytest.mark.thorough
-def test_the_rendered_dockerfile_builds_the_same_files(bare_image, context):
-    needs.runtime("docker")
-    (context / "empty.yaml").write_text("steps: []")
-    hvdctr(f"build empty.yaml -t hvdctr-test-base --base {bare_image}", cwd=context)
+@IN_DOCKER
+def test_the_rendered_dockerfile_builds_the_same_files(docker_base, context):
     (context / "Dockerfile").write_text(
-        hvdctr("build mine.yaml --print-dockerfile --base hvdctr-test-base", cwd=context).stdout
+        hvdctr(f"build mine.yaml --print-dockerfile --base {docker_base}", cwd=context).stdout
     )
 
-    by_recipe = hvdctr("build mine.yaml --base hvdctr-test-base", cwd=context).stdout.strip()
+    by_recipe = hvdctr(f"build mine.yaml --base {docker_base}", cwd=context).stdout.strip()
     by_dockerfile = json.loads(hvdctr("build -f Dockerfile -o x.sqsh -t hvdctr-test-mine --json", cwd=context).stdout)
 
     assert by_dockerfile["path"] == str(context / "x.sqsh")
@@ -178,6 +178,7 @@ def online_host(tmp_path_factory, bare_image):
 
 @pytest.mark.parametrize("runtime", ["enroot", "bwrap"])
 @pytest.mark.thorough(runtime=["enroot"])
+@pytest.mark.xdist_group("online")
 def test_an_ordinary_user_builds_an_apt_step_without_docker(online_host, runtime):
     needs.runtime(runtime)
     needs.program("mmdebstrap")

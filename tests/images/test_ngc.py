@@ -1,33 +1,46 @@
 """The NGC stand-in, from the registry to a job; and images that enroot itself made."""
 
+import contextlib
 import json
 import os
 import shutil
-import subprocess
 
 import pytest
 
 from hvdctr.images.store import LocalImage
-from tests.cluster.conftest import DATA
-from tests.harness import cluster, needs, standin, trees
+from tests.harness import cluster, images, needs, standin, trees
 from tests.harness.command import hvdctr, output
 from tests.harness.layers import file, layer
 from tests.harness.registries import DockerRegistry, free_port
 
-pytestmark = [pytest.mark.slow, pytest.mark.thorough]
+pytestmark = pytest.mark.slow
 NAME = "nvidia+tensorflow+23.03-tf1-py3"
+
+
+@contextlib.contextmanager
+def having_imported(folder, registry):
+    """An ordinary user without Docker, on a host that reaches the registry, who has imported the stand-in."""
+    needs.need(not cluster.unavailable(), cluster.unavailable() or "")
+    with cluster.Cluster(folder, []) as made:
+        host = made.add("workstation")
+        host.hvdctr(f"import docker://{registry.address}#nvidia/tensorflow:23.03-tf1-py3")
+        host.write("work/allreduce.py", (images.DATA / "allreduce.py").read_text())
+        yield host
 
 
 @pytest.fixture(scope="module")
 def user(tmp_path_factory, ngc):
-    """An ordinary user without Docker, on a host that reaches the registry, who has imported the stand-in."""
-    needs.need(not cluster.unavailable(), cluster.unavailable() or "")
-    with cluster.Cluster(tmp_path_factory.mktemp("ngc-user"), []) as made:
-        host = made.add("workstation")
-        host.hvdctr(f"import docker://{ngc.address}#nvidia/tensorflow:23.03-tf1-py3")
+    with having_imported(tmp_path_factory.mktemp("ngc-user"), ngc) as host:
         yield host
 
 
+@pytest.fixture
+def tiny_user(tmp_path, tiny_ngc):
+    with having_imported(tmp_path / "user", tiny_ngc) as host:
+        yield host
+
+
+@pytest.mark.xdist_group("ngc")
 def test_the_stand_in_has_ngcs_traits(user):
     found = json.loads(user.hvdctr(f"images inspect --json {NAME}").stdout)
 
@@ -37,20 +50,31 @@ def test_the_stand_in_has_ngcs_traits(user):
     assert trees.text(user.path(f"{NAME}.sqsh"), "/usr/bin/mpirun") is None
 
 
-def test_enroot_starts_what_we_imported(user):
+@pytest.mark.xdist_group("ngc")
+def test_the_stand_in_trains_as_it_comes(user):
+    needs.runtime("bwrap")
+
+    done = user.hvdctr(f"launch --image {NAME} -np 2 python allreduce.py", cwd="work")
+
+    assert done.stdout.count("sum=11..11") == 2
+    assert standin.BANNER not in done.stdout
+
+
+@pytest.mark.xdist_group("tiny-ngc")
+def test_enroot_starts_what_we_imported(tiny_user):
     needs.runtime("enroot")
     env = standin.enroot_env(f"{cluster.HOME}/enroot")
-    user.run("enroot", "create", f"{NAME}.sqsh", env=env)
+    tiny_user.run("enroot", "create", f"{NAME}.sqsh", env=env)
 
-    said = user.run("enroot", "start", NAME, "sh", "-c", "pwd; mpirun --version", env=env).stdout.splitlines()
+    said = tiny_user.run("enroot", "start", NAME, "sh", "-c", "pwd; mpirun --version", env=env).stdout.splitlines()
 
     assert said[:3] == [standin.BANNER, "/workspace", "mpirun (Open MPI) 4.1.4"]
-    user.run("enroot", "remove", "--force", NAME, env=env)
+    tiny_user.run("enroot", "remove", "--force", NAME, env=env)
 
 
+@pytest.mark.xdist_group("ngc")
 def test_an_ngc_recipe_without_docker_gives_an_image_that_trains(user):
     needs.runtime("bwrap")
-    user.write("work/allreduce.py", (DATA / "allreduce.py").read_text())
     port = free_port()
 
     user.hvdctr(f"build ngc-tf1 --base {NAME}")
@@ -62,17 +86,16 @@ def test_an_ngc_recipe_without_docker_gives_an_image_that_trains(user):
     assert standin.BANNER not in done.stdout
 
 
-def test_an_ngc_recipe_with_docker(ngc, home):
+@pytest.mark.xdist_group("tiny-ngc")
+def test_an_ngc_recipe_with_docker(tiny_ngc, home):
     needs.runtime("docker")
-    base = f"{ngc.address}/nvidia/tensorflow:25.02-tf2-py3"
-    before = set(output("docker", "images", "--quiet").split())
+    base = f"{tiny_ngc.address}/nvidia/tensorflow:25.02-tf2-py3"
     try:
         hvdctr(f"build ngc-tf2 --base {base} -t hvdctr-test-ngc")
         found = json.loads(hvdctr("images inspect --json hvdctr-test-ngc").stdout)
         banner = output("docker", "run", "--rm", "--network=none", "hvdctr-test-ngc", "mpirun", "--version")
     finally:
-        made = [each for each in dict.fromkeys(output("docker", "images", "--quiet").split()) if each not in before]
-        subprocess.run(["docker", "rmi", "--force", *made], capture_output=True)
+        images.remove_from_docker(base)
         shutil.rmtree(home, ignore_errors=True)
 
     assert (found["sshd"], found["ssh"], found["config"]["workdir"]) == (True, True, "/workspace")
