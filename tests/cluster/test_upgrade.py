@@ -1,0 +1,48 @@
+"""Workers that an earlier release started, and that still run after hvdctr is upgraded."""
+
+import subprocess
+
+import pytest
+
+from tests.cluster.conftest import assert_allreduce
+from tests.harness import needs
+from tests.harness.cluster import REPOSITORY, UID
+from tests.harness.command import output
+
+RELEASE = "fe2ce84ddd1f03bbab2ba6875ebcffe0adf46f80"
+
+
+@pytest.fixture(scope="session")
+def released(hosts):
+    """The variables with which `hvdctr` on a test host is that release."""
+    git = [needs.program("git"), "-C", REPOSITORY]
+    if subprocess.run([*git, "cat-file", "-e", RELEASE], capture_output=True).returncode:
+        pytest.skip(f"this copy of the source lacks the history: it has no commit {RELEASE[:7]}")
+    archive = hosts.shared / "released.tar"
+    output(*git, "archive", "--prefix=released/", "-o", archive, RELEASE, "hvdctr", "containers")
+    hosts["login"].run("tar", "-xf", archive.name, cwd="/home/shared")
+    env = {"PYTHONPATH": "/home/shared/released"}
+    found = hosts["login"].run("python3", "-c", "import hvdctr; print(hvdctr.__file__)", env=env)
+    assert found.stdout == "/home/shared/released/hvdctr/__init__.py\n"
+    return env
+
+
+def test_a_worker_of_the_release_is_used_recognised_and_stopped(cluster, login, start, released, runtime):
+    line = "-H a,b --mount /home/shared --env OWN=kept"
+    assert start(line, runtime=runtime, env=released).stdout.count("worker ready") == 2
+    assert login.path("/home/shared/released/hvdctr/cli/__pycache__").exists()  # so it was the release that ran
+    servers = [cluster[name].running("sshd -De -f /run/hvdctr").keys() for name in "ab"]
+
+    again = start(line, runtime=runtime)
+    done = login.hvdctr("launch -H a:2,b:2 python mpi_allreduce.py", cwd="work")
+
+    assert again.stdout.splitlines() == [f"{host}: worker already running on port 12345 ({runtime})" for host in "ab"]
+    assert_allreduce(done, UID)
+    assert "warning:" not in again.stderr + done.stderr
+    assert login.hvdctr("launch -H b printenv OWN", cwd="work").stdout == "[0] kept\n"
+    assert all(servers)
+    assert [cluster[name].running("sshd -De -f /run/hvdctr").keys() for name in "ab"] == servers
+
+    assert login.hvdctr("stop-worker -H a,b").stdout.count("stopped") == 2
+
+    assert cluster.leftovers() == []
