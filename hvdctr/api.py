@@ -113,5 +113,5 @@ class _Decoding(io.RawIOBase):
 
 
 def _as_binary(stream: Any) -> BinaryIO:
-    """A notebook's streams take only text."""
+    """A stream that takes bytes. Those of a notebook take only text, so they are wrapped."""
     return cast(BinaryIO, _Decoding(stream) if isinstance(stream, io.TextIOBase) else getattr(stream, "buffer", stream))

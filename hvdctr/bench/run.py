@@ -17,7 +17,7 @@ from hvdctr.workloads.reports.wording import worded
 
 
 def launch(job: JobSpec, started: Callable[[Running], None] = lambda _: None) -> None:
-    """The report alone goes to stdout. A wrong result is raised after it."""
+    """Run a benchmark and print its report, which alone goes to stdout. A wrong result is then raised."""
     bench = job.bench
     assert bench
     for path in filter(None, (bench.save, bench.plot)):
@@ -43,7 +43,7 @@ def launch(job: JobSpec, started: Callable[[Running], None] = lambda _: None) ->
 
 
 def _smaller(job: JobSpec, first: Sequence[Placement], ranks: int) -> JobSpec:
-    """On the first hosts of the first job, which has passed the checks."""
+    """The same job with fewer ranks, on the first of the hosts that the full job ran on."""
     slots = [(each.host, each.slots) for each in first if each.slots]
     needed = [each for each in placement.place(slots, ranks, job.map_by) if each.ranks]
     hosts = job.hosts[: len(needed)] if placement.is_foreseeable(job.map_by) else job.hosts

@@ -26,7 +26,7 @@ Result = TypeVar("Result")
 def on_each(
     items: Sequence[Item], work: Callable[[Item], Result], named: Callable[[Item], str] | None = None
 ) -> list[Result]:
-    """One host's failure does not stop the others, so that the user learns of all of them in one run."""
+    """Do the work for all hosts in parallel. Failures are raised together, so that one run shows them all."""
 
     def attempt(item: Item) -> Result | HvdctrError:
         try:
@@ -91,7 +91,7 @@ class Fleet:
             raise
 
     def to_host(self, host: Host) -> Connection:
-        """An agent on the host itself, outside any container."""
+        """Connect to an agent on the host itself, outside any container."""
         transport = next(each for each in TRANSPORTS.values() if each.reaches(host, self.options))
         try:
             opened = self.open(host.label, transport.command(host, self.options))

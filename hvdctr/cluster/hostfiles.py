@@ -16,7 +16,7 @@ _SLOT_KEYS = ("slots", "slot", "count", "cpu")  # Open MPI's spellings
 
 
 def read(path: Path) -> list[Host]:
-    """Open MPI's `a slots=4`, MPICH's `a:4`, and PBS's one line for each slot."""
+    """Read a hostfile: Open MPI's `a slots=4`, MPICH's `a:4`, or PBS's one line for each slot."""
     found = parse(read_text(path, "hostfile").split("\n"), str(path))
     if not found:
         raise UsageError(f"the hostfile {path} names no host", _FORMS)

@@ -67,7 +67,7 @@ def parse(text: str) -> list[Host]:
 
 
 def merged(hosts: Iterable[Host]) -> list[Host]:
-    """As for mpirun, a host that is named again gets more slots."""
+    """List each host once. As for mpirun, one that is named again gets more slots."""
     found: dict[tuple[str | None, str], Host] = {}
     for mentions, host in enumerate(hosts, 1):
         key = (host.user, host.name.lower())
@@ -91,7 +91,7 @@ def _too_many() -> UsageError:
 
 
 def parse_item(item: str) -> list[Host]:
-    """[USER@]NAME[:SLOTS], where NAME may hold ranges."""
+    """Parse [USER@]NAME[:SLOTS], where NAME may hold ranges."""
     if len(item.split()) > 1:
         raise UsageError(f"{item!r} has a space in it", f"separate hosts with commas: {','.join(item.split())}")
     user, at, rest = item.rpartition("@")
@@ -110,7 +110,7 @@ def parse_item(item: str) -> list[Host]:
 
 
 def expand(pattern: str) -> list[str]:
-    """Slurm's ranges: gpu[01-04,7], rack[1-2]n[1-8]. Leading zeros fix the width."""
+    """Expand Slurm's ranges, as in gpu[01-04,7] and rack[1-2]n[1-8]. Leading zeros fix the width."""
     parts = re.split(r"\[([^\[\]]*)\]", pattern)
     choices, count, length = [], 1, 0
     for index, part in enumerate(parts):

@@ -167,7 +167,7 @@ class _Trial:
         return found
 
     def _probe(self, index: int, networks: Sequence[Network]) -> dict[tuple[Network, int, bool], str | None]:
-        """By network, peer and whether it was its ssh port: what went wrong."""
+        """What went wrong with each of one member's connections, by network, peer and whether to its sshd."""
         asked: dict[tuple[Network, int, bool], remote.Endpoint] = {}
         for network, other in itertools.product(networks, peers_of(index, len(self._members))):
             address = str(network.interfaces[other].address.ip)
@@ -192,7 +192,7 @@ class _Trial:
 
 
 def place_in(subnet: IPv4Network, member: Member) -> Interface:
-    """The interface of a host that comes after the choice."""
+    """The interface by which a host that joins a running job is on the job's subnet."""
     for interface in member.interfaces:
         if interface.address.ip in subnet and not subnet.is_loopback:
             return interface
@@ -201,7 +201,7 @@ def place_in(subnet: IPv4Network, member: Member) -> Interface:
 
 
 def peers_of(index: int, count: int) -> list[int]:
-    """Whom a member tries. In a large job: the primary tries all, and the others the primary and their neighbours."""
+    """The members that one connects to: all, or in a large job only the primary and its two neighbours."""
     everyone = count <= _ALL_PAIRS_UP_TO or index == 0
     return sorted(set(range(count) if everyone else (0, index - 1, (index + 1) % count)) - {index})
 

@@ -74,7 +74,7 @@ class Stager:
         on_each([each for each in lacking if not each.file], self._send)
 
     def _pass_along(self, holders: list[Target], lacking: list[Target], addresses: list[str]) -> None:
-        """Along a chain from each holder, or else from us. All links flow at once, so a chain takes one copy's time."""
+        """Pass the file from host to host in chains. All links flow at once, so a chain takes one copy's time."""
         token, order, chains = secrets.token_hex(16), [*holders, *lacking], len(holders) or 1
         within = self._between.port_range
         ports = on_each(order[:-chains], lambda each: each.connection.call(sharing.offer, token, each.file, within))
@@ -104,7 +104,7 @@ class Stager:
                 yield chunk
 
     def install(self, target: Target) -> str:
-        """Returns what the host's runtime starts from."""
+        """Unpack the image on a host, or load it into Docker. Returns what its runtime starts from."""
         if not target.root:
             link = target.connection
             installing = link.begin(images.install, _image_form(target.node), self.digest, target.file or "")

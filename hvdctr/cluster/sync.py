@@ -36,7 +36,7 @@ class Copy:
                 )
 
     def send(self, connection: Connection) -> str:
-        """Returns where the copy is."""
+        """Copy the folder to a host. Returns where the copy is."""
         report.note(f"{connection.host}: copying {self._title} ({report.size_text(self._size)})")
         upload = (
             chunk
@@ -74,7 +74,7 @@ class OnHost(Protocol):
 
 
 def collect(hosts: Sequence[OnHost], paths: Sequence[str], folder: Path, may_lose_hosts: bool = False) -> None:
-    """Files come back to the same place. Where hosts differ on one, the later host's gets its name appended."""
+    """Fetch these paths from each host. Where hosts differ on a file, a later host's gets its name appended."""
     taken: dict[str, str] = {}  # by name: the digest on the first host that has it
     failures = []
     for host in hosts:

@@ -28,7 +28,7 @@ _ONE_SUM = {"min_size": 4 << 20, "max_size": 4 << 20, "iterations": 1, "links": 
 
 
 def measure_links(outcome: Report, connections: Sequence[Connection], chosen: Network, options: NetworkOptions) -> None:
-    """From each host to the next, as in a ring allreduce. No host takes part in two at once."""
+    """Time the link from each host to the next, as in a ring allreduce. No host is in two at once."""
     count, token = len(connections), secrets.token_hex(16)
     hosts = [each.host for each in connections]
     with outcome.trying("links", hosts):

@@ -18,7 +18,7 @@ _LEAST_CACHE_ROOM, _LEAST_RUN_ROOM = 5 * 10**9, 10**8
 
 
 def examine(outcome: Report, fleet: Fleet, hosts: Sequence[Host], runtime: str, gpus: bool) -> list[Connection]:
-    """Returns the connections to the hosts that could be reached."""
+    """Check each host. Returns the connections to those that could be reached."""
     probes = runtimes.probes(runtime)
     reached: dict[str, tuple[Connection, machine.Health]] = {}
 

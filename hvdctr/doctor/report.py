@@ -1,4 +1,4 @@
-"""What a doctor's visit has found so far."""
+"""What `hvdctr doctor` has found so far."""
 
 import contextlib
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -29,7 +29,7 @@ class Report:
         self.findings += [replace(each, check=check) for each in findings]
 
     def fail(self, check: str, error: HvdctrError, everyone: Iterable[str]) -> set[str]:
-        """Returns the hosts that are at fault: those that the error names, or else everyone."""
+        """Record an error as a finding. Returns the hosts at fault: those that it names, or else everyone."""
         blamed: set[str] = set()
         for each in error.parts if isinstance(error, HostErrors) else [error]:
             named = tuple(each.host.split(", ")) if each.host else each.hosts if isinstance(each, Unconnected) else ()

@@ -1,4 +1,4 @@
-"""The order of a doctor's checks."""
+"""The order of `hvdctr doctor`'s checks."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -26,7 +26,7 @@ class DoctorRun:
         self.outcome = Report({host.label: {} for host in job.hosts})
 
     def of_hosts(self) -> None:
-        """The hosts alone, with no container."""
+        """Check the hosts alone, with no container."""
         job, outcome = self._job, self.outcome
         with Fleet(job.connect) as fleet:
             connections = machines.examine(outcome, fleet, job.hosts, job.runtime, gpus=True)
@@ -49,7 +49,7 @@ class DoctorRun:
         self._in_containers([host for host in job.hosts if not self.outcome.is_refused(host.label)], optional=False)
 
     def of_running_workers(self, optional: bool) -> None:
-        """With `optional`, hosts of which none has a worker are checked themselves."""
+        """Check workers that are up. With `optional`, check the hosts instead if none has one."""
         if not self._in_containers(self._job.hosts, optional):
             report.note(
                 f"no worker is up on port {self._job.port}, so these are the hosts' own checks; --image adds more"
@@ -57,7 +57,7 @@ class DoctorRun:
             self.of_hosts()
 
     def _in_containers(self, hosts: Sequence[Host], optional: bool) -> bool:
-        """A host whose container cannot be reached is left out, and the rest are tried again."""
+        """Check the workers that can be reached. Returns False if they are optional and there is none."""
         job = self._job
         while hosts:
             labels = [host.label for host in hosts]

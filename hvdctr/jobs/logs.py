@@ -49,7 +49,7 @@ def _start_of_last(stream: BinaryIO, count: int, tag: bytes) -> int:
 
 
 def read(path: Path, rank: int | None, tail: int | None, goes_on: Callable[[], bool]) -> Iterator[bytes]:
-    """`goes_on` says whether to wait for more."""
+    """Read a log, or its last lines, and go on following it for as long as `goes_on` says so."""
 
     def chunks(stream: BinaryIO) -> Iterator[bytes]:
         while goes_on():

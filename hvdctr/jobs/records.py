@@ -34,7 +34,7 @@ class Record:
     digest: str | None = None
     commit: str | None = None
     scheduler_id: str | None = None
-    launcher: str | None = None  # the machine that supervises it
+    launcher: str | None = None  # the controller's machine
     hosts: list[dict[str, Any]] = field(default_factory=list)  # each with host, slots and ranks
     workdir: str | None = None
     logdir: str | None = None
@@ -76,7 +76,7 @@ def new_name(script: str | None) -> str:
 
 
 def create(record: Record) -> Record:
-    """Making the folder claims the name."""
+    """Save a new job's record. Making its folder is what claims the name."""
     checked_name(record.name)
     _home().mkdir(parents=True, exist_ok=True)
     try:
@@ -93,7 +93,7 @@ def exists(name: str) -> bool:
 
 
 def load(name: str) -> Record:
-    """A damaged record opens as a lost job, which can be deleted."""
+    """Read a job's record. A damaged one opens as a lost job, which can be deleted."""
     if not exists(name):
         raise HvdctrError(f"there is no job named {name}", "`hvdctr list` shows those that were started from here")
     path = _home() / name / "record.json"
@@ -107,7 +107,7 @@ def load(name: str) -> Record:
 
 
 def load_all() -> list[Record]:
-    """The newest first."""
+    """All records, the newest first."""
     found = []
     for folder in _home().glob("*/"):
         try:

@@ -16,7 +16,7 @@ _POD_MAIN = "import sys\n\nfrom hvdctr_pod.remote.pod.roles import main\n\nmain(
 
 
 def command(name: str, settings: Mapping[str, object]) -> tuple[str, ...]:
-    """Calls `run` of one of the workloads."""
+    """The command that calls `run` of one of the workloads with these arguments."""
     return (*_START, name, json.dumps(settings))
 
 

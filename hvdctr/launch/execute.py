@@ -146,7 +146,7 @@ class _Attempt:
         return _ALIAS.sub(lambda found: self._labels.get(found[0], found[0]), _NOISE.sub(b"", text))
 
     def _start_tensorboard(self) -> str:
-        """Returns its URL. It has no login, so that is the secret."""
+        """Start it on the primary, and return its URL. It has no login, so the URL holds a secret."""
         job, primary, host, path = (
             self._job,
             self._workers[0],

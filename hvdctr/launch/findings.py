@@ -30,7 +30,7 @@ def refusal(host: str, fact: str, fix: str) -> Finding:
 
 
 def grouped(findings: Iterable[Finding]) -> list[Finding]:
-    """Equal findings become one. Refusals come last, where they are seen."""
+    """Merge findings that differ only in their hosts. Refusals come last, where they are seen."""
     hosts: dict[Finding, dict[str, None]] = {}
     for finding in findings:
         hosts.setdefault(replace(finding, hosts=()), {}).update(dict.fromkeys(finding.hosts))
@@ -50,5 +50,5 @@ def enforce(findings: Sequence[Finding]) -> None:
 
 
 def as_error(found: wording.Finding) -> HvdctrError:
-    """What one of our workloads has found."""
+    """The error for a finding of one of our workloads."""
     return HvdctrError(found["fact"], found["fix"], ", ".join(found["hosts"]) or None)

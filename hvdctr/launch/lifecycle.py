@@ -28,7 +28,7 @@ HERE = replace(LOCAL, slots=0)  # the primary of a job that starts in place, and
 
 
 def located(job: JobSpec) -> JobSpec:
-    """With what Slurm, DNS and the PATH have to say of where it runs. No host is contacted, and no script is run."""
+    """Fill in the hosts and `in_place` from Slurm, DNS and the PATH. No host is contacted."""
     hosts = list(job.hosts)
     if not hosts and not (job.elastic and job.elastic.script):
         hosts = hostfiles.slurm_allocation(os.environ) or merged([replace(LOCAL, slots=job.ranks)])
@@ -41,7 +41,7 @@ def located(job: JobSpec) -> JobSpec:
 
 
 def discovered(job: JobSpec) -> JobSpec:
-    """With the hosts that its discovery script names first, if it has one."""
+    """Fill in the hosts from the job's discovery script, if it has one."""
     if not job.elastic or not job.elastic.script:
         return job
     least = 1 if job.network.names else 2
@@ -82,7 +82,7 @@ def provider_for(job: JobSpec, fleet: Fleet) -> "RunningWorkers | NewWorkers":
 
 
 class RunningWorkers:
-    """Workers that are up already. A job that starts in place has the container that we are in for its first."""
+    """Reaches workers that are up. If the job starts in place, this container is its primary."""
 
     def __init__(self, fleet: Fleet, job: JobSpec) -> None:
         self._fleet, self._job = fleet, job
@@ -113,11 +113,11 @@ class RunningWorkers:
             yield self._log_in([host])[0]
 
     def collect(self, may_lose_hosts: bool) -> None:
-        """Only workers of a job's own have anything to bring back."""
+        """Nothing: --collect needs --image."""
 
 
 class NewWorkers:
-    """Workers that are started for this job, and end with the fleet's connections."""
+    """Starts workers for this job alone. They end with the fleet's connections."""
 
     def __init__(self, fleet: Fleet, job: JobSpec, own: OwnWorkers) -> None:
         # Loaded here, so that a launch on running workers does not wait for the image libraries.

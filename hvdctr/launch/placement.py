@@ -44,7 +44,7 @@ def place(
 
 
 def is_foreseeable(map_by: str) -> bool:
-    """Other mappings depend on the hosts' sockets and cores, or on a file. Any host may get ranks under those."""
+    """Whether `place` is right for this --map-by. Others depend on the hosts' sockets, or on a file."""
     return not re.match(r"ppr:(?![0-9]+:node)|seq|rankfile|dist|.*span", map_by, re.IGNORECASE)
 
 

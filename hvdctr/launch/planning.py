@@ -17,7 +17,7 @@ from hvdctr.launch.workers import Worker
 
 
 def for_workers(job: JobSpec, workers: Sequence[Worker]) -> Plan:
-    """Raises what the checks refuse."""
+    """Check the workers, choose their network, and make the plan. What the checks refuse is raised."""
     slots = [(worker.label, worker.slots) for worker in workers]
     placements, idle = _place(job, slots)
     if job.elastic:
@@ -58,7 +58,7 @@ def for_dry_run(job: JobSpec) -> Plan:
 
 
 def for_newcomer(plan: Plan, primary: Worker, worker: Worker) -> HostPlan:
-    """For a host that joins an elastic job while it runs."""
+    """Check a host that joins a running elastic job, and plan its part."""
     job, topology = plan.job, plan.topology
     context = quick.CheckContext(job, [primary, worker], {primary.label: topology.slots[0], worker.label: worker.slots})
     findings.enforce([each for each in quick.judge(context) if worker.label in each.hosts])

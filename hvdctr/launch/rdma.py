@@ -7,7 +7,7 @@ from hvdctr.launch.workers import Worker
 
 
 def uses_rdma(job: JobSpec, workers: Sequence[Worker]) -> bool:
-    """All hosts do, or none: NCCL chooses on each by itself, and hangs if they differ (NVIDIA/nccl#234)."""
+    """Whether all hosts can use RDMA. If only some do, NCCL hangs (NVIDIA/nccl#234)."""
     return all(worker.facts.has_rdma and not forgoes_rdma(job, worker) for worker in workers if worker.slots)
 
 
@@ -25,7 +25,7 @@ def nccl_defaults(variables: Mapping[str, str]) -> dict[str, str]:
 
 
 def defaults(job: JobSpec, worker: Worker, interface: str, rdma: bool) -> dict[str, str]:
-    """For a host's ranks: the variables that neither the user nor the container has set."""
+    """The NCCL and UCX variables for a host's ranks, less those that the user or the container has set."""
     theirs, found = given(job, worker), {}
     if worker.facts.has_rdma and rdma:  # UCX would also try every other interface, docker0 included
         found["UCX_NET_DEVICES"] = ",".join([*worker.facts.rdma_ports, interface])
@@ -36,5 +36,5 @@ def defaults(job: JobSpec, worker: Worker, interface: str, rdma: bool) -> dict[s
 
 
 def given(job: JobSpec, worker: Worker) -> dict[str, str]:
-    """The user's variables, over those that the container was asked for."""
+    """The variables that the ranks get from their container and from the user, whose values win."""
     return {**worker.facts.variables, **job.env}

@@ -8,7 +8,7 @@ from hvdctr.launch.placement import Placement
 
 @dataclass(frozen=True)
 class JobHost:
-    """The defaults are marks, which a dry run shows where only the host could tell."""
+    """One host of a job. The defaults are marks, which a dry run shows where only the host could tell."""
 
     placement: Placement
     workdir: str

@@ -53,7 +53,7 @@ def survey(job: JobSpec, host: Host, port: int | None, entered: login.Login) -> 
 
 
 def survey_started(job: JobSpec, started: Sequence["Started"]) -> list[Worker]:
-    """Over the connections that they were started with."""
+    """Survey new workers, over the connections that they were started with."""
 
     def one(each: "Started") -> Worker:
         assert each.login

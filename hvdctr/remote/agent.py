@@ -1,4 +1,4 @@
-"""The agent's main loop: answer the launcher's calls, one at a time, and clean up when it goes."""
+"""The agent's main loop: answer the controller's calls, one at a time, and clean up when it goes."""
 
 import contextlib
 import os

@@ -52,7 +52,7 @@ class ContainerSpec:
 
     @property
     def ordered_mounts(self) -> list[Mount]:
-        """Outer folders first, so that no mount hides another."""
+        """The mounts with outer folders first, so that none hides another."""
         return sorted(self.mounts, key=lambda mount: mount.target.count("/"))
 
 

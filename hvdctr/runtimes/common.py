@@ -35,7 +35,7 @@ def etc_mounts(spec: ContainerSpec, *names: str) -> list[Mount]:
 
 
 def nvidia_hook_env(spec: ContainerSpec) -> dict[str, str]:
-    """What NVIDIA's hook reads. NGC images ask for all GPUs, and so do not start on a node without any."""
+    """The variables for NVIDIA's hook. NGC images ask for all GPUs, and would fail on a host with none."""
     if not spec.gpus:
         return {"NVIDIA_VISIBLE_DEVICES": "void"}
     return {
@@ -46,5 +46,5 @@ def nvidia_hook_env(spec: ContainerSpec) -> dict[str, str]:
 
 
 def cuda_env(spec: ContainerSpec) -> dict[str, str]:
-    """Where no hook hides the other GPUs' devices, CUDA is told to overlook them."""
+    """Tell CUDA to use only the chosen GPUs, for runtimes that do not hide the others' devices."""
     return {"CUDA_VISIBLE_DEVICES": ",".join(gpu.uuid for gpu in spec.gpus)}

@@ -64,5 +64,5 @@ class Docker(Runtime):
 
 
 def _csv(field: str) -> str:
-    """Docker reads --mount and --gpus as CSV."""
+    """Quote a field of --mount or --gpus, which Docker reads as CSV."""
     return '"' + field.replace('"', '""') + '"' if any(mark in field for mark in ',"\n') else field

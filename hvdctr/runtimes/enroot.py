@@ -71,12 +71,12 @@ class Enroot(Runtime):
         return Command((*argv, name, *spec.command), env, files=files)
 
     def retry(self, spec: ContainerSpec, said: str) -> ContainerSpec | None:
-        """Hosts that share a tree start it in turn, and enroot waits only 30 s for its own."""
+        """Try again if the tree is locked: hosts that share it start in turn, and enroot waits only 30 s."""
         return spec if _TREE_LOCKED in said else None
 
 
 def _replace_accounts(scratch: str, names: Iterable[str]) -> str:
-    """A hook that runs after enroot's own, which gives the user the host's shell and home, and so the host's .bashrc.
+    """A hook that puts our /etc/passwd in place of enroot's, which would bring in the host's .bashrc.
 
     Mounting our files would not last: each start of the tree renames new ones over them.
     """

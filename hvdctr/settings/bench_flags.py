@@ -63,7 +63,7 @@ def beside(name: str, table: Sequence[Flag]) -> list[Flag]:
 
 
 def parse(name: str, words: Sequence[str], table: Sequence[Flag]) -> Parsed:
-    """The benchmark's name is kept as `bench`, and the parameters of tf_cnn_benchmarks as `parameters`."""
+    """Parse a benchmark's line. Its name is kept as `bench`, and tf_cnn_benchmarks' options as `parameters`."""
     table = beside(name, table)
     words, theirs = _without_theirs(words, table) if name == "cnn" else (words, [])
     given = flags.parse(table, words)
@@ -74,7 +74,7 @@ def parse(name: str, words: Sequence[str], table: Sequence[Flag]) -> Parsed:
 
 
 def _without_theirs(words: Sequence[str], table: Sequence[Flag]) -> tuple[list[str], list[str]]:
-    """A long option that we do not know is theirs, and so is a plain word after it."""
+    """Split our options from tf_cnn_benchmarks', which are the unknown long ones and their values."""
     counts = {each: len(flag.values.split()) for flag in table for each in flag.words}
     ours, theirs, rest = [], [], list(words)
     while rest and rest[0].startswith("-") and rest[0] != "--":

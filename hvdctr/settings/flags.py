@@ -58,7 +58,7 @@ class Parsed:
         return key in self.given
 
     def each(self, key: str, read: Callable[..., Value]) -> list[Value]:
-        """What `read` makes of the values of each use. Its errors get the use's place."""
+        """Call `read` with the values of each use of a flag. An error gets the file and line of that use."""
         found = []
         for use in self.given.get(key, []):
             try:
@@ -109,7 +109,7 @@ def one_of(*choices: str) -> Callable[[str], str]:
 def parse(
     table: Sequence[Flag], words: Sequence[str], place: str = "", other: Callable[[str], Flag | None] = lambda _: None
 ) -> Parsed:
-    """Everything from the first word that is no flag, or from after `--`, is the user's command.
+    """Parse options up to the first other word, or `--`. The rest is the user's command.
 
     `other` may know a flag that the table does not.
     """

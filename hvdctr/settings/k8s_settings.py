@@ -23,7 +23,7 @@ _MOST_FILE_BYTES = 512 << 10  # a Secret holds 1 MiB
 
 
 def _flags(section: str, *rows: tuple[str, str, str]) -> list[Flag]:
-    """A value that ends in ... may be given more than once."""
+    """Flags from rows of spellings, value and help. A value that ends in ... may be given more than once."""
     return [
         Flag(spellings.split()[0][2:], spellings, value.rstrip("."), text, section, adds_up=value.endswith("..."))
         for spellings, value, text in rows

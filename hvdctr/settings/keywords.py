@@ -37,7 +37,7 @@ def text(value: Any) -> str:
 
 
 def _values(flag: flags.Flag, value: Any) -> list[tuple[str, ...]]:
-    """Those of each use of the flag."""
+    """The values of each use of a flag that a keyword's value stands for."""
     count, items = len(flag.values.split()), value if isinstance(value, list | tuple | range) else [value]
     if value is None:
         return []

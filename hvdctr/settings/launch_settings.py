@@ -34,7 +34,7 @@ _OURS_ALONE = ("plm_rsh_agent", "plm_ssh_agent", "orte_rsh_agent", "plm")
 
 
 def with_files(given: Parsed, scheduler: SchedulerFlags | None = None) -> Parsed:
-    """The command line wins over the job file, which wins over horovodrun's config file."""
+    """Add the files' settings. The command line wins over the job file, and that over horovodrun's file."""
     if "job-file" in given or "config-file" in given:
         from hvdctr.settings import job_files  # YAML is slow to load
 
@@ -80,18 +80,18 @@ def read(given: Parsed) -> JobSpec:
 
 
 def flags_to_get_back_in(given: Parsed) -> list[str]:
-    """Those with which a later launch, such as that of `hvdctr tensorboard`, sees the same files as this one."""
+    """The flags with which a later launch, as of `hvdctr tensorboard`, sees this job's files."""
     keys = _TO_GET_BACK_IN if given.text("image") else (*_TO_GET_BACK_IN, "port")
     return [word for words in flags.written_out(given, [each for each in FLAGS if each.key in keys]) for word in words]
 
 
 def job_of(given: Parsed) -> JobSpec:
-    """For a back end that finds the hosts itself."""
+    """A JobSpec that says nothing of where it runs, for Kubernetes."""
     return _with_job(given)[1]
 
 
 def _with_job(given: Parsed) -> tuple[Parsed, JobSpec]:
-    """Also gives the settings with those that mpirun's own options hold."""
+    """The JobSpec less its hosts; and the settings, with those that were inside mpirun's own options."""
     given, passed_on = _with_mpi_args(given)
     mca = _mca_variables(os.environ) | dict(given.each("mca", _mca_pair))
     given = _with_rsh_args(given, mca)
@@ -126,7 +126,7 @@ def _words(text: str) -> list[str]:
 
 
 def _with_mpi_args(given: Parsed) -> tuple[Parsed, tuple[str, ...]]:
-    """What we know in --mpi-args is merged like any flag, since mpirun refuses repeats. The rest is passed on."""
+    """Merge the options in --mpi-args that we know, since mpirun refuses repeats. Also returns the rest."""
     known = [flag for flag in (*MPIRUN, *PLACE) if flag.key in ("mca", "bind-to", "map-by", "env", "workdir")]
     counts = {spelling: len(flag.values.split()) for flag in known for spelling in flag.spellings.split()}
     words = [word for each in given.each("mpi-args", _words) for word in each]
@@ -150,7 +150,7 @@ def _mca_pair(key: str, value: str) -> tuple[str, str]:
 
 
 def _with_rsh_args(given: Parsed, mca: dict[str, str]) -> Parsed:
-    """We do mpirun's logins ourselves. Of its own settings for them, only the port and the key still mean something."""
+    """Take the port and the key from mpirun's ssh settings, and drop those: we do its logins ourselves."""
     for key in _OURS_ALONE:
         mca.pop(key, None)
     line = " ".join(mca.pop(key, "") for key in ("plm_rsh_args", "plm_ssh_args"))
@@ -256,7 +256,7 @@ def worker_options(
     gpus: int | None,
     gpu_ids: str | None,
 ) -> WorkerOptions:
-    """For `launch --image` and for `start-worker`."""
+    """Check and gather the options of `launch --image` and `start-worker`."""
     if image and not runtimes.starts_image(runtime):
         raise UsageError(f"--runtime {runtime} starts no image", "leave out --image, or choose another runtime")
     if gpus is not None and gpu_ids is not None:
@@ -275,7 +275,7 @@ def worker_options(
 
 
 def source_of(given: Parsed, job: JobSpec) -> Source | None:
-    """Arena names the branch in a variable."""
+    """The repository to put in the job. As in Arena, a variable may name the branch."""
     url, ref = given.text("sync-source"), given.text("sync-branch")
     if ref and not url:
         raise UsageError("a branch is named, but no repository", "add --sync-source URL")

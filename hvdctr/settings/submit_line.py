@@ -37,7 +37,7 @@ def help_text(usage: str, own: Sequence[Flag], shown: Collection[str], more: str
 
 
 def unwrapped(given: Parsed) -> Parsed:
-    """Arena takes one string, such as "mpirun python train.py". We run mpirun ourselves, with the flags that it has.
+    """Take a benchmark's or mpirun's flags out of the command, which may be one string, as for Arena.
 
     The command may also be one of our benchmarks.
     """
@@ -68,7 +68,7 @@ def _other_mpirun_flag(spelling: str) -> Flag | None:
 
 
 def _as_ours(inner: Parsed) -> dict[str, list[Use]]:
-    """There, a bare -x passes on a variable of the container, which every rank has anyway."""
+    """Our settings for those on an inner mpirun line. A bare -x is dropped: ranks have the container's variables."""
     found: dict[str, list[Use]] = {}
     for key, use in ((key, use) for key, uses in inner.given.items() for use in uses):
         if key.startswith("mpirun "):

@@ -15,7 +15,7 @@ CompressionName = Literal["zstd", "gzip", "lz4", "none"]
 
 
 def variables(given: Iterable[str]) -> dict[str, str]:
-    """NAME=VALUE, or a bare NAME for the value that it has here."""
+    """Read entries of the form NAME=VALUE, or a bare NAME for the value that it has here."""
     found = {}
     for entry in given:
         name, equals, value = entry.partition("=")
@@ -37,7 +37,7 @@ def port_range(text: str) -> tuple[int, int]:
 
 
 def current_folder() -> str:
-    """By the name that the shell has for it: a link such as /scratch is more often the same on other hosts."""
+    """The current folder by the shell's name for it, since a link such as /scratch suits other hosts too."""
     try:
         named = os.environ.get("PWD", "")
         return named if os.path.isabs(named) and os.path.isdir(named) and os.path.samefile(named, ".") else os.getcwd()

@@ -33,7 +33,7 @@ Operation = Callable[Concatenate[Session, Arguments], Result]
 
 
 class Unreachable(HvdctrError):
-    """The carrying program ended before the agent greeted us. `detail` has its words."""
+    """ssh or srun exited before the agent answered. `detail` has what it printed."""
 
 
 @functools.cache
@@ -55,7 +55,7 @@ def local_command() -> list[str]:
 
 
 def remote_command() -> str:
-    """One line that every login shell, csh and fish too, passes on to sh."""
+    """The line that starts an agent. It is quoted so that csh and fish pass it on to sh too."""
     arguments = " ".join(f'"{word}"' for word in _python_arguments())
     script = (
         "for p in python3 /usr/libexec/platform-python; "
@@ -71,7 +71,7 @@ def wait_for(fd: int, events: int, seconds: float) -> int:
 
 
 class Connection(abc.ABC):
-    """Whatever the agent has set up for this connection, it undoes when the connection ends."""
+    """A connection to an agent. When it ends, the agent undoes whatever it has set up for it."""
 
     def __init__(self, host: str, patience: float) -> None:
         self.host = host
@@ -83,7 +83,7 @@ class Connection(abc.ABC):
 
     @abc.abstractmethod
     def send(self, message: object, data: bytes = b"") -> None:
-        """If the connection is lost, this does nothing: receiving will tell."""
+        """Send a frame. If the connection is lost, this does nothing, and the next receive raises."""
 
     @abc.abstractmethod
     def fill(self) -> None:
@@ -169,7 +169,7 @@ class Pending(Generic[Result]):
 
 
 class Direct(Connection):
-    """Over a program of our own: ssh, or the agent's Python itself."""
+    """A connection over the stdin and stdout of a child process: ssh, srun or the agent's Python itself."""
 
     def __init__(self, host: str, argv: Sequence[str], patience: float) -> None:
         super().__init__(host, patience)

@@ -12,7 +12,7 @@ from hvdctr.remote.host import relay
 
 
 class Relayed(Connection):
-    """The host's own agent takes no calls until this has ended."""
+    """While this is open, the host's own agent only relays, and takes no calls."""
 
     def __init__(self, carrier: Connection, port: int, timeout: float) -> None:
         super().__init__(carrier.host, carrier.patience)

@@ -19,7 +19,7 @@ _ANSWER_SECONDS = 60
 
 
 class Unanswered(HvdctrError):
-    """Slurm may have done what it was asked, or not."""
+    """A command timed out, so Slurm may or may not have carried it out."""
 
 
 def ask(*argv: str) -> str:
@@ -37,7 +37,7 @@ def ask(*argv: str) -> str:
 
 
 def gpu_counts(described: str) -> dict[str, int]:
-    """From `scontrol --details show job`. No variable has each node's count, which may be uneven."""
+    """Each node's GPUs, from `scontrol --details show job`. No variable has these counts, which may differ."""
     counts: dict[str, int] = {}
     for nodes, resources in re.findall(r"(?m)^ +Nodes=(\S+) CPU_IDs=.* GRES(?:_IDX)?=(\S*)", described):
         numbers = re.findall(r"(?:^|,)(?:gres[:/])?gpu(?::[^:,()]+)?:(\d+)(?=\(|,|$)", resources)

@@ -36,7 +36,7 @@ class Login:
 
 
 def log_in(fleet: Fleet, worker: WorkerAddress, keys: Keys) -> Login:
-    """With keys that the user chose, a host key other than ours is pinned on first use: a stock sshd has its own."""
+    """Log in to a worker. With keys that the user chose, an unknown host key is pinned on first use."""
     pin = folders.state() / "pins" / urllib.parse.quote(f"{worker.host.name.lower()}:{worker.port}", safe=":")
     pinned = pin.read_text().splitlines() if keys.chosen and pin.exists() else None
     trusted = ([keys.host.bare_public] if keys.host else []) + (pinned or [])
@@ -60,7 +60,7 @@ def log_in(fleet: Fleet, worker: WorkerAddress, keys: Keys) -> Login:
 
 
 def _attempt(fleet: Fleet, worker: WorkerAddress, keys: Keys, trusted: list[str]) -> Login:
-    """With no trusted key, any is accepted. The key is copied, since ssh refuses one that others may read."""
+    """Try one login; with no trusted host key, accept any. Our key is copied, as ssh insists on mode 600."""
     assert keys.identity
     assert trusted or keys.chosen
     host = replace(worker.host, user=user_name()) if worker.host.is_local else worker.host

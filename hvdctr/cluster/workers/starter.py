@@ -62,7 +62,7 @@ class _Surveyed:
 
 
 class Starter:
-    """Starts workers that are alike. Tied ones end with the fleet's connections, however those end."""
+    """Starts the same worker on several hosts. `tied` workers end when the fleet's connections do."""
 
     def __init__(
         self,
@@ -80,7 +80,7 @@ class Starter:
         self._to_lend = self._stager.missing_ssh_programs if self._stager else []
 
     def start_all(self, hosts: Sequence[Host], port: int) -> list[Started]:
-        """With port 0, each worker takes a free one. No image is sent until all hosts have proved fit."""
+        """Start a worker on each host; with port 0, on any free one. No image is sent until all hosts pass."""
         surveyed = on_each(hosts, lambda host: self._survey(host, port), named=lambda host: host.label)
         if self._stager:
             self._stager.spread([each.target for each in surveyed if each.target], self._options.for_one_job)

@@ -1,4 +1,4 @@
-"""What a worker is, worked out from the user's wishes and a node's facts. Nothing here touches a machine."""
+"""Working out a worker's container from the user's options and a host's facts. Nothing here touches a machine."""
 
 import hashlib
 import os
@@ -95,7 +95,7 @@ def choose_gpus(options: WorkerOptions, node: Node) -> tuple[Gpu, ...]:
 
 
 def choose_layout(options: WorkerOptions, node: Node, missing: list[str], copy: str | None = None) -> Layout:
-    """`copy` is where the node has a copy of the user's folder, which it lacks."""
+    """Choose the mounts and the working folder. `copy` is where a host that lacks the folder has a copy."""
     if lacking := [mount.source for mount in options.mounts if mount.source in missing]:
         raise HvdctrError(f"there is no {lacking[0]} to mount", "make it on this host, or leave that --mount out")
     if copy and options.folder:
@@ -111,7 +111,7 @@ def choose_layout(options: WorkerOptions, node: Node, missing: list[str], copy: 
 
 
 def with_code(layout: Layout, copy: str, place: str) -> tuple[Layout, str | None]:
-    """Also gives the mount point, if that is on the host: Docker would make it root's."""
+    """Mount --sync-source's copy. Also returns a mount point to make on the host, or Docker would, as root."""
     if not layout.workdir:
         raise HvdctrError("the job has no working folder to put the code in", "run it from your own, or give --workdir")
     target = f"{layout.workdir}/{place}"
@@ -194,7 +194,7 @@ exec /bin/sh {shared}/start
 
 
 def _start_script(shared: str, workdir: str, lent_ssh: bool, with_agent: bool, in_place: bool) -> str:
-    """Without PAM a login gets none of the container's variables, so they are saved here for the login script."""
+    """The script that starts sshd. It saves the container's variables, which logins lack without PAM."""
     lent = f'export PATH="$PATH:{openssh.MOUNT_POINT}/bin"\n'
     agent = f'( ({remote_command()}) <"$shared/{relay.TO_AGENT}" >"$shared/{relay.FROM_AGENT}" & )\n'
     return f"""\
@@ -208,7 +208,7 @@ export PWD
 export -p >"$shared/environment"
 {agent if with_agent else ""}\
 set -- "$sshd" -De -f "$shared/sshd_config"
-# From 9.8 on, a few logins with a wrong key would lock the launcher out, and hide what was wrong.
+# From 9.8 on, a few logins with a wrong key would lock the controller out, and hide what was wrong.
 ! grep -qis persourcepenalties "$sshd" {openssh.MOUNT_POINT}/libexec/sshd || set -- "$@" -oPerSourcePenalties=no
 {_PRETENDED_ROOT if in_place else ""}\
 exec "$@"

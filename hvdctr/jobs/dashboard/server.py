@@ -68,7 +68,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.wfile.write(body)
 
     def log_message(self, *_: Any) -> None:
-        """Each line would hold the token."""
+        """Log nothing, since each line would hold the token."""
 
 
 def _answer(path: list[str], query: dict[str, str]) -> Any:

@@ -23,7 +23,7 @@ def describe_all() -> list[Status]:
 
 
 def _describe_or_unknown(record: Record) -> Status:
-    """For lists, which one scheduler that is down must not spoil."""
+    """A job's status, or `unknown` if its scheduler is down, so that the others are still listed."""
     try:
         return of(record).describe(record)
     except HvdctrError as error:

@@ -31,7 +31,7 @@ class Request:
 
 class Ssh(Scheduler[Request]):
     def submit(self, request: Request) -> None:
-        """This process becomes the supervisor, so it returns only when the job has ended."""
+        """Run the job under a supervisor. This returns in that process, and only when the job has ended."""
         record = request.record
         # A Slurm job's batch script runs `hvdctr launch --name`, and `submit slurm` has made its record already.
         in_slurm = os.environ.get("SLURM_JOB_NAME") == record.name and records.exists(record.name)

@@ -31,7 +31,7 @@ _STALE_SECONDS = 180  # NFS caches a file's time for a minute, and clocks differ
 
 
 def new_record(job: "JobSpec", backend: str, again: list[str]) -> Record:
-    """`again` has the flags with which `hvdctr tensorboard` can see the job's files again."""
+    """A job's first record. `again` has the flags with which `hvdctr tensorboard` can see its files."""
     own = job.own_workers
     return Record(
         name=checked_name(job.name or new_name(job.title)),
@@ -50,7 +50,7 @@ def _signature() -> str:
 
 @contextlib.contextmanager
 def recording(record: Record) -> Iterator[Callable[["Running"], None]]:
-    """Keeps the record while the block runs the job. Gives what is to be called once that has started."""
+    """Keep the record up to date while the block runs the job. Yields what to call once that has started."""
     pulse = record.folder / _PULSE
     write_file(pulse, _signature().encode())
     atexit.register(pulse.unlink, missing_ok=True)  # only then are the last lines in the log

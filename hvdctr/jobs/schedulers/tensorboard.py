@@ -26,7 +26,7 @@ def reach(record: Record, logdir: str | None, port: int) -> None:
 
 
 def _answers(url: str) -> bool:
-    """A refusal comes from a host that we can reach, whose TensorBoard may still be starting."""
+    """Whether we can connect. A refusal is waited out: the host is reached, and TensorBoard is starting."""
     parts, deadline = urllib.parse.urlsplit(url), time.monotonic() + _START_SECONDS
     while time.monotonic() < deadline:
         try:
@@ -56,7 +56,7 @@ def _tunnel(record: Record, url: urllib.parse.SplitResult, port: int) -> None:
 
 
 def _start_another(record: Record, logdir: str) -> None:
-    """As a job that does nothing, in the same container, where the files are."""
+    """Start a TensorBoard beside a job that only sleeps, with the same image and files as this one."""
     host = "localhost" if record.details["files_are_here"] else record.hosts[0]["host"]
     os.chdir(record.workdir or ".")
     line = [*record.details["again"], *(["--gpus=0"] if record.image else []), f"--hosts={host}:1", "--skip-check=all"]

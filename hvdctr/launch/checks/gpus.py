@@ -47,7 +47,7 @@ def judge(workers: Sequence[Worker], ranks: Mapping[str, int]) -> Iterator[Findi
 
 
 def _driver(worker: Worker) -> Iterator[Finding]:
-    """Only a warning: data-centre GPUs run on some older drivers, through the image's compatibility library."""
+    """Warn of an old driver. Data-centre GPUs may run on it, through the image's compatibility library."""
     wanted, verdict = (worker.facts.variables.get(name, "") for name in ("CUDA_DRIVER_VERSION", "_CUDA_COMPAT_STATUS"))
     for have in {card.driver for card in worker.facts.gpus}:
         if 0 < _branch(have) < _branch(wanted) and verdict != "CUDA Driver OK":  # NGC's own trial of that library

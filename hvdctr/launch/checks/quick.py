@@ -43,7 +43,7 @@ class CheckContext:
 
 
 def _odd_ones(values: Mapping[str, str | None]) -> Iterator[tuple[str, str, str, str]]:
-    """Each host whose value is not the usual one, with its value; and a usual host, with its. None is no value."""
+    """(host, its value, another host, the usual value) for each host that differs. None is passed over."""
     known = {host: value for host, value in values.items() if value is not None}
     for usual, _ in collections.Counter(known.values()).most_common(1):
         example = next(host for host, value in known.items() if value == usual)
@@ -51,7 +51,7 @@ def _odd_ones(values: Mapping[str, str | None]) -> Iterator[tuple[str, str, str,
 
 
 def _names(context: CheckContext) -> Iterator[Finding]:
-    """Open MPI crashes if two hosts have one name up to the first dot. Lone ranks on one machine come to no harm."""
+    """Refuse hosts whose names are equal up to the first dot, on which Open MPI crashes."""
     first: dict[str, Worker] = {}
     for worker in context.working if context.needs.open_mpi else []:
         name = (
@@ -107,7 +107,7 @@ def _programs(context: CheckContext) -> Iterator[Finding]:
 
 
 def _image(context: CheckContext) -> Iterator[Finding]:
-    """Our workers know their image's digest. Other containers are compared by what matters to a job."""
+    """Refuse workers whose images differ: by digest if we started them, else by the versions that matter."""
     traits = {
         worker.label: {
             "digest": worker.facts.variables.get("HVDCTR_IMAGE", "")[:19],
@@ -127,7 +127,7 @@ def _image(context: CheckContext) -> Iterator[Finding]:
 
 
 def _mounts(context: CheckContext) -> Iterator[Finding]:
-    """A worker's own working folder is left out: the script check covers that."""
+    """Refuse a worker that lacks a mount that another has. The script check covers the working folder."""
     ours = [worker for worker in context.working if "HVDCTR_MOUNTS" in worker.facts.variables]
     mounts = {worker.label: worker.facts.variables["HVDCTR_MOUNTS"].splitlines() for worker in ours}
     owners = {
@@ -192,7 +192,7 @@ def _rdma(context: CheckContext) -> Iterator[Finding]:
 
 
 def _nccl(context: CheckContext) -> Iterator[Finding]:
-    """NCCL reads a list of prefixes. `=` before it asks for whole names, and `^` for all others, loopback included."""
+    """Warn of a bad NCCL_SOCKET_IFNAME. It lists prefixes; `=` asks for whole names, and `^` for all others."""
     fix = "unset it: hvdctr tells each host's NCCL the interface of the job's network"
     if len({worker.member.stack for worker in context.working}) < 2:
         return
@@ -223,7 +223,7 @@ def _nccl(context: CheckContext) -> Iterator[Finding]:
 
 
 def clock_findings(ahead: Mapping[str, float]) -> Iterator[Finding]:
-    """The hosts are compared with each other. Our own clock only settles a tie."""
+    """Warn of hosts whose clocks differ from most. Our own clock only settles a tie."""
     usual = min(statistics.median_low(ahead.values()), statistics.median_high(ahead.values()), key=abs)
     for host, seconds in ahead.items():
         if abs(seconds - usual) > _MOST_CLOCK_SECONDS:
@@ -252,7 +252,7 @@ NAMES = (*CHECKS, "idle", "network")  # the last two are made while the job is l
 
 
 def judge(context: CheckContext) -> list[Finding]:
-    """Nothing more is said of a host that proves to be no container."""
+    """Run all checks that are not skipped. Of a host that proves to be no container, only that is reported."""
     found = [
         replace(finding, check=name)
         for name, check in CHECKS.items()

@@ -18,7 +18,7 @@ _FIX = "it must be executable, print a line such as a:4 for each host, and exit 
 
 
 def discover(script: str, slots: int | None) -> list[Host]:
-    """As for horovodrun, the script may be followed by arguments."""
+    """Run the script, and return the hosts that it prints. As for horovodrun, arguments may follow its name."""
     try:
         program, *arguments = [os.path.abspath(script)] if os.path.isfile(script) else shlex.split(script) or [script]
         argv = [os.path.expanduser(program), *arguments]

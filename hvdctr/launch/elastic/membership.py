@@ -28,7 +28,7 @@ class Participant:
 
 
 class Membership:
-    """A thread follows the list and prepares new hosts. Only `changes`, in the watcher's thread, talks to the job."""
+    """Follows the list and prepares new hosts, in threads. Only `changes` talks to the running job."""
 
     def __init__(
         self,
@@ -57,7 +57,7 @@ class Membership:
             self._over.set()
 
     def lose(self, connection: Connection) -> None:
-        """As in Horovod, a host is tried again only after a cooldown, or once it is listed anew."""
+        """Drop a host. As in Horovod, it is tried again only after a cooldown, or once it is listed anew."""
         cooldown = self._elastic.cooldown
         with self._lock:
             self._members.pop(connection.host, None)

@@ -25,7 +25,7 @@ class Launcher(Protocol):
     def needs(self, job: JobSpec) -> Needs: ...
 
     def starts(self, job: JobSpec, topology: Topology) -> Mapping[int, Start]:
-        """What each host runs, by its index. The job ends when all of these have, or when one fails.
+        """What each host runs, by its index. The job ends when all of these have ended, or when one fails.
 
         Between them they run hvdctr.remote.job.rank_script.COMMAND once for each rank, on its host.
         """

@@ -101,7 +101,7 @@ def _gloo_hosts(job: JobSpec, topology: Topology) -> list[str]:
 
 
 def _gloo_rank(job: JobSpec) -> str:
-    """Runs on the primary, once for each rank."""
+    """The script that horovodrun runs on the primary for each rank. It logs in, and starts the rank."""
     names = _GIVEN_TO_A_RANK.split() + (["ELASTIC"] if job.elastic else [])
     variables = " ".join(f"HOROVOD_{name}=$HOROVOD_{name}" for name in names)
     return f"""exec /bin/sh rsh "$HOROVOD_HOSTNAME" "export {variables};" '. "$HVDCTR_JOB/rank"'\n"""

@@ -50,7 +50,7 @@ def placing(job: JobSpec) -> list[str]:
 
 
 def settings(job: JobSpec, topology: Topology) -> dict[str, str]:
-    """Ours and the user's, merged by key: mpirun refuses a repeated key, and an include list beside an exclude list."""
+    """A job's MCA parameters. mpirun refuses a repeated key, and an include list beside an exclude list."""
     ours = {}
     for layer in ("oob", "btl"):
         if layer in topology.excluding:  # a file's list can be replaced, but not removed
@@ -68,7 +68,7 @@ def settings(job: JobSpec, topology: Topology) -> dict[str, str]:
 
 
 def merged(job: JobSpec, ours: Mapping[str, str], rdma: bool | None, hosts: int) -> dict[str, str]:
-    """With the parameters that every job has, wherever it runs, and the user's."""
+    """Add the MCA parameters that every job has, on Kubernetes too, and let the user's override them."""
     # UCX would overlook a wish for TCP, be it --tcp or a list of transports.
     wants_tcp = job.env.get("NCCL_IB_DISABLE") == "1" or not job.mca.get("btl", "^").startswith("^")
     # With RDMA devices, Open MPI is left to choose UCX. Without, naming the transports spares a slow search.
@@ -84,5 +84,5 @@ def merged(job: JobSpec, ours: Mapping[str, str], rdma: bool | None, hosts: int)
 
 
 def ranks_variables(job: JobSpec) -> dict[str, str]:
-    """The user's parameters that mpirun does not read."""
+    """The user's MCA parameters that only the ranks read, as variables."""
     return {f"OMPI_MCA_{key}": value for key, value in job.mca.items() if not reads(key)}

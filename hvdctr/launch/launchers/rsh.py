@@ -30,12 +30,12 @@ class Peer:
 
 
 def alias(index: int) -> str:
-    """Real names may not resolve, may be equal, and cannot carry a port."""
+    """The name by which the launcher knows a host. Real names may not resolve, and cannot carry a port."""
     return f"{ALIAS}{index}"
 
 
 def files(peers: Sequence[Peer], ssh: str | None, give_up_after: int | None = None) -> dict[str, str]:
-    """`ssh` is the client's path. A login to a worker that is silent for `give_up_after` seconds fails."""
+    """The `rsh` script and its known_hosts. A login that is silent for `give_up_after` seconds fails."""
     options = _OPTIONS.split()
     if give_up_after:
         options += ["ServerAliveInterval=1", f"ServerAliveCountMax={give_up_after}"]

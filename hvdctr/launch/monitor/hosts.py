@@ -134,7 +134,7 @@ class _Watch:
             self._blame_at = self._blame_at or time.monotonic() + _GATHER_SECONDS
 
     def _blame(self) -> None:
-        """A host that we do not hear either has gone. Else it is the one that all the cuts have in common."""
+        """Name the lost host: one that we do not hear either, or else the one that all cuts have in common."""
         cuts, self._cuts, self._blame_at, seconds = self._cuts, set(), None, self._options.host_timeout
         involved = sorted(frozenset.union(*cuts))
         quiet = {at for at, member in self._live.items() if _silence(member) > _MISSED_BEATS_SECONDS}
@@ -188,7 +188,7 @@ class _Watch:
             self._mind_silence()
 
     def _require_a_rank(self, seconds: float) -> None:
-        """mpirun waits for ever for a daemon that cannot call back, and starts no rank until all have."""
+        """End a job in which no rank has started. mpirun would wait for ever for a missing daemon."""
         if self._monitor.has_begun or self._deadline or self._blame_at:
             return
         heard = all(_silence(member) < _MISSED_BEATS_SECONDS for member in self._live.values())
@@ -199,7 +199,7 @@ class _Watch:
             self._lose(self._primary, HvdctrError(fact, fix, self._primary.worker.label))
 
     def _mind_silence(self) -> None:
-        """While the hosts still hear each other, the cut may be at our end, and the job is left to run."""
+        """Warn of silent hosts, but wait out the lease: if the others hear them, the cut is at our end."""
         lease = self._options.lease or float("inf")
         unheard = {index for index, member in self._live.items() if _silence(member) > self._options.host_timeout + 3}
         if new := sorted(unheard - self._unheard):
@@ -244,7 +244,7 @@ class _Watch:
 
 @contextlib.contextmanager
 def _on_ctrl_c(action: Callable[[], None]) -> Iterator[None]:
-    """An exception in the middle of a frame would lose the ranks' last words."""
+    """Have Ctrl-C call a function. An exception in the middle of a frame would lose the ranks' output."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

@@ -15,7 +15,7 @@ from hvdctr.remote.job import liveness
 
 
 class Liveness:
-    """Between the pairs on which the network was tried. In an elastic job, between each host and the primary."""
+    """Links the pairs on which the network was tried; in an elastic job, each host and the primary."""
 
     def __init__(self, plan: Plan, workers: Sequence[Worker]) -> None:
         self._job, self._count = plan.job, len(workers)

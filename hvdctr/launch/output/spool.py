@@ -12,7 +12,7 @@ _PIECE = 1 << 18
 
 
 class Spool:
-    """Once it is full, or its disk is, writers wait until it is empty. Nothing is lost, unless it is hurried."""
+    """Passes bytes on to a descriptor. When it is full, or its disk is, writers wait until it is empty."""
 
     def __init__(self, destination: int, limit: int = MOST_BYTES) -> None:
         self._destination, self._limit = destination, limit
@@ -23,7 +23,7 @@ class Spool:
         threading.Thread(target=self._pass_on, daemon=True).start()
 
     def put(self, data: bytes) -> None:
-        """All of it is passed on, or none."""
+        """Queue some bytes. After `hurry` they may be dropped, but never only a part of them."""
         with self._changed:
             if self._append(data) or self.drain() or self._append(data):
                 return
@@ -45,7 +45,7 @@ class Spool:
             self._changed.notify_all()
 
     def drain(self) -> int:
-        """Returns how many bytes are left."""
+        """Wait until all is passed on, or for as long as `hurry` allows. Returns how many bytes are left."""
         with self._changed:
             self._changed.wait_for(lambda: not self._end or self._patience is not None)
             if not self._changed.wait_for(lambda: not self._end, self._patience):

@@ -26,7 +26,7 @@ _LAST_WORDS_SECONDS = 2.0  # how long a slow reader is waited for, after a signa
 
 
 def split(log: Path | None = None) -> "Supervisor":
-    """Returns in the supervisor alone. Call it before any thread is started. All output also goes to the log."""
+    """Fork the supervisor, and return only in that. Call this before any thread starts."""
     sys.stdout.flush()
     sys.stderr.flush()
     front, back = socket.socketpair()
@@ -82,7 +82,7 @@ def _front(child: int, link: socket.socket, mask: Any) -> NoReturn:
 
 
 def _write_all(fd: int, data: bytes) -> None:
-    """Whoever shares the descriptor may have made it non-blocking."""
+    """Write it all, even if another user of the descriptor has made it non-blocking."""
     while data:
         try:
             data = data[os.write(fd, data) :]
@@ -91,7 +91,7 @@ def _write_all(fd: int, data: bytes) -> None:
 
 
 def _say(text: str) -> None:
-    """Past the spool, and without waiting long for a reader that may be the trouble."""
+    """Write straight to stderr, without waiting long: its reader may be the trouble."""
     with contextlib.suppress(OSError):
         if select.select([], [2], [], 0.5)[1]:
             os.write(2, f"{text}\n".encode())

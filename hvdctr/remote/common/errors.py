@@ -22,7 +22,7 @@ class HvdctrError(Exception):
 
 
 def from_os_error(error: OSError) -> HvdctrError:
-    """Word a refusal by the operating system, which is the machine's state and no bug of ours."""
+    """Make our error of the operating system's, which shows the machine's state and no bug of ours."""
     fact = error.strerror or str(error)
     if isinstance(error.filename, (str, bytes)):
         fact = f"{os.fsdecode(error.filename)}: {fact}"

@@ -32,7 +32,7 @@ def find_program(name: str) -> Optional[str]:
 
 
 def probe(name: str, *arguments: str) -> Tuple[bool, str]:
-    """Whether a program ran well, with its output or else its complaint."""
+    """Run a program. Returns whether it succeeded, with its output or else its error message."""
     program = find_program(name)
     if not program:
         return False, "not installed"
@@ -68,7 +68,7 @@ def gpus() -> Tuple[List[Gpu], Optional[str]]:
 
 
 def query_gpus(fields: str, style: str = "") -> Tuple[List[List[str]], Optional[str]]:
-    """A row for each GPU, index first; and nvidia-smi's complaint if there may be some that it fails to list."""
+    """Ask nvidia-smi. Returns a row for each GPU, and its error message if it fails on a host with GPUs."""
     works, said = probe("nvidia-smi", f"--query-gpu={fields}", f"--format=csv,noheader{style}")
     if works:
         commas = fields.count(",")
@@ -95,7 +95,7 @@ def visible(listed: str, uuids: Mapping[str, str]) -> List[str]:
 
 
 def lacks_uvm() -> bool:
-    """CUDA needs this device, and nvidia-smi does not. Many hosts make it only on first use, as no container may."""
+    """Whether /dev/nvidia-uvm is missing. CUDA needs it, and cannot make it from inside a container."""
     return os.path.exists("/dev/nvidiactl") and not os.path.exists("/dev/nvidia-uvm")
 
 

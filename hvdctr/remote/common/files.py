@@ -80,7 +80,7 @@ def unless_locked(path: Path) -> Iterator[bool]:
 
 
 def _lock(fd: int, how: int) -> None:
-    """Where there are no locks (Lustre mounted without flock), atomic renames must do."""
+    """Take a lock if the file system has them. Lustre without flock has not, and renames must do there."""
     try:
         fcntl.flock(fd, how)
     except OSError as error:

@@ -45,7 +45,7 @@ def run() -> Path:
 
 
 def adopt_home(session: Session, home: str) -> None:
-    """Use the launcher's HVDCTR_HOME on this node too, if this node can have that folder."""
+    """Use the controller's HVDCTR_HOME on this node too, if this node can have that folder."""
     with contextlib.suppress(OSError):
         os.makedirs(home, exist_ok=True)
     if os.access(home, os.W_OK | os.X_OK):

@@ -91,7 +91,7 @@ def survey(session: Session) -> Addresses:
 
 
 def _mark(port: int) -> Optional[socket.socket]:
-    """While this is open, it keeps all other agents on this machine, in any container, off a free port."""
+    """Claim a free port among all agents on this machine, in any container, while the result is open."""
     mark = socket.socket(socket.AF_UNIX)
     try:
         mark.bind(f"\0hvdctr-port-{port}")  # such names belong to the network stack, as ports do
@@ -104,7 +104,7 @@ def _mark(port: int) -> Optional[socket.socket]:
 
 
 def _marked_port(within: PortRange) -> Tuple[int, socket.socket]:
-    """The highest free port of a range, whose low end ranks take from, or else any."""
+    """Claim any free port, or the highest free one of a range: ranks take theirs from the low end."""
     for port in range(within[1], within[0] - 1, -1) if within else (_any_port() for _ in range(100)):
         mark = _mark(port)
         if mark:

@@ -20,7 +20,7 @@ Kept = TypeVar("Kept")
 
 
 class Disconnected(BaseException):
-    """The launcher has gone. Like KeyboardInterrupt, this is not for `except Exception` to swallow."""
+    """The controller has gone. Like KeyboardInterrupt, this is not for `except Exception` to swallow."""
 
 
 class Session:
@@ -29,7 +29,7 @@ class Session:
         self.incoming, self._announce = os.pipe()  # readable while `receive` has something
         self._frames: "queue.Queue[Optional[wire.Frame]]" = queue.Queue(8)
         self._sending = threading.Lock()
-        self._lease: Optional[float] = None  # how long the launcher may be silent; its beats say
+        self._lease: Optional[float] = None  # how long the controller may be silent; its beats say
         self._impatient = False
         self._on_beat: Callable[[wire.Beat], None] = lambda message: None
         self.cleanup = contextlib.ExitStack()  # unwound when the connection ends, however it ends
@@ -53,7 +53,7 @@ class Session:
         listener(wire.Beat(self._lease))
 
     def lose_patience(self) -> None:
-        """The job has been lost. Unless the launcher is still heard, nothing is worth waiting out its lease for."""
+        """Wait only seconds for a silent controller, and not its whole lease: the job is lost anyway."""
         self._impatient = True
 
     def _read(self, fd: int, size: int) -> bytes:
@@ -83,7 +83,7 @@ class Session:
                 self.send(wire.Beat())
 
     def receive(self) -> Optional[wire.Frame]:
-        """The next frame, or None once the launcher has hung up."""
+        """The next frame, or None once the controller has hung up."""
         os.read(self.incoming, 1)
         frame = self._frames.get()
         if frame is None:  # and so it stays
@@ -99,7 +99,7 @@ class Session:
             raise Disconnected from None
 
     def check(self, wait: Optional[float] = 0, until: Optional[int] = None) -> None:
-        """Raise Disconnected if the launcher hangs up within this time, or before `until` can be read.
+        """Raise Disconnected if the controller hangs up within this time, or before `until` can be read.
 
         It sends nothing else during a call.
         """
@@ -107,7 +107,7 @@ class Session:
             raise Disconnected
 
     def upload(self) -> Iterator[bytes]:
-        """Ask for the bytes that the launcher holds ready for this call."""
+        """Ask for the bytes that the controller holds ready for this call."""
         self.send(wire.UploadRequest())
         while True:
             frame = self.receive()

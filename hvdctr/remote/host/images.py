@@ -46,7 +46,7 @@ def digest_of(path: str) -> str:
 
 
 def use_lock(digest: str) -> Path:
-    """Whoever stages an image, or runs a worker from it, holds this, shared, so that it is not pruned meanwhile."""
+    """The lock that keeps `prune` off an image. Staging and running workers hold it, shared."""
     return folders.cache() / "users" / digest
 
 
@@ -72,14 +72,14 @@ def _docker_name(digest: str) -> str:
 
 
 def _tree(digest: str) -> Path:
-    """One for each NVIDIA driver: enroot's hook points the tree's libcuda.so.1 at that of the host that starts last."""
+    """Where an image is unpacked. Each NVIDIA driver has its own tree, since enroot's hook links libcuda in it."""
     with contextlib.suppress(OSError):
         digest += "." + Path("/sys/module/nvidia/version").read_text().strip()
     return folders.cache() / "trees" / digest
 
 
 def install(session: Session, form: str, digest: str, path: str) -> str:
-    """Returns what the runtime starts from: a Docker image's name, or the folder of an unpacked tree."""
+    """Load the image into Docker or unpack it, unless that is done. Returns its name there, or its folder."""
     if form == DOCKER_IMAGE:
         name = _docker_name(digest)
         with locked(folders.run() / "locks" / digest), Image(path) as image:

@@ -10,7 +10,7 @@ from ..common.session import Session
 
 
 def make(session: Session, path: str) -> None:
-    """It is left afterwards: removing it would take the mount from another job that has it too."""
+    """Make a mount point. It is never removed, which would take the mount from another job that has it too."""
     os.makedirs(path, exist_ok=True)
 
 
@@ -37,7 +37,7 @@ def clear_the_way(tree: str, mounts: List[Tuple[str, str]]) -> None:
 
 
 def is_usable(folder: str, named: bool) -> bool:
-    """Whether a job may run in a folder: one that the user named, or else the launcher's current one.
+    """Whether a job may run in a folder: one that the user named, or else the controller's current one.
 
     In a worker, a folder of that name may also be the container's private /tmp, or an earlier worker's mount point.
     """

@@ -22,7 +22,7 @@ class Pruned(NamedTuple):
 
 
 def build_lock() -> Path:
-    """Every build and import holds this, shared, while it runs."""
+    """The lock that keeps `prune` off the caches. Every build and import holds it, shared."""
     return folders.cache() / "building.lock"
 
 

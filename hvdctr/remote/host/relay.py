@@ -52,7 +52,7 @@ def run(session: Session, port: int, timeout: float) -> str:
 
 
 class _Calls:
-    """The way to the inner agent, which two threads use."""
+    """The FIFO to the inner agent, which two threads write to."""
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
@@ -106,7 +106,7 @@ def _pass_up(session: Session, answers: int, ending: int) -> None:
 
 
 def _next_frame(session: Session, fd: int, events: int) -> Optional[wire.Frame]:
-    """None once these events, or its end, have happened to the other descriptor."""
+    """The controller's next frame; or None once `fd` has these events, or has been closed."""
     poller = select.poll()
     poller.register(session.incoming, select.POLLIN)
     poller.register(fd, events)
@@ -119,7 +119,7 @@ def _next_frame(session: Session, fd: int, events: int) -> Optional[wire.Frame]:
 
 
 def _pass_down(session: Session, calls: _Calls) -> None:
-    """Until the launcher sends a frame that is not wrapped, which hangs up on the inner agent."""
+    """Pass the controller's frames to the inner agent, until one comes that is not wrapped."""
     for message, data in iter(lambda: _next_frame(session, calls.fd, 0), None):
         if not isinstance(message, Inner):
             return

@@ -23,7 +23,7 @@ class Fetched(NamedTuple):
 
 
 class _Broken(Exception):
-    """What came was not the image."""
+    """The transfer broke off, or brought something other than the image."""
 
 
 class _Supply:
@@ -84,7 +84,7 @@ def offer(session: Session, token: str, path: Optional[str], within: network.Por
 
 
 def fetch(session: Session, digest: str, size: int, source: Optional[network.Endpoint]) -> Fetched:
-    """Get the file from another node, or with no source from the launcher. That node's failure is no error."""
+    """Get the file from another host, or with no source from the controller. A peer's failure is returned."""
     supply = session.kept(_Supply)
     copy = copy_path(digest)
     try:

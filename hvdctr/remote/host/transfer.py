@@ -28,7 +28,7 @@ class Entry(NamedTuple):
 
 
 def describe(root: Path, name: str) -> Optional[Entry]:
-    """None for what cannot be copied, such as a socket."""
+    """The entry for a path; None for what cannot be copied, such as a socket."""
     found = (root / name).lstat()
     if stat.S_ISLNK(found.st_mode):
         return Entry(name, target=os.readlink(str(root / name)))

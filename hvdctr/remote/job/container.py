@@ -1,4 +1,4 @@
-"""What a rank would find in this container. The launcher's checks judge it."""
+"""What a rank would find in this container. The controller's checks judge it."""
 
 import contextlib
 import hashlib
@@ -150,7 +150,7 @@ def _rdma_ports() -> List[str]:
 
 
 def _digest(path: str) -> Optional[str]:
-    """None if there is nothing that a rank could read. Of a large file, the start and the size stand for the whole."""
+    """A digest of a file's size and first megabyte; None if a rank could not read it."""
     if os.path.exists(path) and not os.path.isfile(path):
         return "no plain file"
     with contextlib.suppress(OSError), open(path, "rb") as stream:
@@ -159,7 +159,7 @@ def _digest(path: str) -> Optional[str]:
 
 
 def _gpus(visible: Optional[str]) -> Tuple[List[GpuFacts], Optional[str]]:
-    """Those that CUDA would see, in its order; and nvidia-smi's complaint."""
+    """The GPUs that CUDA would see, in its order; and nvidia-smi's error message."""
     rows, problem = facts.query_gpus("index,uuid,memory.used,memory.total,driver_version,name", ",nounits")
     cards = {row[1]: row for row in rows}
     uuids = cards if visible is None else facts.visible(visible, {row[0]: row[1] for row in rows})

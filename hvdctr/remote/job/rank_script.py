@@ -45,7 +45,7 @@ def script(
     fallbacks: Mapping[str, str],
     with_workloads: bool,
 ) -> str:
-    """`variables` override the container's own, and `fallbacks` do not."""
+    """The script's text. `variables` override the container's own, and `fallbacks` do not."""
     unless_set = "".join(f'[ -n "${name}" ] || {exports({name: value})}' for name, value in fallbacks.items())
     return f"""\
 {setup.prologue}\

@@ -122,7 +122,7 @@ class LocalRanks:
                 self._send(Exit(int(rank), int(status), ending == b"told", _memory_kills() > self._memory_kills), b"")
 
     def _report_states(self) -> None:
-        """These show the stalls that Horovod cannot see."""
+        """Send each rank's state if it has changed. That shows the stalls that Horovod cannot see."""
         family = reaper.children_by_parent()
         for rank, pid in filter(None, map(_occupant, self._rank_files)):
             pids = reaper.descendants(pid, family)
@@ -139,7 +139,7 @@ class LocalRanks:
 
 
 def _is_held_up(pids: List[int]) -> bool:
-    """A helper may be stopped on purpose. That stops the rank only if its other processes all wait for children."""
+    """Whether a rank is stopped. A stopped helper counts only if the rank's other processes wait for it."""
     stopped = list(filter(reaper.is_stopped, pids))
     if not stopped or pids[0] in stopped or any(map(_is_in_mpi, stopped)):
         return bool(stopped)
@@ -149,7 +149,7 @@ def _is_held_up(pids: List[int]) -> bool:
 
 
 def _is_in_mpi(pid: int) -> bool:
-    """MPI_Init maps components, and PMIx's files, before it waits for the other ranks. MPI_Finalize unmaps them."""
+    """Whether a process is between MPI_Init, which maps these files, and MPI_Finalize, which unmaps them."""
     with contextlib.suppress(OSError):
         return bool(re.search(rb"/(?:hvdctr-job-\S*/pmix|mca_\w+\.so)", Path(f"/proc/{pid}/maps").read_bytes()))
     return False

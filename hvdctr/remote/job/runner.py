@@ -151,7 +151,7 @@ def prepare(
 
 
 def start_tensorboard(session: Session, logdir: str, path: str, within: network.PortRange) -> int:
-    """It ends with the job. Returns its port, on which it answers some seconds later."""
+    """Start a TensorBoard that ends with the job. Returns its port, which answers seconds later."""
     if not shutil.which("tensorboard"):
         raise HvdctrError("the container has no tensorboard", "install it in the image, or leave out --tensorboard")
     port, job = network.free_port(session, within), session.kept(_Job)

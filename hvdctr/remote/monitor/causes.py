@@ -38,7 +38,7 @@ _SIGNALS = {
 
 
 def first_cause(ranks: Collection[Rank], outside: Optional[HvdctrError], now: float) -> Optional[HvdctrError]:
-    """`outside` is a lost host or a stall. Ranks die of those in many ways, so only an earlier exception beats it.
+    """The error that began a job's failure. A lost host or a stall, `outside`, yields only to an exception.
 
     The order of the exits alone would mislead: a rank that raises shuts Horovod down first, and often exits last.
     """
@@ -69,7 +69,7 @@ def first_cause(ranks: Collection[Rank], outside: Optional[HvdctrError], now: fl
 
 
 def by_mpiruns_words(words: bytes, ranks: Ranks, status: int = 0) -> Optional[HvdctrError]:
-    """For a process that was killed along with the shell that would have reported its end."""
+    """The cause, from mpirun's output, where a rank was killed with the shell that reports its exit."""
     text, fix = words.decode(errors="replace"), _SIGNALS[signal.SIGKILL]
     found = re.search(r"process rank (\d+) with PID \d+ on node \S+ exited on\s+signal (\d+)", text)
     if found:

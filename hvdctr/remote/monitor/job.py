@@ -86,7 +86,7 @@ class Monitor:
             self._printer.feed((None, "stderr"), self._audit.conclude(succeeded).encode())
 
     def conclude(self, status: int, lost: Optional[HvdctrError], primary: str) -> Optional[HvdctrError]:
-        """Finish. Returns the first cause of a failure, with the job's exit status; None if the job succeeded."""
+        """Show the last output. Returns the first cause of a failure, with the job's exit status, or None."""
         outside, ranks = self._stalls.fatal or lost, self._ranks.all.values()
         failed = bool(status or outside)
         cause = causes.first_cause(ranks, outside, time.monotonic()) if failed else None

@@ -13,7 +13,7 @@ Writer = Tuple[Optional[int], str]  # a rank, or None for mpirun itself; and "st
 
 
 class Printer:
-    """Lines of different ranks never mix. A line that stays unfinished, such as a progress bar, is shown anyway."""
+    """Tags each line with its rank, and never mixes ranks. An unfinished line is shown after a moment."""
 
     def __init__(
         self,

@@ -43,7 +43,7 @@ def look_seconds(timeout: Optional[int]) -> float:
 
 
 def variables(timeout: Optional[int]) -> Dict[str, str]:
-    """For the ranks. Horovod looks for stalls only as often as it warns of them."""
+    """The variables for Horovod's own stall check, which looks only as often as it warns."""
     settings = {"CHECK_DISABLE": 0, "CHECK_TIME_SECONDS": warning_seconds(timeout), "SHUTDOWN_TIME_SECONDS": timeout}
     return {f"HOROVOD_STALL_{name}": str(value) for name, value in settings.items()} if timeout else {}
 
@@ -57,7 +57,7 @@ class Stalls:
         self.fatal: Optional[HvdctrError] = None
 
     def read(self, data: bytes) -> None:
-        """Take what a rank has written to stderr."""
+        """Look in a rank's stderr for Horovod's report of a stall."""
         found = _REPORT.search(data) if b" ranks:\n" in data else None
         if not found:
             return
@@ -80,7 +80,7 @@ class Stalls:
             self._begun.add(rank)
 
     def note_end(self, rank: int) -> None:
-        """Open MPI can miss a rank that ends before its first call, and then the others wait for ever."""
+        """Note a rank's exit. Open MPI can miss one before MPI_Init, and then the others wait for ever."""
         self.note(rank, "ended" if rank in self._begun else "left")
 
     def review(self) -> None:

@@ -68,7 +68,7 @@ class _Launcher:
         self._ranks.add_stream(said, "stderr")
 
     def _take(self, pod: str, event: Any, data: bytes) -> None:
-        """A pod has one log, so all that a rank writes counts as its stderr."""
+        """Give an event to the monitor. A pod has one log, so all that a rank writes counts as its stderr."""
         is_stdout = isinstance(event, Output) and event.stream == "stdout"
         self._monitor.take(pod, Output(event.rank, "stderr") if is_stdout else event, data)
 
@@ -85,7 +85,7 @@ class _Launcher:
         return frame[0] is not None
 
     def _follow(self, mpirun: "subprocess.Popen[bytes]") -> None:
-        """Until mpirun has exited, and all that its ranks wrote has come."""
+        """Feed the monitor until mpirun has exited, and all that its ranks wrote has come."""
         links = {link.fileno(): link for link in self._links}
         patience = min(self._settings.start_timeout, _RANKS_SECONDS + len(self._settings.workers))
         deadline, ending = time.monotonic() + patience, False

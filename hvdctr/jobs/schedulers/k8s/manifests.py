@@ -61,7 +61,7 @@ def secret_name(name: str) -> str:
 
 
 def build(asked: Request, kind: str, made: Secrets | None) -> list[Manifest]:
-    """The one that owns the others is last. Without `made`, whatever is secret is withheld."""
+    """A job's manifests; the last owns the others. Without `made`, whatever is secret is withheld."""
     if kind == "mpijob":
         return [
             _secret(asked, [f"{asked.name}-worker-{n}.{asked.name}" for n in range(asked.workers)], made),
@@ -165,7 +165,7 @@ def _mpijob(asked: Request) -> Manifest:
 
 
 def _verbatim(words: Sequence[str]) -> list[str]:
-    """Kubernetes expands $(NAME) in a command, and makes $ of $$."""
+    """Escape a command's words: Kubernetes expands $(NAME) in them, and makes $ of $$."""
     return [word.replace("$", "$$") for word in words]
 
 
@@ -273,7 +273,7 @@ def board_pod(name: str, template: Manifest, logdir: str) -> Manifest:
 
 
 def as_yaml(asked: Request) -> str:
-    """For --dry-run, with whatever is secret withheld."""
+    """The manifests as --dry-run prints them, with whatever is secret withheld."""
     documents, namespace = build(asked, asked.kind, None), asked.namespace
 
     class Dumper(yaml.SafeDumper):

@@ -22,7 +22,7 @@ _STOP_SECONDS = 120
 
 class Kubernetes(Scheduler[Request]):
     def submit(self, request: Request) -> None:
-        """All is tried on the server first. If anything fails even so, what was made is removed."""
+        """Create the job, after a dry run on the server. If anything fails even so, what was made is removed."""
         api = Api(request.kubeconfig, request.context, request.namespace)
         request = replace(request, source=request.source and request.source.pinned())
         made, job, kind = Secrets.generate(), request.job, _chosen(api, request)
@@ -92,7 +92,7 @@ class Kubernetes(Scheduler[Request]):
 
 
 def _chosen(api: Api, asked: Request) -> str:
-    """One worker needs no operator, whose launcher might land on a node that cannot mount the worker's claim."""
+    """`job` or `mpijob`. One worker gets a Job: an MPIJob's launcher might land where its claim cannot mount."""
     if asked.kind == "job" or (asked.kind == "auto" and asked.workers == 1):
         return "job"
     if api.has_operator():
@@ -109,14 +109,14 @@ def _chosen(api: Api, asked: Request) -> str:
 
 
 def _trial_pods(main: Manifest) -> Iterator[Manifest]:
-    """An MPIJob's definition checks little of a pod, and quotas and policies apply only once a pod is made."""
+    """The job's pods, to try on the server: quotas and policies apply only once a pod is made."""
     for template in (each["template"] for each in main["spec"].get("mpiReplicaSpecs", {"": main["spec"]}).values()):
         metadata = template["metadata"] | {"generateName": f"{main['metadata']['name']}-"}
         yield {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": template["spec"]}
 
 
 def _has_ended(api: Api, name: str) -> bool:
-    """A pod's status lags behind the end of its log."""
+    """Whether a pod ends within a few seconds. Its status lags behind the end of its log."""
     for _ in range(20):
         if not (pod := api.read("Pod", name)) or pod["status"]["phase"] != "Running":
             return True

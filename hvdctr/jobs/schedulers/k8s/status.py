@@ -128,7 +128,7 @@ def describe(record: Record) -> Status:
 
 
 def _by_the_job_itself(api: Api, record: Record, found: list[Manifest]) -> tuple[Record, str | None]:
-    """Its pods have yet to run, or have gone. Also gives the reason for which it waits."""
+    """The state of a job whose pods have yet to run or have gone, and the reason for which it waits."""
     if not (main := main_object(api, record)):
         return replace(record, state="lost", error="it is no longer on the cluster"), None
     status = main.get("status", {})

@@ -39,7 +39,7 @@ class Request:
 
 
 def script(request: Request, pinned: Mapping[str, str]) -> str:
-    """`pinned` has values that take the place of those of the request's flags."""
+    """The script's text. `pinned` has values that take the place of those of the request's flags."""
     flags = [words for words in request.flags if words[0].partition("=")[0].removeprefix("--") not in pinned]
     flags += [[f"--{key}={value}"] for key, value in pinned.items()]
     lines = [

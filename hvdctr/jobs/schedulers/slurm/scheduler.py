@@ -102,7 +102,7 @@ class Slurm(Scheduler[Request]):
 
 
 def _queued(record: Record) -> tuple[str | None, str, str]:
-    """Its id, its state and the reason for that. It is known by its script: ids are reused, and we may have none."""
+    """The job's id, state and reason in squeue. It is found by its script: ids are reused, and we may lack it."""
     number = (record.folder / _ID).read_text() if (record.folder / _ID).exists() else None
     said = ask("squeue", "--noheader", "--states=all", "--me", f"--name={record.name}", "--format=%i|%T|%r|%o")
     for found, state, reason, command in (line.split("|", 3) for line in said.splitlines() if line.count("|") > 2):
