@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, TextIO, cast, get_args
 
 from hvdctr.core.errors import HvdctrError, UsageError
 from hvdctr.images import importing
-from hvdctr.images.build import building as building
+from hvdctr.images.build import building
 from hvdctr.images.sources import reference
 from hvdctr.images.sources.manifests import Platform
 from hvdctr.images.store import Record

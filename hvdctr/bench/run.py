@@ -31,7 +31,8 @@ def launch(job: JobSpec, started: Callable[[Running], None] = lambda _: None) ->
     for count in counts[1:]:
         notes += lifecycle.launch(_smaller(job, placements, count), streams=streams).notes
     text, findings = reporting.report(bench.name, notes, counts, bench.limits, bench.as_json, bench.save, bench.plot)
-    print(text, end="\n" * bool(text), flush=True)
+    if text:
+        print(text, flush=True)
     errors = []
     for each in findings:
         if each["level"] == "error":

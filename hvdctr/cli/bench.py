@@ -17,11 +17,12 @@ app = typer.Typer(help="Measure a cluster's speed, or check its sums.", no_args_
 def _bench(context: typer.Context) -> None:
     name = context.info_name or ""
     given = bench_flags.parse(name, context.args, FLAGS)
-    if "help" not in given:
-        return launch.carry_out(given)
-    shown = [*bench_flags.own(name), *flags.section("Where it runs", *(flag for flag in FLAGS if flag.key in _SHOWN))]
-    head = f"Usage: hvdctr bench {name} [OPTIONS]\n\n  {bench_flags.ABOUT[name]}"
-    return print(f"{head}\n{flags.help_text(shown)}\n\n{_MORE.format(name)}")
+    if "help" in given:
+        where = flags.section("Where it runs", *(flag for flag in FLAGS if flag.key in _SHOWN))
+        print(f"Usage: hvdctr bench {name} [OPTIONS]\n\n  {bench_flags.ABOUT[name]}")
+        print(f"{flags.help_text([*bench_flags.own(name), *where])}\n\n{_MORE.format(name)}")
+    else:
+        launch.carry_out(given)
 
 
 for _name, _about in bench_flags.ABOUT.items():

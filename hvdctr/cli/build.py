@@ -43,8 +43,7 @@ def build(
 ) -> None:
     """Build an image from a recipe or a Dockerfile, and print the path of its squashfs file."""
     from hvdctr.images import store
-    from hvdctr.images.build import building as building
-    from hvdctr.images.build import dockerfile, steps
+    from hvdctr.images.build import building, dockerfile, steps
     from hvdctr.images.build.recipe import load
 
     given = values.variables(settings or [])
@@ -52,7 +51,8 @@ def build(
     if print_dockerfile:
         if file:
             raise UsageError("--print-dockerfile is for recipes", "leave out -f")
-        return print(dockerfile.render(load(recipe or "cpu"), base, given), end="")
+        print(dockerfile.render(load(recipe or "cpu"), base, given), end="")
+        return
     fields: dict[str, object]
     if file:
         name = building.dockerfile_name(file, wanted)
@@ -62,6 +62,8 @@ def build(
         name, titles = plan.name, [steps.title(step) for step in plan.recipe.file.steps]
         fields = {"name": name, "builder": plan.builder, "base": str(plan.base), "steps": titles}
     if dry_run:
-        return options.print_fields(fields | {"path": str(output or store.file_for(name))}, as_json)
-    record = building.build_dockerfile(file, Path(recipe) if recipe else None, wanted) if file else building.build(plan)
-    return options.print_record(record, as_json)
+        options.print_fields(fields | {"path": str(output or store.file_for(name))}, as_json)
+    elif file:
+        options.print_record(building.build_dockerfile(file, Path(recipe) if recipe else None, wanted), as_json)
+    else:
+        options.print_record(building.build(plan), as_json)

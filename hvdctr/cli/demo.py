@@ -16,9 +16,10 @@ def demo(
     from hvdctr.bench import demo as running
 
     if dry_run:
-        return options.print_fields({"image": image, "runtime": runtime, "workers": running.RANKS}, as_json=False)
+        options.print_fields({"image": image, "runtime": runtime, "workers": running.RANKS}, as_json=False)
+        return
     outcome = running.demo(image, runtime)
-    return print(
+    print(
         f"The loss fell from {outcome.losses[0]:.3f} to {outcome.losses[-1]:.3f} on {running.RANKS} ranks "
         f"under {outcome.runtime}, and both ended with the same weights. The workers have been removed."
     )

@@ -1,6 +1,7 @@
 """hvdctr doctor"""
 
-from dataclasses import asdict, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import typer
@@ -28,7 +29,8 @@ def doctor(context: typer.Context) -> None:
     given = flags.parse(TABLE, context.args)
     if "help" in given:
         shown = [*_OWN, *flags.section("Options", *(flag for flag in FLAGS if flag.key in _SHOWN))]
-        return print(f"Usage: hvdctr doctor [OPTIONS] [COMMAND...]\n\n  {doctor.__doc__}\n{flags.help_text(shown)}")
+        print(f"Usage: hvdctr doctor [OPTIONS] [COMMAND...]\n\n  {doctor.__doc__}\n{flags.help_text(shown)}")
+        return
 
     from hvdctr.doctor.run import DoctorRun
     from hvdctr.launch import lifecycle
@@ -45,44 +47,25 @@ def doctor(context: typer.Context) -> None:
     else:
         run.of_hosts()
     outcome = run.outcome.without(job.skipped_checks)
-    (_print_json if "json" in given else _print_text)(outcome)
-    raise typer.Exit(any(each.refusal for each in outcome.findings))
+    options.print_result(outcome.as_json(), _lines(outcome), "json" in given)
+    raise typer.Exit(0 if outcome.ok else 1)
 
 
-def _print_json(outcome: "Report") -> None:
-    from hvdctr.launch.findings import grouped
-
-    hosts = [
-        {
-            "host": host,
-            "checks": {name: {"status": outcome.status(host, name), "note": note} for name, note in made.items()},
-        }
-        for host, made in outcome.notes.items()
-    ]
-    findings = [asdict(each) for each in grouped(outcome.findings)]
-    fields = {"hosts": hosts, "findings": findings, "links": [asdict(each) for each in outcome.links]}
-    options.print_json({"ok": not any(each.refusal for each in outcome.findings), **fields})
-
-
-def _print_text(outcome: "Report") -> None:
-    from hvdctr.doctor.deep import rate_text
-    from hvdctr.launch.findings import grouped
-
+def _lines(outcome: "Report") -> Iterator[str]:
     def cell(host: str, check: str) -> str:
         return _CELLS[outcome.status(host, check)] if check in outcome.notes[host] else "-"
 
     names = list(dict.fromkeys(name for made in sorted(outcome.notes.values(), key=len, reverse=True) for name in made))
     if len(outcome.notes) == 1:
         ((host, made),) = outcome.notes.items()
-        options.print_table(("CHECK", host, ""), ((name, cell(host, name), note) for name, note in made.items()))
+        yield from options.table_lines(("CHECK", host, ""), ((name, cell(host, name), made[name]) for name in made))
     else:
-        options.print_table(("HOST", *names), ((host, *(cell(host, name) for name in names)) for host in outcome.notes))
+        rows = ((host, *(cell(host, name) for name in names)) for host in outcome.notes)
+        yield from options.table_lines(("HOST", *names), rows)
     if outcome.links:
-        print()
         rows = (
-            (each.source, each.target, rate_text(each.bits_a_second), f"{each.round_trip_seconds * 1e6:.0f} µs")
-            for each in outcome.links
+            (each.source, each.target, each.rate, f"{each.round_trip_seconds * 1e6:.0f} µs") for each in outcome.links
         )
-        options.print_table(("FROM", "TO", "TCP", "ROUND TRIP"), rows)
-    for each in grouped(outcome.findings):
-        print("\n" + message("error" if each.refusal else "warning", str(each), each.fix, each.detail))
+        yield from ["", *options.table_lines(("FROM", "TO", "TCP", "ROUND TRIP"), rows)]
+    for each in outcome.findings:
+        yield "\n" + message("error" if each.refusal else "warning", str(each), each.fix, each.detail)

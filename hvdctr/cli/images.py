@@ -4,28 +4,25 @@ import shlex
 import time
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from hvdctr.cli import completion, options
 from hvdctr.core import report
 from hvdctr.settings import values
+from hvdctr.settings.flags import Use
 
-if TYPE_CHECKING:
-    from hvdctr.images.store import Record
-
+_SOURCES = "REGISTRY/NAME:TAG, docker://REGISTRY#NAME:TAG, ngc:23.03-tf1, dockerd://NAME, or a path."
 app = typer.Typer(help="Look after the images that you have built or imported.", no_args_is_help=True)
 
 
+def _image_argument(about: str, metavar: str = "IMAGE") -> Any:
+    return typer.Argument(metavar=metavar, help=about, autocompletion=completion.images)
+
+
 def import_image(
-    source: Annotated[
-        str,
-        typer.Argument(
-            metavar="SOURCE",
-            help="REGISTRY/NAME:TAG, docker://REGISTRY#NAME:TAG, ngc:23.03-tf1, dockerd://NAME, or a path.",
-        ),
-    ],
+    source: Annotated[str, typer.Argument(metavar="SOURCE", help=_SOURCES)],
     output: Annotated[
         Path | None, typer.Option("-o", "--output", metavar="FILE.sqsh", help="Default: enroot's name, in this folder.")
     ] = None,
@@ -54,42 +51,31 @@ def import_image(
         options.print_record(importing.import_image(found, output, compression, wanted, plain_http), as_json)
 
 
-def _summary(record: "Record") -> dict[str, Any]:
-    size = record.path.stat().st_size if record.path.exists() else None
-    fields = {"name": record.name, "path": str(record.path), "size": size, "created": record.created}
-    return fields | {"source": record.source, "digest": record.digest}
-
-
 @app.command("list")
 def list_images(as_json: options.Json = False) -> None:
     """List the images."""
     from hvdctr.images import store
 
-    images = [_summary(record) for record in store.records()]
-    if as_json:
-        return options.print_json({"images": images})
-    if not images:
-        return report.note("there are no images yet: make one with `hvdctr build` or `hvdctr import`")
-    rows = [
-        (
-            each["name"],
-            "gone" if each["size"] is None else report.size_text(each["size"]),
-            time.strftime("%Y-%m-%d %H:%M", time.localtime(each["created"])),
-            each["digest"].partition(":")[2][:12],
-            each["source"],
+    images, rows = [], []
+    for each in store.records():
+        size = each.path.stat().st_size if each.path.exists() else None
+        fields = {"name": each.name, "path": str(each.path), "size": size, "created": each.created}
+        images.append(fields | {"source": each.source, "digest": each.digest})
+        shown, made = "gone" if size is None else report.size_text(size), time.localtime(each.created)
+        rows.append(
+            (each.name, shown, time.strftime("%Y-%m-%d %H:%M", made), each.digest.partition(":")[2][:12], each.source)
         )
-        for each in images
-    ]
-    return options.print_table(("NAME", "SIZE", "MADE", "DIGEST", "SOURCE"), rows)
+    if not images and not as_json:
+        report.note("there are no images yet: make one with `hvdctr build` or `hvdctr import`")
+    else:
+        options.print_result(
+            {"images": images}, options.table_lines(("NAME", "SIZE", "MADE", "DIGEST", "SOURCE"), rows), as_json
+        )
 
 
 @app.command()
 def inspect(
-    image: Annotated[
-        str,
-        typer.Argument(metavar="IMAGE", help="A stored image, or any .sqsh file.", autocompletion=completion.images),
-    ],
-    as_json: options.Json = False,
+    image: Annotated[str, _image_argument("A stored image, or any .sqsh file.")], as_json: options.Json = False
 ) -> None:
     """Show an image's source, settings and software."""
     from hvdctr.images import resolve, software
@@ -101,30 +87,17 @@ def inspect(
     size, config = found.path.stat().st_size, found.info.config
     fields: dict[str, Any] = {"name": found.name, "path": str(found.path), "size": size, "compression": compression}
     fields |= {"source": found.info.source or None, "digest": found.info.digest or None}
-    if as_json:
-        return options.print_json(fields | installed | {"config": config.model_dump()})
-    fields |= {"size": report.size_text(size), "architecture": config.architecture}
-    fields |= {
-        name: {None: "not found", True: "yes", False: "no"}.get(value, value) for name, value in installed.items()
-    }
-    fields |= {
-        "entrypoint": shlex.join(config.entrypoint),
-        "command": shlex.join(config.cmd),
-        "workdir": config.workdir,
-    }
-    return options.print_fields(fields | {"env": [f"{name}={value}" for name, value in config.env.items()]}, False)
+    words = {None: "not found", True: "yes", False: "no"}
+    shown = fields | {"size": report.size_text(size), "architecture": config.architecture}
+    shown |= {name: words.get(value, value) for name, value in installed.items()}
+    shown |= {"entrypoint": shlex.join(config.entrypoint), "command": shlex.join(config.cmd), "workdir": config.workdir}
+    shown["env"] = [f"{name}={value}" for name, value in config.env.items()]
+    options.print_result(fields | installed | {"config": config.model_dump()}, options.field_lines(shown), as_json)
 
 
 @app.command()
 def stage(
-    image: Annotated[
-        str,
-        typer.Argument(
-            metavar="IMAGE",
-            help="A .sqsh file, a stored image, a recipe or a source.",
-            autocompletion=completion.images,
-        ),
-    ],
+    image: Annotated[str, _image_argument("A .sqsh file, a stored image, a recipe or a source.")],
     hosts: options.Hosts = None,
     runtime: Annotated[options.ImageRuntimeName, typer.Option(help="What is to start the containers.")] = "auto",
     network_interfaces: Annotated[
@@ -139,36 +112,26 @@ def stage(
 ) -> None:
     """Make an image ready on hosts ahead of a job. They pass it on to each other."""
     from hvdctr.cluster import staging
-    from hvdctr.cluster.hosts import LOCAL, parse
     from hvdctr.cluster.network import NetworkOptions
-    from hvdctr.cluster.transport.base import ConnectOptions
     from hvdctr.images.resolve import resolve
-    from hvdctr.settings.flags import Parsed, Use
 
-    targets = [LOCAL] if hosts is None else parse(hosts)
-    given = Parsed({} if port_range is None else {"ports": [Use("--port-range", (port_range,))]})
-    between = NetworkOptions(
-        tuple(network_interfaces.replace(",", " ").split()), given.last("ports", values.port_range)
-    )
+    targets = options.targets(hosts)
+    ports = None if port_range is None else Use("--port-range", (port_range,)).read(values.port_range)
     if dry_run:
-        fields = {"hosts": [host.label for host in targets], "image": image, "runtime": runtime}
-        return options.print_fields(fields, as_json)
-    staged = staging.stage(targets, ConnectOptions(ssh_config), resolve(image), runtime, between)
+        options.print_fields({"hosts": [host.label for host in targets], "image": image, "runtime": runtime}, as_json)
+        return
+    between = NetworkOptions(values.listed(network_interfaces), ports)
+    staged = staging.stage(targets, ssh_config, resolve(image), runtime, between)
     rows = [{"host": each.connection.host, "runtime": each.node.runtime, "source": each.source} for each in staged]
-    if as_json:
-        return options.print_json({"hosts": rows})
     ways = {None: "it was there already", "file": "from the file that it sees", "launcher": "sent from here"}
-    for row in rows:
-        print(f"{row['host']}: ready for {row['runtime']}; {ways.get(row['source']) or 'from ' + str(row['source'])}")
-    return None
+    line = "{host}: ready for {runtime}; {way}"
+    lines = (line.format(**row, way=ways.get(row["source"], f"from {row['source']}")) for row in rows)
+    options.print_result({"hosts": rows}, lines, as_json)
 
 
 @app.command()
 def remove(
-    names: Annotated[
-        list[str],
-        typer.Argument(metavar="NAME...", help="Names from `hvdctr images list`.", autocompletion=completion.images),
-    ],
+    names: Annotated[list[str], _image_argument("Names from `hvdctr images list`.", "NAME...")],
     dry_run: options.DryRun = False,
 ) -> None:
     """Remove images from the store. A file that you had written elsewhere is only forgotten."""
@@ -189,26 +152,21 @@ def prune(
     as_json: options.Json = False,
 ) -> None:
     """Empty the caches: packed layers, build steps, and staged images that no worker uses. Images are kept."""
-    from hvdctr.cluster import staging
-    from hvdctr.cluster.hosts import LOCAL, parse
-    from hvdctr.cluster.transport.base import ConnectOptions
+    from hvdctr.cluster.fleet import call_on_each
     from hvdctr.images import store
+    from hvdctr.remote.host import prune
 
-    targets = [LOCAL] if hosts is None else parse(hosts)
+    targets = options.targets(hosts)
     if dry_run and hosts:
-        return options.print_fields({"hosts": [host.label for host in targets]}, as_json)
-    pruned = staging.prune(targets, ConnectOptions(ssh_config), dry_run)
-    results = [{"host": host.label, **each._asdict()} for host, each in zip(targets, pruned, strict=True)]
+        options.print_fields({"hosts": [host.label for host in targets]}, as_json)
+        return
+    pruned, lines = call_on_each(targets, ssh_config, prune.prune, dry_run), []
     for record in [] if hosts else [each for each in store.records() if each.is_gone]:
-        results[0]["removed"].append(f"the record of {record.name}, whose file is gone")
+        pruned[targets[0].label].removed.append(f"the record of {record.name}, whose file is gone")
         if not dry_run:
             store.remove(record)
-    if as_json:
-        return options.print_json({"hosts": results})
-    for each in results:
-        for what in each["removed"]:
-            print(f"{each['host']}: {'would remove' if dry_run else 'removed'} {what}")
-        for what in each["in_use"]:
-            print(f"{each['host']}: kept {what}, in use")
-        print(f"{each['host']}: {'would free' if dry_run else 'freed'} {report.size_text(each['bytes'])} of files")
-    return None
+    for host, each in pruned.items():
+        lines += [f"{host}: {'would remove' if dry_run else 'removed'} {what}" for what in each.removed]
+        lines += [f"{host}: kept {what}, in use" for what in each.in_use]
+        lines.append(f"{host}: {'would free' if dry_run else 'freed'} {report.size_text(each.bytes)} of files")
+    options.print_result({"hosts": [{"host": host, **each._asdict()} for host, each in pruned.items()]}, lines, as_json)

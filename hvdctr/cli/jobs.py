@@ -10,6 +10,7 @@ import typer
 from hvdctr.cli import completion, options
 from hvdctr.core import report
 from hvdctr.core.errors import HostErrors, HvdctrError
+from hvdctr.jobs import records, schedulers
 from hvdctr.workloads.reports.wording import numbered
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="The job's name.", autocompletion=completion.jobs)]
@@ -26,37 +27,31 @@ def _age(since: float) -> str:
 
 def list_jobs(as_json: options.Json = False) -> None:
     """List the jobs that have a name."""
-    from hvdctr.jobs import schedulers
-
     found = schedulers.describe_all()
-    if as_json:
-        return options.print_json({"jobs": [each.as_json() for each in found]})
     rows = (
         (job.name, job.state, job.backend, _age(job.created), str(len(job.hosts) or "-"), shlex.join(job.command)[:60])
         for job in (each.record for each in found)
     )
-    return options.print_table(("NAME", "STATUS", "ON", "AGE", "WORKERS", "COMMAND"), rows)
+    lines = options.table_lines(("NAME", "STATUS", "ON", "AGE", "WORKERS", "COMMAND"), rows)
+    options.print_result({"jobs": [each.as_json() for each in found]}, lines, as_json)
 
 
 def get(name: Name, as_json: options.Json = False) -> None:
     """Show a job's status, and where it runs."""
-    from hvdctr.jobs import records, schedulers
-
     record = records.load(name)
     status = schedulers.of(record).describe(record)
-    if as_json:
-        return options.print_json(status.as_json())
     job = status.record
     fields = {"name": name, "status": job.state, "reason": status.reason, "exit_status": job.exit_status}
     fields |= {"error": job.error, "age": _age(job.created), "on": f"{job.backend} {job.scheduler_id or ''}".strip()}
     fields |= {"command": shlex.join(job.command), "image": job.image, "digest": job.digest, "commit": job.commit}
-    options.print_fields(fields | {"tensorboard": job.tensorboard}, as_json=False)
-    print()
     rows = (
         (each.name, each.role, each.status, each.node or "-", numbered(each.ranks).partition(" ")[2] or "-")
         for each in status.instances
     )
-    return options.print_table(("INSTANCE", "ROLE", "STATUS", "NODE", "RANKS"), rows)
+    table = options.table_lines(("INSTANCE", "ROLE", "STATUS", "NODE", "RANKS"), rows)
+    options.print_result(
+        status.as_json(), [*options.field_lines(fields | {"tensorboard": job.tensorboard}), "", *table], as_json
+    )
 
 
 def logs(
@@ -66,8 +61,6 @@ def logs(
     tail: Annotated[int | None, typer.Option(min=0, metavar="N", help="Start with the last N lines.")] = None,
 ) -> None:
     """Print a job's output."""
-    from hvdctr.jobs import records, schedulers
-
     record = records.load(name)
     for chunk in schedulers.of(record).logs(record, rank, tail, follow):
         sys.stdout.buffer.write(chunk)
@@ -84,8 +77,6 @@ def delete(
     dry_run: options.DryRun = False,
 ) -> None:
     """End jobs, and remove their records and logs."""
-    from hvdctr.jobs import records, schedulers
-
     failures = []
     for record in [records.load(name) for name in dict.fromkeys(names)]:
         if dry_run:
@@ -111,8 +102,6 @@ def tensorboard(
     port: LocalPort = 0,
 ) -> None:
     """Reach a job's TensorBoard, or start one."""
-    from hvdctr.jobs import records, schedulers
-
     record = records.load(name)
     schedulers.of(record).tensorboard(record, logdir, port)
 
@@ -124,8 +113,6 @@ def dashboard(port: LocalPort = 0) -> None:
 
 def logviewer(name: Name, port: LocalPort = 0) -> None:
     """Serve the dashboard, opened at one job."""
-    from hvdctr.jobs import records
-
     _serve(port, f"#{records.load(name).name}")
 
 

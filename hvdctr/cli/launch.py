@@ -70,9 +70,7 @@ def _print_plan(plan: "Plan", as_json: bool) -> None:
         "network": plan.topology.subnet,
         "added_env": [name for name in primary.variables if name not in job.env],
     }
-    if as_json:
-        options.print_json(fields | {"argv": argv})
-        return
     rows = [f"{each.host}: {each.slots} slots, ranks {' '.join(map(str, each.ranks)) or 'none'}" for each in placements]
     runs = [f"{each.host.placement.host}: {shlex.join(each.start.argv)}" for each in plan.hosts if each.start]
-    options.print_fields(fields | {"hosts": rows, "command": shlex.join(job.command), "runs": runs}, as_json=False)
+    lines = options.field_lines(fields | {"hosts": rows, "command": shlex.join(job.command), "runs": runs})
+    options.print_result(fields | {"argv": argv}, lines, as_json)

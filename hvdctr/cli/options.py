@@ -1,13 +1,14 @@
 """The options that several commands share, and the printing of results."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from hvdctr import runtimes
+from hvdctr.cluster.hosts import LOCAL, Host, parse
 from hvdctr.core import report
 from hvdctr.settings.values import SSH_DIR_VARIABLE, CompressionName
 from hvdctr.workloads.reports.wording import table
@@ -37,24 +38,30 @@ DryRun = Annotated[bool, typer.Option("--dry-run", help="Print the plan, and cha
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
-def print_json(document: Any) -> None:
-    print(json.dumps(document, indent=2))
+def targets(hosts: str | None) -> list[Host]:
+    return [LOCAL] if hosts is None else parse(hosts)
+
+
+def print_result(document: Any, lines: Iterable[str], as_json: bool) -> None:
+    for line in [json.dumps(document, indent=2)] if as_json else lines:
+        print(line, flush=True)
 
 
 def print_fields(fields: Mapping[str, Any], as_json: bool) -> None:
-    """A plan or a result: one line a field, and one more for each further item of a list."""
-    if as_json:
-        return print_json(fields)
+    print_result(fields, field_lines(fields), as_json)
+
+
+def field_lines(fields: Mapping[str, Any]) -> Iterator[str]:
+    """One line for each field that has a value, and one more for each further item of a list."""
     width = max(map(len, fields)) + 2
     for name, value in fields.items():
         for index, item in enumerate(value if isinstance(value, list | tuple) else [value]):
             if item not in (None, ""):
-                print(f"{'' if index else name.replace('_', ' ') + ':':{width}}{_printable(str(item))}")
-    return None
+                yield f"{'' if index else name.replace('_', ' ') + ':':{width}}{_printable(str(item))}"
 
 
-def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    print("\n".join(table(header, ([_printable(cell) for cell in row] for row in rows))))
+def table_lines(header: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:
+    return table(header, ([_printable(cell) for cell in row] for row in rows))
 
 
 def _printable(text: str) -> str:
@@ -65,9 +72,13 @@ def _printable(text: str) -> str:
 def print_record(record: "Record", as_json: bool) -> None:
     """The result of a build or an import: for scripts, its path alone is on stdout."""
     size = record.path.stat().st_size
-    if as_json:
-        fields = {"name": record.name, "path": str(record.path), "size": size}
-        print_json(fields | {"source": record.source, "digest": record.digest})
-    else:
+    if not as_json:
         report.note(f"{record.name} is ready ({report.size_text(size)})")
-        print(record.path)
+    fields = {
+        "name": record.name,
+        "path": str(record.path),
+        "size": size,
+        "source": record.source,
+        "digest": record.digest,
+    }
+    print_result(fields, [str(record.path)], as_json)

@@ -1,6 +1,5 @@
 """hvdctr start-worker and stop-worker"""
 
-import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated
 
@@ -9,22 +8,21 @@ import typer
 from hvdctr import runtimes
 from hvdctr.cli import completion, options
 from hvdctr.core import report
+from hvdctr.core.parallel import run_all
+from hvdctr.remote.common import facts
+from hvdctr.remote.host import workers
+from hvdctr.runtimes.base import Mount
 from hvdctr.settings import values
 
 if TYPE_CHECKING:
     from hvdctr.cluster.workers.starter import Started
 
+_IMAGE = "A .sqsh file, a stored image, a recipe or a source. Default: the only one."
+
 
 def start_worker(
     port: options.Port = values.DEFAULT_PORT,
-    image: Annotated[
-        str | None,
-        typer.Option(
-            metavar="IMAGE",
-            help="A .sqsh file, a stored image, a recipe or a source. Default: the only one.",
-            autocompletion=completion.images,
-        ),
-    ] = None,
+    image: Annotated[str | None, typer.Option(metavar="IMAGE", help=_IMAGE, autocompletion=completion.images)] = None,
     hosts: options.Hosts = None,
     runtime: options.Runtime = "auto",
     mount: Annotated[list[str] | None, typer.Option(metavar="SRC[:DST[:ro]]", help="Mount a path of the host.")] = None,
@@ -44,15 +42,12 @@ def start_worker(
     """Start a container with sshd on the host's network, and return once it accepts a login."""
     from hvdctr.cluster import keys
     from hvdctr.cluster.fleet import Fleet
-    from hvdctr.cluster.hosts import LOCAL, parse
     from hvdctr.cluster.transport.base import ConnectOptions
     from hvdctr.cluster.workers.starter import Starter
     from hvdctr.images import resolve
-    from hvdctr.remote.common import facts
-    from hvdctr.runtimes.base import Mount
     from hvdctr.settings.launch_settings import worker_options
 
-    targets = [LOCAL] if hosts is None else parse(hosts)
+    targets = options.targets(hosts)
     all_here = all(host.is_local for host in targets)
     if runtime == runtimes.AUTO and not image and all_here and facts.in_container() and facts.find_program("sshd"):
         runtime = runtimes.IN_PLACE
@@ -63,42 +58,32 @@ def start_worker(
     if dry_run:
         fields = {"hosts": [host.label for host in targets], "port": port, "image": image, "runtime": runtime}
         fields |= {"mounts": [str(each) for each in wanted.mounts], "env": list(wanted.env)}
-        return options.print_fields(fields | {"workdir": wanted.workdir or wanted.folder}, as_json)
+        options.print_fields(fields | {"workdir": wanted.workdir or wanted.folder}, as_json)
+        return
     with Fleet(ConnectOptions(ssh_config, start_timeout)) as fleet:
         starter = Starter(fleet, resolve.resolve(image) if image else None, keys.ensure(ssh_dir), wanted, foreground)
         started = starter.start_all(targets, port)
         _print_started(started, as_json)
         if foreground:
-            _follow(started)
-    return None
+            run_all(_follow, started, len(started))
 
 
 def _print_started(started: Sequence["Started"], as_json: bool) -> None:
-    rows = [
-        {"host": each.worker.host.label, "port": each.worker.port, "runtime": each.runtime, "started": each.fresh}
-        for each in started
-    ]
-    if as_json:
-        options.print_json({"workers": rows})
-    for row in [] if as_json else rows:
-        state = "ready" if row["started"] else "already running"
-        print(f"{row['host']}: worker {state} on port {row['port']} ({row['runtime']})")
-    sys.stdout.flush()
+    rows, lines = [], []
+    for each in started:
+        host, port = each.worker.host.label, each.worker.port
+        rows.append({"host": host, "port": port, "runtime": each.runtime, "started": each.fresh})
+        lines.append(f"{host}: worker {'ready' if each.fresh else 'already running'} on port {port} ({each.runtime})")
+    options.print_result({"workers": rows}, lines, as_json)
 
 
-def _follow(started: Sequence["Started"]) -> None:
-    from hvdctr.core.parallel import run_all
-    from hvdctr.remote.host import workers
+def _follow(started: "Started") -> None:
+    def show(text: bytes) -> None:
+        for line in text.decode(errors="replace").splitlines():
+            report.note(f"{started.connection.host}: {line}")
 
-    def follow(each: "Started") -> None:
-        def show(text: bytes) -> None:
-            for line in text.decode(errors="replace").splitlines():
-                report.note(f"{each.worker.host.label}: {line}")
-
-        each.connection.begin(workers.follow, each.worker.port).result(on_data=show)
-        report.note(f"{each.worker.host.label}: the worker has ended")
-
-    run_all(follow, started, len(started))
+    started.connection.begin(workers.follow, started.worker.port).result(on_data=show)
+    show(b"the worker has ended")
 
 
 def stop_worker(
@@ -110,22 +95,17 @@ def stop_worker(
     as_json: options.Json = False,
 ) -> None:
     """Stop a worker, and everything that runs in it."""
-    from hvdctr.cluster.hosts import LOCAL, parse
-    from hvdctr.cluster.transport.base import ConnectOptions
-    from hvdctr.cluster.workers import starter
+    from hvdctr.cluster.fleet import call_on_each
 
-    targets = [LOCAL] if hosts is None else parse(hosts)
+    targets = options.targets(hosts)
     if dry_run:
-        fields = {"hosts": [host.label for host in targets], "port": "all" if everything else port}
-        return options.print_fields(fields, as_json)
-    stopped = list(
-        zip(targets, starter.stop(targets, None if everything else port, ConnectOptions(ssh_config)), strict=True)
-    )
-    if as_json:
-        return options.print_json({"stopped": [{"host": h.label, "port": p} for h, ports in stopped for p in ports]})
-    for host, ports in stopped:
-        for each in ports:
-            print(f"{host.label}: stopped the worker on port {each}")
-        if not ports:
-            print(f"{host.label}: no worker of yours runs" + ("" if everything else f" on port {port}"))
-    return None
+        options.print_fields(
+            {"hosts": [host.label for host in targets], "port": "all" if everything else port}, as_json
+        )
+        return
+    stopped, lines = call_on_each(targets, ssh_config, workers.stop, None if everything else port), []
+    for host, ports in stopped.items():
+        nothing = f"{host}: no worker of yours runs" + ("" if everything else f" on port {port}")
+        lines += [f"{host}: stopped the worker on port {each}" for each in ports] or [nothing]
+    rows = [{"host": host, "port": each} for host, ports in stopped.items() for each in ports]
+    options.print_result({"stopped": rows}, lines, as_json)

@@ -6,12 +6,13 @@ import resource
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import TypeVar
 
 from hvdctr.cluster.hosts import MOST_HOSTS, Host
 from hvdctr.cluster.transport import TRANSPORTS, connection
 from hvdctr.cluster.transport.base import ConnectOptions
-from hvdctr.cluster.transport.connection import Connection, Direct, Unreachable
+from hvdctr.cluster.transport.connection import Arguments, Connection, Direct, Operation, Unreachable
 from hvdctr.core.errors import HostErrors, HvdctrError
 from hvdctr.core.parallel import run_all
 from hvdctr.remote.common import folders, wire
@@ -100,3 +101,15 @@ class Fleet:
         if home := os.environ.get(folders.HOME_VARIABLE):
             opened.call(folders.adopt_home, os.path.abspath(home))
         return opened
+
+
+def call_on_each(
+    hosts: Sequence[Host],
+    ssh_config: Path | None,
+    operation: Operation[Arguments, Result],
+    *args: Arguments.args,
+    **kwargs: Arguments.kwargs,
+) -> dict[str, Result]:
+    """Connect to the hosts for just one operation. Returns each one's result, by its label."""
+    with Fleet(ConnectOptions(ssh_config)) as fleet:
+        return dict(on_each(hosts, lambda host: (host.label, fleet.to_host(host).call(operation, *args, **kwargs))))

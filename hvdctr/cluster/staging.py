@@ -1,8 +1,9 @@
-"""Getting an image to the nodes, and off them again."""
+"""Getting an image to the hosts."""
 
 import secrets
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from hvdctr import runtimes
 from hvdctr.cluster import network
@@ -19,7 +20,6 @@ from hvdctr.images.source import file_chunks
 from hvdctr.images.store import LocalImage
 from hvdctr.remote.common.network import Endpoint, stop_serving
 from hvdctr.remote.host import images, machine, sharing
-from hvdctr.remote.host import prune as pruning
 from hvdctr.remote.host.images import digest_of
 from hvdctr.remote.host.machine import Node
 from hvdctr.remote.squashfs.reader import Image
@@ -117,10 +117,10 @@ def _image_form(node: Node) -> str:
 
 
 def stage(
-    hosts: Sequence[Host], options: ConnectOptions, image: LocalImage, runtime: str, between: NetworkOptions
+    hosts: Sequence[Host], ssh_config: Path | None, image: LocalImage, runtime: str, between: NetworkOptions
 ) -> list[Target]:
     stager = Stager(image, between)
-    with Fleet(options) as fleet:
+    with Fleet(ConnectOptions(ssh_config)) as fleet:
 
         def look(host: Host) -> Target:
             connection = fleet.to_host(host)
@@ -130,8 +130,3 @@ def stage(
         stager.spread(targets, need_network=False)
         on_each(targets, stager.install)
     return targets
-
-
-def prune(hosts: Sequence[Host], options: ConnectOptions, dry_run: bool) -> list[pruning.Pruned]:
-    with Fleet(options) as fleet:
-        return on_each(hosts, lambda host: fleet.to_host(host).call(pruning.prune, dry_run))

@@ -2,7 +2,6 @@
 
 import io
 import secrets
-import statistics
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -45,15 +44,12 @@ def measure_links(outcome: Report, connections: Sequence[Connection], chosen: Ne
             outcome.links += on_each(senders, measure)
         on_each(connections, lambda each: each.call(stop_serving))
         outcome.links.sort(key=lambda link: hosts.index(link.source))
-        usual = statistics.median_high(link.bits_a_second for link in outcome.links)
-        for link in (link for link in outcome.links if link.bits_a_second < _SLOW * usual):
-            fact = f"it sends {rate_text(link.bits_a_second)} to {link.target}, where {rate_text(usual)} is usual"
-            fix = "the slowest link sets the pace: compare the two interfaces' speeds (ethtool), and their cables"
-            outcome.record("links", [], [warning(link.source, fact, fix)])
-
-
-def rate_text(bits: float) -> str:
-    return f"{bits / 1e9:.1f} Gbit/s" if bits >= 1e9 else f"{bits / 1e6:.0f} Mbit/s"
+        usual = sorted(outcome.links, key=lambda link: link.bits_a_second)[len(outcome.links) // 2]
+        for link in outcome.links:
+            if link.bits_a_second < _SLOW * usual.bits_a_second:
+                fact = f"it sends {link.rate} to {link.target}, where {usual.rate} is usual"
+                fix = "the slowest link sets the pace: compare the two interfaces' speeds (ethtool), and their cables"
+                outcome.record("links", [], [warning(link.source, fact, fix)])
 
 
 def allreduce(outcome: Report, job: JobSpec, workers: Sequence[Worker], key: KeyPair | None) -> None:

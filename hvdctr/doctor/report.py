@@ -2,11 +2,11 @@
 
 import contextlib
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 
 from hvdctr.cluster.network import Unconnected
 from hvdctr.core.errors import HostErrors, HvdctrError
-from hvdctr.launch.findings import Finding
+from hvdctr.launch.findings import Finding, grouped
 
 
 @dataclass(frozen=True)
@@ -16,12 +16,29 @@ class Link:
     round_trip_seconds: float
     bits_a_second: float
 
+    @property
+    def rate(self) -> str:
+        bits = self.bits_a_second
+        return f"{bits / 1e9:.1f} Gbit/s" if bits >= 1e9 else f"{bits / 1e6:.0f} Mbit/s"
+
 
 @dataclass
 class Report:
     notes: dict[str, dict[str, str]]  # by host, for each check that was made there: what it saw
     findings: list[Finding] = field(default_factory=list)
     links: list[Link] = field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        return not any(each.refusal for each in self.findings)
+
+    def as_json(self) -> dict[str, object]:
+        hosts = [
+            {"host": host, "checks": {name: {"status": self.status(host, name), "note": made[name]} for name in made}}
+            for host, made in self.notes.items()
+        ]
+        findings, links = list(map(asdict, self.findings)), list(map(asdict, self.links))
+        return {"ok": self.ok, "hosts": hosts, "findings": findings, "links": links}
 
     def record(self, check: str, hosts: Iterable[str], findings: Iterable[Finding] = (), note: str = "") -> None:
         for host in hosts:
@@ -55,5 +72,6 @@ class Report:
             self.fail(check, error, hosts)
 
     def without(self, checks: Collection[str]) -> "Report":
+        """The report as it is shown: less these checks, and with equal findings merged."""
         notes = {host: {k: v for k, v in made.items() if k not in checks} for host, made in self.notes.items()}
-        return Report(notes, [each for each in self.findings if each.check not in checks], self.links)
+        return Report(notes, grouped(each for each in self.findings if each.check not in checks), self.links)

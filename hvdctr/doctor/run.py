@@ -67,9 +67,7 @@ class DoctorRun:
                     found = provider.reach(hosts)
                 except HvdctrError as error:
                     parts = error.parts if isinstance(error, HostErrors) else []
-                    if optional and (
-                        not parts or [isinstance(each, NoWorker) for each in parts] == [True] * len(hosts)
-                    ):
+                    if optional and (not parts or sum(isinstance(each, NoWorker) for each in parts) == len(hosts)):
                         return False
                     check = "network" if isinstance(error, network.Unconnected) else "worker"
                     blamed = self.outcome.fail(check, error, labels)

@@ -31,7 +31,7 @@ def of_rank(chunks: Iterable[bytes], rank: int | None) -> Iterator[bytes]:
                 if len(head) < len(tag) and not head.endswith(b"\n"):
                     continue
                 wanted, head = head.startswith(tag), b""
-            kept += [piece] * wanted
+            kept += [piece] if wanted else []
             wanted = None if piece.endswith(b"\n") else wanted
         yield b"".join(kept)
 

@@ -143,7 +143,9 @@ class NewWorkers:
         if lacking := [each.worker.host.label for each in started if not each.folder and not self._job.workdir]:
             report.warn(f"{', '.join(lacking)}: there is no folder {self._folder}", "pass --sync to copy it there")
         if not self._own.collect and self._own.sync and any(each.folder != str(self._folder) for each in started):
-            report.note("what the job writes to a copy of the folder goes with it; --collect PATH brings that back")
+            report.note(
+                "what the job writes to a copy of the folder is deleted with it; --collect PATH brings that back"
+            )
         return survey_started(self._job, started)
 
     @contextlib.contextmanager

@@ -48,6 +48,17 @@ class Use:
     values: tuple[str, ...]
     place: str = ""  # the file and the line, if it is not from the command line
 
+    def read(self, read: Callable[..., Value]) -> Value:
+        """Call a function with the values. Its ValueError says what it expects; any error gets this use's place."""
+        where = f"{self.place}: " if self.place else ""
+        try:
+            return read(*self.values)
+        except ValueError as expected:
+            raise UsageError(f"{where}{self.name} is {' '.join(self.values)!r}", f"give {expected}") from None
+        except HvdctrError as error:
+            error.fact = where + error.fact
+            raise
+
 
 @dataclass(frozen=True)
 class Parsed:
@@ -58,18 +69,7 @@ class Parsed:
         return key in self.given
 
     def each(self, key: str, read: Callable[..., Value]) -> list[Value]:
-        """Call `read` with the values of each use of a flag. An error gets the file and line of that use."""
-        found = []
-        for use in self.given.get(key, []):
-            try:
-                found.append(read(*use.values))
-            except ValueError as expected:
-                where = f"{use.place}: " if use.place else ""
-                raise UsageError(f"{where}{use.name} is {' '.join(use.values)!r}", f"give {expected}") from None
-            except HvdctrError as error:
-                error.fact = f"{use.place}: {error.fact}" if use.place else error.fact
-                raise
-        return found
+        return [use.read(read) for use in self.given.get(key, [])]
 
     def last(self, key: str, read: Callable[..., Value]) -> Value | None:
         return self.each(key, read)[-1] if key in self else None

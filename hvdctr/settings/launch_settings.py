@@ -192,7 +192,7 @@ def _job(given: Parsed, mca: dict[str, str], passed_on: tuple[str, ...]) -> JobS
         bind_to=given.text("bind-to") or JobSpec.bind_to,
         map_by=given.text("map-by") or JobSpec.map_by,
         mpirun_options=passed_on,
-        network=NetworkOptions(tuple(names.replace(",", " ").split()), ports, "network" not in skipped),
+        network=NetworkOptions(values.listed(names), ports, "network" not in skipped),
         output_folder=_path(given, "output-filename"),
         timestamps=given.switch("prefix-output-with-timestamp"),
         verbose=given.switch("verbose"),
@@ -207,7 +207,7 @@ def _job(given: Parsed, mca: dict[str, str], passed_on: tuple[str, ...]) -> JobS
 
 
 def _check_names(text: str) -> Sequence[str]:
-    names = list(map(one_of("all", *quick.NAMES), text.replace(",", " ").split() or [""]))
+    names = list(map(one_of("all", *quick.NAMES), values.listed(text) or [""]))
     return quick.NAMES if "all" in names else names
 
 
@@ -270,7 +270,7 @@ def worker_options(
         folder=values.current_folder(),
         workdir=values.container_path(workdir),
         gpu_count=gpus,
-        gpu_ids=None if gpu_ids is None else tuple(gpu_ids.replace(",", " ").split()),
+        gpu_ids=None if gpu_ids is None else values.listed(gpu_ids),
     )
 
 

@@ -67,4 +67,4 @@ def _elastic(given: Parsed, ranks: int | None) -> Elastic | None:
 
 def seconds_in(variable: str) -> int | None:
     value = os.environ.get(variable)
-    return Parsed({variable: [Use(variable, (value,))]}).number(variable, 86400) if value else None
+    return Use(variable, (value,)).read(lambda text: whole_number(text, 86400)) if value else None

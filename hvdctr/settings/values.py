@@ -27,6 +27,11 @@ def variables(given: Iterable[str]) -> dict[str, str]:
     return found
 
 
+def listed(text: str) -> tuple[str, ...]:
+    """The items of a list that is written with commas or spaces."""
+    return tuple(text.replace(",", " ").split())
+
+
 def port_range(text: str) -> tuple[int, int]:
     low, _, high = text.partition("-")
     try:

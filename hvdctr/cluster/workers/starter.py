@@ -1,4 +1,4 @@
-"""Starting and stopping workers."""
+"""Starting workers."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -10,7 +10,6 @@ from hvdctr.cluster.hosts import Host
 from hvdctr.cluster.keys import KeyPair, Keys
 from hvdctr.cluster.staging import Stager, Target
 from hvdctr.cluster.sync import Copy
-from hvdctr.cluster.transport.base import ConnectOptions
 from hvdctr.cluster.transport.connection import Connection
 from hvdctr.cluster.transport.relayed import Relayed
 from hvdctr.cluster.workers import workerplan
@@ -173,9 +172,3 @@ def _explained(error: HvdctrError, of_runtime: Mapping[str, tuple[str, str]]) ->
             return HvdctrError(fact, fix, detail=error.detail.replace(workerplan.NO_SSHD, "").strip())
     error.fix = error.fix or "see the runtime's words above; another --runtime may work"
     return error
-
-
-def stop(hosts: Sequence[Host], port: int | None, options: ConnectOptions) -> list[list[int]]:
-    """Stop the workers on a port, or with None all of the user's. For each host, the ports that had one."""
-    with Fleet(options) as fleet:
-        return on_each(hosts, lambda host: fleet.to_host(host).call(workers.stop, port))

@@ -51,9 +51,8 @@ def _driver(worker: Worker) -> Iterator[Finding]:
     wanted, verdict = (worker.facts.variables.get(name, "") for name in ("CUDA_DRIVER_VERSION", "_CUDA_COMPAT_STATUS"))
     for have in {card.driver for card in worker.facts.gpus}:
         if 0 < _branch(have) < _branch(wanted) and verdict != "CUDA Driver OK":  # NGC's own trial of that library
-            fact = f"its NVIDIA driver is {have}, and the image was built for {wanted}" + f" ({verdict})" * bool(
-                verdict
-            )
+            fact = f"its NVIDIA driver is {have}, and the image was built for {wanted}"
+            fact += f" ({verdict})" if verdict else ""
             yield warning(worker.label, fact, "if CUDA fails to start, have the driver upgraded, or use an older image")
 
 

@@ -10,24 +10,40 @@ import select
 import signal
 import threading
 import time
-from typing import Any, Callable, Iterator, List, Optional, Type, TypeVar
+from typing import Any, Callable, Generic, Iterator, List, Optional, Type, TypeVar
 
 from . import wire
 
 _LAST_CHANCE_SECONDS = 8.0
 
-Kept = TypeVar("Kept")
+Item = TypeVar("Item")
 
 
 class Disconnected(BaseException):
     """The controller has gone. Like KeyboardInterrupt, this is not for `except Exception` to swallow."""
 
 
+class Mailbox(Generic[Item]):
+    """A queue that can be waited for with select: `fd` is readable while it holds something."""
+
+    def __init__(self, size: int = 0) -> None:
+        self.fd, self._announce = os.pipe()
+        self._items: "queue.Queue[Item]" = queue.Queue(size)
+
+    def put(self, item: Item) -> None:
+        self._items.put(item)
+        os.write(self._announce, b".")
+
+    def get(self) -> Item:
+        os.read(self.fd, 1)
+        return self._items.get()
+
+
 class Session:
     def __init__(self, incoming: int, outgoing: int) -> None:
         self._source, self._outgoing = incoming, outgoing
-        self.incoming, self._announce = os.pipe()  # readable while `receive` has something
-        self._frames: "queue.Queue[Optional[wire.Frame]]" = queue.Queue(8)
+        self._frames: Mailbox[Optional[wire.Frame]] = Mailbox(8)
+        self.incoming = self._frames.fd  # readable while `receive` has something
         self._sending = threading.Lock()
         self._lease: Optional[float] = None  # how long the controller may be silent; its beats say
         self._impatient = False
@@ -35,12 +51,12 @@ class Session:
         self.cleanup = contextlib.ExitStack()  # unwound when the connection ends, however it ends
         self._kept: List[object] = []
 
-    def keep(self, thing: Kept) -> Kept:
+    def keep(self, thing: Item) -> Item:
         """Leave an object for a later operation on this connection, which asks for it by its class."""
         self._kept.insert(0, thing)
         return thing
 
-    def kept(self, kind: Type[Kept]) -> Kept:
+    def kept(self, kind: Type[Item]) -> Item:
         """The newest object of this class that was kept. If there is none, one is made."""
         return next((each for each in self._kept if isinstance(each, kind)), None) or self.keep(kind())
 
@@ -72,7 +88,6 @@ class Session:
                 self._on_beat(frame[0])
                 continue
             self._frames.put(frame)
-            os.write(self._announce, b".")
             if frame is None:
                 return
 
@@ -84,11 +99,9 @@ class Session:
 
     def receive(self) -> Optional[wire.Frame]:
         """The next frame, or None once the controller has hung up."""
-        os.read(self.incoming, 1)
         frame = self._frames.get()
         if frame is None:  # and so it stays
             self._frames.put(None)
-            os.write(self._announce, b".")
         return frame
 
     def send(self, message: Any, data: bytes = b"") -> None:

@@ -18,6 +18,7 @@ HOST_KEY = "ssh_host_ed25519_key"
 
 def install(session: Session, files: Dict[str, str], force: bool) -> bool:
     """Put these files into the node's key folder, and say whether anything changed."""
+    files = {FORMAT_FILE: FORMAT + "\n", **files}
     folder = folders.config() / "keys"
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     with locked(folder / ".lock"):

@@ -45,7 +45,7 @@ def prune(session: Session, dry_run: bool) -> Pruned:
                 (removed if free else kept).append(what)
                 freed += sum(_remove(path, dry_run) for path in paths) if free else 0
     with unless_locked(build_lock()) as free:
-        for name in _docker_images([DOCKER_REPOSITORY] + [BUILD_REPOSITORY] * free):
+        for name in _docker_images([DOCKER_REPOSITORY, BUILD_REPOSITORY] if free else [DOCKER_REPOSITORY]):
             # Docker itself refuses to remove an image that a container uses.
             gone = dry_run or _docker("rmi", name) is not None
             (removed if gone else kept).append(f"the Docker image {name}")

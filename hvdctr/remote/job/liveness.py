@@ -4,15 +4,13 @@ So a host that is only slow, however slow, is never taken for lost; and both sid
 """
 
 import contextlib
-import os
-import queue
 import socket
 import threading
 from typing import List, NamedTuple
 
 from ..common import network
 from ..common.errors import HvdctrError
-from ..common.session import Session
+from ..common.session import Mailbox, Session
 
 _CONNECT_SECONDS = 5.0
 
@@ -28,19 +26,8 @@ class Lost(NamedTuple):
     vital: bool = True  # the job cannot go on without that peer
 
 
-class Losses:
-    """The peers that have fallen silent. `fd` is readable while there is one to take."""
-
-    def __init__(self) -> None:
-        self.fd, self._announce = os.pipe()
-        self._queue: "queue.Queue[Lost]" = queue.Queue()
-
-    def put(self, lost: Lost) -> None:
-        self._queue.put(lost)
-        os.write(self._announce, b".")
-
-    def take(self) -> List[Lost]:
-        return [self._queue.get() for _ in os.read(self.fd, 1 << 16)]
+class Losses(Mailbox[Lost]):
+    """The peers that have fallen silent."""
 
 
 def _hold(session: Session, losses: Losses, link: socket.socket, seconds: int, if_lost: Lost) -> None:

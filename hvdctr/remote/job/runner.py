@@ -3,6 +3,7 @@
 import base64
 import os
 import re
+import select
 import shlex
 import shutil
 import subprocess
@@ -87,8 +88,11 @@ class _Job:
             ready = self.ranks.forward([incoming, losses.fd, ended], self._look_every)
             if ended in ready or (incoming in ready and not self._obey()):
                 break
-            if losses.fd in ready and self._is_fatal(losses):
-                break
+            if losses.fd in ready:
+                lost = losses.get()
+                self._session.send(lost)
+                if lost.vital and not select.select([losses.fd], [], [], 0)[0]:  # all that were lost are told of
+                    break
         self._end(with_output=True)
         return launcher.poll() if launcher else None
 
@@ -99,12 +103,6 @@ class _Job:
             self.ranks.open(frame[0].slots)
             write_private(self.folder, frame[0].files)
         return frame is not None
-
-    def _is_fatal(self, losses: Losses) -> bool:
-        lost = losses.take()
-        for each in lost:
-            self._session.send(each)
-        return any(each.vital for each in lost)
 
     def _end(self, with_output: bool) -> None:
         """End the job's processes on this worker, and wait until they have gone."""

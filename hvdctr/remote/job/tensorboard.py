@@ -3,7 +3,7 @@
 import os
 from typing import List
 
-PATH_VARIABLE = "HVDCTR_BOARD_PATH"  # its secret path, which is not to show in `ps`
+PATH_VARIABLE = "HVDCTR_TENSORBOARD_PATH"  # its secret path, which is not to show in `ps`
 _MAIN = (
     f"import os, sys; sys.argv += ['--path_prefix', os.environ['{PATH_VARIABLE}']]; "
     "from tensorboard.main import run_main; run_main()"

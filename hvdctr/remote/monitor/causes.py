@@ -59,12 +59,10 @@ def first_cause(ranks: Collection[Rank], outside: Optional[HvdctrError], now: fl
                 fact = f"rank {rank.number} finished while the others were still in a collective"
                 fix = "give every rank the same number of steps: shards of unequal length are the usual cause"
                 return HvdctrError(fact, fix, rank.host)
-    if any(TIMED_OUT.search(rank.words) for rank in ranks):
-        for rank in (rank for rank in ranks if not FOLLOWING.search(rank.words)):
-            fix = (
-                "see what it was doing, and that it calls hvd.init(); if it is only slow, raise --gloo-timeout-seconds"
-            )
-            return HvdctrError(f"rank {rank.number} kept the others waiting until Gloo gave up", fix, rank.host)
+    silent = [rank for rank in ranks if not FOLLOWING.search(rank.words)]
+    if silent and any(TIMED_OUT.search(rank.words) for rank in ranks):
+        fix = "see what it was doing, and that it calls hvd.init(); if it is only slow, raise --gloo-timeout-seconds"
+        return HvdctrError(f"rank {silent[0].number} kept the others waiting until Gloo gave up", fix, silent[0].host)
     return None
 
 

@@ -8,7 +8,7 @@ ranks; either end notices if the other is lost. In an Indexed Job, the first pod
 
 from pathlib import Path
 
-SSH_PORT, CONTROL_PORT, BOARD_PORT = 2222, 2223, 6006
+SSH_PORT, CONTROL_PORT, TENSORBOARD_PORT = 2222, 2223, 6006
 GIVEN = Path("/run/hvdctr-job")  # the job's Secret
 PROGRAM = GIVEN / "pod.zip"
 OWN = Path("/dev/shm/hvdctr-job-pod")  # the job's private folder: on a volume, so it is writable in any image

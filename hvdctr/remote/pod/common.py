@@ -13,7 +13,7 @@ from ..common.files import write_private
 from ..job import rank_script, tensorboard
 from ..job.ranks import LocalRanks
 from ..monitor import stalls
-from . import BOARD_PORT, GIVEN, OWN
+from . import GIVEN, OWN, TENSORBOARD_PORT
 
 IMAGE_FIX = "use an image with OpenSSH, Open MPI and TensorFlow, as `hvdctr build` makes"
 START_TENSORBOARD, DRAIN = b"t", b"d"  # what the launcher may ask of a worker
@@ -77,5 +77,5 @@ def require(settings: Settings, programs: List[str]) -> None:
 
 
 def start_tensorboard(logdir: str) -> "subprocess.Popen[bytes]":
-    env, quiet = {**os.environ, tensorboard.PATH_VARIABLE: (GIVEN / "board").read_text()}, subprocess.DEVNULL
-    return subprocess.Popen(tensorboard.command(logdir, BOARD_PORT), env=env, stdout=quiet, stderr=quiet)
+    env, quiet = {**os.environ, tensorboard.PATH_VARIABLE: (GIVEN / "tensorboard_path").read_text()}, subprocess.DEVNULL
+    return subprocess.Popen(tensorboard.command(logdir, TENSORBOARD_PORT), env=env, stdout=quiet, stderr=quiet)

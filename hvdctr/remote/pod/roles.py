@@ -17,7 +17,7 @@ def main(role: str, *command: str) -> None:
         line = os.environ.get("SSH_ORIGINAL_COMMAND", "")
         os.execve("/bin/sh", ["sh", "-c", line], read_json(OWN / "environment.json"))
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # a first process has no default
-    if role == "board":
+    if role == "board":  # `hvdctr tensorboard` asks this of the programs of earlier releases too
         sys.exit(start_tensorboard(command[0]).wait())
     settings = Settings(**read_json(GIVEN / "settings.json"))
     prepare(settings, list(command))

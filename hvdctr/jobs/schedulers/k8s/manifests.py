@@ -49,7 +49,7 @@ class Secrets:
     login: KeyPair
     host: KeyPair
     token: str
-    board: str  # TensorBoard's path
+    tensorboard_path: str
 
     @classmethod
     def generate(cls) -> "Secrets":
@@ -122,7 +122,7 @@ def _secret(asked: Request, workers: Sequence[str], made: Secrets | None) -> Man
         "host_key": made.host.private if made else "",
         "known_hosts": f"worker {made.host.bare_public}\n" if made else "",
         "token": made.token if made else "",
-        "board": made.board if made else "",
+        "tensorboard_path": made.tensorboard_path if made else "",
     }
     texts = {"settings.json": json.dumps(settings._asdict()), "env.json": json.dumps(env)}
     head = _head(asked, "v1", "Secret", secret_name(asked.name))
@@ -248,7 +248,7 @@ def _clone(asked: Request, main: Manifest) -> Manifest:
     }
 
 
-def board_pod(name: str, template: Manifest, logdir: str) -> Manifest:
+def tensorboard_pod(name: str, template: Manifest, logdir: str) -> Manifest:
     """A TensorBoard that sees the volumes of a job's pods."""
     spec, main = template["spec"], template["spec"]["containers"][0]
     container = {key: value for key, value in main.items() if key not in ("resources", "ports", "securityContext")}

@@ -42,7 +42,7 @@ class Kubernetes(Scheduler[Request]):
             workdir=job.workdir,
             logdir=job.logdir,
             details=details
-            | {"kind": main["kind"], "id": request.id, "board": made.board, "has_board": job.tensorboard},
+            | {"kind": main["kind"], "id": request.id, "board": made.tensorboard_path, "has_board": job.tensorboard},
         )
         with contextlib.ExitStack() as undo:
             undo.callback(records.create(record).remove)

@@ -9,7 +9,7 @@ from hvdctr.jobs.records import ENDED, Record
 from hvdctr.jobs.schedulers.base import Instance, Status
 from hvdctr.jobs.schedulers.k8s.api import Api
 from hvdctr.jobs.schedulers.k8s.manifests import ID_LABEL, ROLE_LABEL, Manifest
-from hvdctr.remote.pod import BOARD_PORT
+from hvdctr.remote.pod import TENSORBOARD_PORT
 
 _VERSIONS = {"Job": "batch/v1", "MPIJob": "kubeflow.org/v2beta1"}
 
@@ -122,7 +122,7 @@ def describe(record: Record) -> Status:
     if record.state in ENDED and record != records.load(record.name):  # the cluster will forget it
         record.save()
     if first and record.details["has_board"] and record.state == "running":
-        url = f"http://{first['status']['podIP']}:{BOARD_PORT}{record.details['board']}/"
+        url = f"http://{first['status']['podIP']}:{TENSORBOARD_PORT}{record.details['board']}/"
         record = replace(record, tensorboard=url)
     return Status(record, tuple(_instances(record, found)), reason)
 

@@ -12,7 +12,7 @@ from hvdctr.jobs.records import Record
 from hvdctr.jobs.schedulers.k8s import manifests, status
 from hvdctr.jobs.schedulers.k8s.api import Api, reference_to
 from hvdctr.remote.common.files import is_within
-from hvdctr.remote.pod import BOARD_PORT
+from hvdctr.remote.pod import TENSORBOARD_PORT
 
 
 def reach(record: Record, logdir: str | None, port: int) -> None:
@@ -52,7 +52,7 @@ def _start_another(api: Api, record: Record, logdir: str, undo: contextlib.ExitS
     if not is_within(path, *mounts):
         fix = "submit it with --tensorboard, or with a --logdir on a volume (--data CLAIM:PATH)"
         raise HvdctrError(f"{logdir} is on none of the job's volumes, so no other pod can see it", fix)
-    manifest = manifests.board_pod(record.name, template, logdir)
+    manifest = manifests.tensorboard_pod(record.name, template, logdir)
     manifest["metadata"]["ownerReferences"] = [reference_to(main)]
     name = str(api.create(manifest)["metadata"]["name"])
     undo.callback(api.delete, "Pod", name)
@@ -67,7 +67,7 @@ def _start_another(api: Api, record: Record, logdir: str, undo: contextlib.ExitS
 
 
 def _carry(api: Api, pod: str, near: socket.socket) -> None:
-    with near, contextlib.suppress(OSError, HvdctrError), contextlib.closing(api.connect(pod, BOARD_PORT)) as far:
+    with near, contextlib.suppress(OSError, HvdctrError), contextlib.closing(api.connect(pod, TENSORBOARD_PORT)) as far:
         far.setblocking(True)
         while True:
             for ready in select.select([near, far], [], [])[0]:
