@@ -11,7 +11,7 @@ from hvdctr.core.report import size_text
 from hvdctr.doctor.report import Report
 from hvdctr.launch.checks import quick
 from hvdctr.launch.findings import Finding, refusal, warning
-from hvdctr.remote.common.facts import DRIVER_FIX, USER_NAMESPACES_FIX
+from hvdctr.remote.common.facts import USER_NAMESPACES_FIX, driver_error
 from hvdctr.remote.host import machine
 
 _LEAST_CACHE_ROOM, _LEAST_RUN_ROOM = 5 * 10**9, 10**8
@@ -70,5 +70,4 @@ def _judge(outcome: Report, host: Host, found: machine.Health, gpus: bool) -> No
 
     outcome.record("gpus", [label], note=str(found.gpus or "none"))
     if found.gpu_problem and gpus:
-        failing = Finding((label,), "nvidia-smi cannot list the GPUs", DRIVER_FIX, True, found.gpu_problem)
-        outcome.record("gpus", [label], [failing])
+        outcome.fail("gpus", driver_error(found.gpu_problem), [label])

@@ -22,7 +22,7 @@ from hvdctr.core.errors import HvdctrError
 from hvdctr.launch import bundle, planning
 from hvdctr.launch.elastic.membership import Membership, Participant
 from hvdctr.launch.launchers import LAUNCHERS, rsh
-from hvdctr.launch.monitor.hosts import watch
+from hvdctr.launch.monitor.hosts import Watch
 from hvdctr.launch.monitor.liveness import Liveness
 from hvdctr.launch.placement import Placement
 from hvdctr.launch.plan import HostPlan, Plan
@@ -35,6 +35,7 @@ from hvdctr.remote.monitor.printer import Printer
 from hvdctr.workloads.notes import Note
 
 Streams = Mapping[str, BinaryIO]  # where the ranks' stdout and stderr go
+Reach = Callable[[Host], AbstractContextManager[Worker]]
 _ALIAS = re.compile(rsh.ALIAS.encode() + rb"\d+")
 _NOISE = re.compile(rb"(?m)^.*Warning: setpgid\(\d+,\d+\) failed in parent.*\n")  # a harmless race within mpirun
 
@@ -62,7 +63,7 @@ def attempt(
     key: KeyPair | None,
     streams: Streams | None = None,
     started: Callable[[Running], None] = lambda _: None,
-    reach: Callable[[Host], AbstractContextManager[Worker]] | None = None,
+    reach: Reach | None = None,
 ) -> Result:
     """Run the job once, to its end. The connections to the workers end with it.
 
@@ -75,9 +76,7 @@ def attempt(
 
 
 class _Attempt:
-    def __init__(
-        self, plan: Plan, workers: Sequence[Worker], reach: Callable[[Host], AbstractContextManager[Worker]] | None
-    ) -> None:
+    def __init__(self, plan: Plan, workers: Sequence[Worker], reach: Reach | None) -> None:
         self._plan, self._job, self._workers, self._reach = plan, plan.job, workers, reach
         self._needs = LAUNCHERS[plan.job.launcher].needs(plan.job)
         self._liveness = Liveness(plan, workers)
@@ -110,7 +109,9 @@ class _Attempt:
         # An elastic job may wait for hosts.
         patience = math.inf if job.elastic else job.connect.timeout * self._needs.start_timeouts + len(workers) / 10
         with membership.following() if membership else contextlib.nullcontext():
-            error = watch(participants, starts.keys(), monitor, membership, job.connect, patience + self._look_every)
+            error = Watch(participants, starts.keys(), monitor, membership, job.connect).run(
+                patience + self._look_every
+            )
         return Result(plan, error, monitor.notes)
 
     def _prepare(self, worker: Worker, planned: HostPlan, index: int) -> Participant:

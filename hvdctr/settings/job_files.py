@@ -6,6 +6,7 @@ from pathlib import Path
 
 from hvdctr.core import yamlfiles
 from hvdctr.core.yamlfiles import Value, plain_key
+from hvdctr.jobs.schedulers import SCHEDULERS
 from hvdctr.settings.flags import OFF, ON, Flag, Parsed, SchedulerFlags, Use
 from hvdctr.settings.horovod_flags import KNOBS
 from hvdctr.settings.launch_flags import SETTINGS
@@ -13,7 +14,7 @@ from hvdctr.settings.launch_flags import SETTINGS
 JOB_FILE_FORMAT = "1"
 _STATES = {**dict.fromkeys(("true", "yes", "on", "1"), ON), **dict.fromkeys(("false", "no", "off", "0"), OFF)}
 _FLAGS = {flag.key: flag for flag in SETTINGS}
-_SCHEDULERS = ("slurm", "k8s")
+_SCHEDULERS = [name for name in SCHEDULERS if name != "ssh"]  # those of `submit`, each of which may have a section
 _LISTS = ("gpu-ids", "network-interfaces")
 
 

@@ -43,6 +43,7 @@ _OWN = [
         ("--mount --data-dir --dataDir", "SRC[:DST[:ro]]...", "Mount a path of the node."),
         ("--sync-mode --syncMode", "git", "The only mode."),
         ("--sync-image --syncImage", "IMAGE", "Clones --sync-source. Default: the job's, which then needs git."),
+        ("--logdir", "FOLDER", "Where TensorBoard looks. Default: /training_logs."),
         ("--retry", "N", "Run a failed command again, this many times."),
     ),
     *_flags(
@@ -80,7 +81,7 @@ _NOT_HERE = (
     "runtime gpu-ids sync collect network-interfaces port-range skip-check lease launcher gloo min-np max-np "
     "slots-per-host elastic-timeout reset-limit blacklist-cooldown-range output-filename prefix-output-with-timestamp"
 )
-_SHOWN = ("name", "image", "np", "env", "sync-source", "sync-branch", "tensorboard", "logdir", "job-file", "dry-run")
+_SHOWN = ("name", "image", "np", "env", "sync-source", "sync-branch", "tensorboard", "job-file", "dry-run")
 TABLE = [*_OWN, *_IGNORED, *submit_line.launch_flags(without=[*(flag.key for flag in _OWN), *_NOT_HERE.split()])]
 
 

@@ -19,6 +19,7 @@ from hvdctr.launch import bundle
 from hvdctr.launch.checks import quick
 from hvdctr.launch.launchers import mpirun
 from hvdctr.launch.spec import Bench, JobSpec, OwnWorkers
+from hvdctr.remote.common.files import is_within
 from hvdctr.runtimes.base import Mount
 from hvdctr.settings import bench_flags, flags, horovod_flags, launcher_settings, values
 from hvdctr.settings.flags import Parsed, SchedulerFlags, Use, one_of
@@ -226,10 +227,10 @@ def _hosts(given: Parsed) -> Sequence[Host]:
 
 
 def _collected(text: str, folder: str) -> str:
-    path = os.path.relpath(os.path.join(folder, text), folder)
-    if not text or path.split("/")[0] == "..":
+    path = os.path.normpath(os.path.join(folder, text))
+    if not text or not is_within(path, os.path.normpath(folder)):
         raise ValueError("a path inside the current folder")
-    return path
+    return os.path.relpath(path, folder)
 
 
 def _own_workers(given: Parsed, runtime: str, job: JobSpec) -> OwnWorkers | None:

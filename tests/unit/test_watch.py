@@ -68,7 +68,9 @@ def follow(connections, elastic, launching=(0,), **settings):
     membership = Membership(Elastic(), members, None, lambda _: {}) if elastic else None
     printer = Printer({"stdout": io.BytesIO(), "stderr": io.BytesIO()})
     monitor = Monitor(Settings(len(members), elastic=elastic, **settings), printer, {})
-    if error := watching.watch(members, launching, monitor, membership, ConnectOptions(host_timeout=3, lease=3), 60):
+    if error := watching.Watch(members, launching, monitor, membership, ConnectOptions(host_timeout=3, lease=3)).run(
+        60
+    ):
         raise error
 
 

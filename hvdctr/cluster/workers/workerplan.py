@@ -75,7 +75,7 @@ class Contents:
 
 def choose_gpus(options: WorkerOptions, node: Node) -> tuple[Gpu, ...]:
     if node.gpu_problem and options.gpu_count != 0:
-        raise HvdctrError("nvidia-smi cannot list the GPUs", facts.DRIVER_FIX, detail=node.gpu_problem)
+        raise facts.driver_error(node.gpu_problem)
     named = {name: gpu for gpu in node.gpus for name in (str(gpu.number), gpu.uuid)}
     if options.gpu_ids is not None:
         if missing := [name for name in options.gpu_ids if name not in named]:

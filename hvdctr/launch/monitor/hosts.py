@@ -23,35 +23,22 @@ _REVIEWS_TO_BE_SURE = 20
 _HOST_FIX = "see that it is up and that its link is; then start again, from a checkpoint"
 
 
-def watch(
-    members: Sequence[Participant],
-    launching: Collection[int],
-    monitor: Monitor,
-    membership: Membership | None,
-    options: ConnectOptions,
-    start_seconds: float,
-) -> HvdctrError | None:
-    """Wait until the job has ended everywhere. Returns the first cause of its failure, if it has failed.
-
-    The primary is first. `launching` has the indexes of the hosts on which a launcher runs.
-    """
-    return _Watch(members[0], launching, monitor, membership, options).run(members, start_seconds)
-
-
 def _silence(member: Participant) -> float:
     return time.monotonic() - member.worker.connection.heard
 
 
-class _Watch:
+class Watch:
+    """Follows the hosts, of which the primary is first. `launching` has the indexes of those that run a launcher."""
+
     def __init__(
         self,
-        primary: Participant,
+        members: Sequence[Participant],
         launching: Collection[int],
         monitor: Monitor,
         membership: Membership | None,
         options: ConnectOptions,
     ) -> None:
-        self._primary, self._launching, self._monitor = primary, launching, monitor
+        self._primary, self._launching, self._monitor = members[0], launching, monitor
         self._membership, self._options, self._selector = membership, options, selectors.PollSelector()
         self._members: dict[int, Participant] = {}
         self._live: dict[int, Participant] = {}
@@ -62,8 +49,9 @@ class _Watch:
         self._statuses: dict[int, int] = {}  # of the launchers that have exited
         self._lost: HvdctrError | None = None
         self._interrupted = False
-        self._beginless = 0
-        self._deadline: float | None = None
+        self._rankless_reviews = 0
+        self._deadline: float | None = None  # set once the hosts have been told to end the job
+        self._add(members)
 
     @property
     def _succeeded(self) -> bool:
@@ -74,10 +62,10 @@ class _Watch:
         """Whether all launchers have succeeded, or one has failed or been lost."""
         return self._succeeded or any(at not in self._live and self._statuses.get(at) != 0 for at in self._launching)
 
-    def run(self, members: Sequence[Participant], start_seconds: float) -> HvdctrError | None:
+    def run(self, start_seconds: float) -> HvdctrError | None:
+        """Wait until the job has ended everywhere. Returns the first cause of its failure, if it has failed."""
         started = time.monotonic()
         with _on_ctrl_c(self._interrupt):
-            self._add(members)
             next_review = 0.0
             while self._live:
                 for key, _ in self._selector.select(HOLD_SECONDS / 2):
@@ -192,8 +180,10 @@ class _Watch:
         if self._monitor.has_begun or self._deadline or self._blame_at:
             return
         heard = all(_silence(member) < _MISSED_BEATS_SECONDS for member in self._live.values())
-        self._beginless = self._beginless + 1 if heard else 0  # a rank's report may be among what a cut held up
-        if self._beginless > _REVIEWS_TO_BE_SURE:
+        self._rankless_reviews = (
+            self._rankless_reviews + 1 if heard else 0
+        )  # a rank's report may be among what a cut held up
+        if self._rankless_reviews > _REVIEWS_TO_BE_SURE:
             fix = "run `hvdctr doctor --deep`, and see that no -mca names a wrong network; or raise --start-timeout"
             fact = f"no rank has started within {seconds:.0f} s: the other hosts' daemons may be unable to call back"
             self._lose(self._primary, HvdctrError(fact, fix, self._primary.worker.label))

@@ -15,7 +15,6 @@ from .errors import HvdctrError
 
 _PROBE_SECONDS = 20
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-DRIVER_FIX = "have the NVIDIA driver mended (a reboot often does it), or pass --gpus 0 to run without GPUs"
 USER_NAMESPACES_FIX = (
     "ask an administrator to allow unprivileged user namespaces "
     "(sysctl user.max_user_namespaces; on Ubuntu, kernel.apparmor_restrict_unprivileged_userns=0)"
@@ -65,6 +64,11 @@ def in_container() -> bool:
 def gpus() -> Tuple[List[Gpu], Optional[str]]:
     rows, problem = query_gpus("index,uuid")
     return [Gpu(int(index), uuid) for index, uuid in rows], problem
+
+
+def driver_error(said: str) -> HvdctrError:
+    fix = "have the NVIDIA driver mended (a reboot often does it), or pass --gpus 0 to run without GPUs"
+    return HvdctrError("nvidia-smi cannot list the GPUs", fix, detail=said)
 
 
 def query_gpus(fields: str, style: str = "") -> Tuple[List[List[str]], Optional[str]]:

@@ -107,31 +107,37 @@ def _unpack(session: Session, image: Image, tree: Path) -> None:
         remove_tree(partial)
 
 
+def docker(*arguments: str) -> Optional[str]:
+    """The output of a docker command; None if it fails, or if there is no Docker."""
+    program = find_program("docker")
+    done = program and subprocess.run([program, *arguments], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+    return done.stdout.decode() if done and done.returncode == 0 else None
+
+
 def _docker_has(name: str) -> bool:
-    command = [find_program("docker") or "docker", "image", "inspect", "--format", "{{.Id}}", name]
-    return subprocess.call(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) == 0
+    return docker("image", "inspect", "--format", "{{.Id}}", name) is not None
 
 
 def docker_import(image: Image, name: str, check: Callable[[], None] = lambda: None) -> None:
     with tempfile.TemporaryFile() as said:
         command = [find_program("docker") or "docker", "import", "-", name]
-        docker = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=said, stderr=said, bufsize=1 << 20)
-        assert docker.stdin
+        process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=said, stderr=said, bufsize=1 << 20)
+        assert process.stdin
         try:
             for count, piece in enumerate(unpack.to_tar(image)):
-                docker.stdin.write(piece)
+                process.stdin.write(piece)
                 if count % 256 == 0:
                     check()
         except BrokenPipeError:
             pass
         except BaseException:
-            docker.kill()  # before its input ends, or it would take half an image for a whole one
+            process.kill()  # before its input ends, or it would take half an image for a whole one
             raise
         finally:
             with contextlib.suppress(BrokenPipeError):
-                docker.stdin.close()
-            docker.wait()
-        if docker.returncode:
+                process.stdin.close()
+            process.wait()
+        if process.returncode:
             said.seek(0)
             raise HvdctrError(
                 "Docker could not load the image",

@@ -1,15 +1,13 @@
 """Emptying this machine's cache of all that nothing is using."""
 
 import os
-import subprocess
 from pathlib import Path
-from typing import List, NamedTuple, Optional
+from typing import List, NamedTuple
 
 from ..common import folders
-from ..common.facts import find_program
 from ..common.files import remove_tree, unless_locked
 from ..common.session import Session
-from .images import DOCKER_REPOSITORY, use_lock
+from .images import DOCKER_REPOSITORY, docker, use_lock
 
 BUILD_REPOSITORY = "hvdctr-cache"
 _BUILD_FOLDERS = ("layers", "steps", "bases", "builds")
@@ -47,7 +45,7 @@ def prune(session: Session, dry_run: bool) -> Pruned:
     with unless_locked(build_lock()) as free:
         for name in _docker_images([DOCKER_REPOSITORY, BUILD_REPOSITORY] if free else [DOCKER_REPOSITORY]):
             # Docker itself refuses to remove an image that a container uses.
-            gone = dry_run or _docker("rmi", name) is not None
+            gone = dry_run or docker("rmi", name) is not None
             (removed if gone else kept).append(f"the Docker image {name}")
     return Pruned(removed, kept, freed)
 
@@ -65,12 +63,6 @@ def _remove(path: Path, dry_run: bool) -> int:
     return size
 
 
-def _docker(*arguments: str) -> Optional[str]:
-    program = find_program("docker")
-    done = program and subprocess.run([program, *arguments], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
-    return done.stdout.decode() if done and done.returncode == 0 else None
-
-
 def _docker_images(repositories: List[str]) -> List[str]:
-    listed = (_docker("images", "--format", "{{.Repository}}:{{.Tag}}") or "").split()
+    listed = (docker("images", "--format", "{{.Repository}}:{{.Tag}}") or "").split()
     return [name for name in listed if name.partition(":")[0] in repositories]

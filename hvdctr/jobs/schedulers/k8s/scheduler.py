@@ -22,41 +22,17 @@ _STOP_SECONDS = 120
 
 class Kubernetes(Scheduler[Request]):
     def submit(self, request: Request) -> None:
-        """Create the job, after a dry run on the server. If anything fails even so, what was made is removed."""
         api = Api(request.kubeconfig, request.context, request.namespace)
         request = replace(request, source=request.source and request.source.pinned())
-        made, job, kind = Secrets.generate(), request.job, _chosen(api, request)
-        if request.gang and kind == "job" and request.workers > 1:
-            report.warn("without the MPI Operator, --gang does nothing", "use --queue, if the cluster has Kueue")
-        *parts, main = manifests.build(request, kind, made)
-        details = {"kubeconfig": request.kubeconfig, "context": api.context, "namespace": api.namespace}
-        record = Record(
-            name=request.name,
-            backend="k8s",
-            command=list(job.command),
-            state="pending",
-            image=request.image,
-            commit=request.source.ref if request.source else None,
-            scheduler_id=f"{api.namespace}/{main['kind']}/{request.name}",
-            hosts=[asdict(each) for each in request.placements],
-            workdir=job.workdir,
-            logdir=job.logdir,
-            details=details
-            | {"kind": main["kind"], "id": request.id, "board": made.tensorboard_path, "has_board": job.tensorboard},
-        )
-        with contextlib.ExitStack() as undo:
-            undo.callback(records.create(record).remove)
+        for kind in _kinds(api, request):
             try:
-                for each in (*parts, main, *_trial_pods(main)):
-                    api.create(each, trial=True)
-                undo.callback(_remove, api, record)
-                for each in (*parts, main):
-                    owner = api.create(each)
-                for each in parts:
-                    api.adopt(each, owner)
+                _create(api, request, kind)
+                break
             except Refused as error:
-                raise HvdctrError("Kubernetes has rejected the job", error.fix, detail=error.detail) from None
-            undo.pop_all()
+                if kind == "job" or manifests.OF_NEW_OPERATORS not in error.detail:
+                    raise HvdctrError("Kubernetes has rejected the job", error.fix, detail=error.detail) from None
+        else:
+            raise UsageError("the cluster has no MPI Operator 0.5 or later that you may use", "leave out --kind mpijob")
         report.note(f"it is in the namespace {api.namespace}; `hvdctr logs -f {request.name}` follows it")
 
     def describe(self, record: Record) -> Status:
@@ -91,21 +67,44 @@ class Kubernetes(Scheduler[Request]):
         tensorboard.reach(record, logdir, port)
 
 
-def _chosen(api: Api, asked: Request) -> str:
-    """`job` or `mpijob`. One worker gets a Job: an MPIJob's launcher might land where its claim cannot mount."""
-    if asked.kind == "job" or (asked.kind == "auto" and asked.workers == 1):
-        return "job"
-    if api.has_operator():
-        try:
-            api.create(manifests.build(asked, "mpijob", None)[-1], trial=True)
-        except Refused as error:  # any other reason is told at the real trial
-            if manifests.OF_NEW_OPERATORS not in error.detail:
-                return "mpijob"
-        else:
-            return "mpijob"
-    if asked.kind == "mpijob":
-        raise UsageError("the cluster has no MPI Operator 0.5 or later that you may use", "leave out --kind mpijob")
-    return "job"
+def _kinds(api: Api, request: Request) -> list[str]:
+    """The forms to try, in order. One worker gets a Job: an MPIJob's launcher may land where its claim cannot mount."""
+    if request.kind == "job" or (request.kind == "auto" and request.workers == 1):
+        return ["job"]
+    return (["mpijob"] if api.has_operator() else []) + (["job"] if request.kind == "auto" else [])
+
+
+def _create(api: Api, request: Request, kind: str) -> None:
+    """Create the job, after a dry run on the server. If anything fails even so, what was made is removed."""
+    if request.gang and kind == "job" and request.workers > 1:
+        report.warn("without the MPI Operator, --gang does nothing", "use --queue, if the cluster has Kueue")
+    made, job = Secrets.generate(), request.job
+    *parts, main = manifests.build(request, kind, made)
+    details: dict[str, object] = {"kubeconfig": request.kubeconfig, "context": api.context, "namespace": api.namespace}
+    details |= {"kind": main["kind"], "id": request.id, "board": made.tensorboard_path, "has_board": job.tensorboard}
+    record = Record(
+        name=request.name,
+        backend="k8s",
+        command=list(job.command),
+        state="pending",
+        image=request.image,
+        commit=request.source.ref if request.source else None,
+        scheduler_id=f"{api.namespace}/{main['kind']}/{request.name}",
+        hosts=[asdict(each) for each in request.placements],
+        workdir=job.workdir,
+        logdir=job.logdir,
+        details=details,
+    )
+    with contextlib.ExitStack() as undo:
+        undo.callback(records.create(record).remove)
+        for each in (*parts, main, *_trial_pods(main)):
+            api.create(each, trial=True)
+        undo.callback(_remove, api, record)
+        for each in (*parts, main):
+            owner = api.create(each)
+        for each in parts:
+            api.adopt(each, owner)
+        undo.pop_all()
 
 
 def _trial_pods(main: Manifest) -> Iterator[Manifest]:
