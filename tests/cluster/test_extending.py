@@ -12,9 +12,9 @@ from tests.harness.command import has_crashed, refused
 
 
 @pytest.fixture
-def launch(login, cpu_image):
+def launch(login, tiny_image):
     def launch(line, *more, **options):
-        argv = [sys.executable, REPOSITORY / "tests/data/toys.py", "launch", "--image", cpu_image, *shlex.split(line)]
+        argv = [sys.executable, REPOSITORY / "tests/data/toys.py", "launch", "--image", tiny_image, *shlex.split(line)]
         done = login.run(*argv, *more, cwd="work", **options)
         assert not has_crashed(done.stderr), done.stderr
         return done
