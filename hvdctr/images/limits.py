@@ -1,5 +1,7 @@
 """The limits on what an image may hold. Each is far above any real image; docs/images.md lists them."""
 
+from collections.abc import Iterator
+
 from hvdctr.core.errors import HvdctrError
 
 LAYERS = 256
@@ -21,6 +23,15 @@ def unpacked_bytes(stored: int) -> int:
 
 def exceeded(what: str, limit: int, unit: str) -> HvdctrError:
     return HvdctrError(f"{what} is past the limit of {limit:,} {unit}", "check that this is the image you mean")
+
+
+def bounded(chunks: Iterator[bytes], what: str, most: int) -> Iterator[bytes]:
+    total = 0
+    for chunk in chunks:
+        total += len(chunk)
+        if total > most:
+            raise exceeded(what, most, "bytes")
+        yield chunk
 
 
 class Tally:

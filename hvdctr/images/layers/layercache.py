@@ -69,7 +69,9 @@ class LayerCache:
             atomic_file(self._path(layer.key)) as stream,
         ):
             stored = _verified(self._with_progress(layer.read(), advance), layer.digest, "its bytes have")
-            with contextlib.closing(read_ahead(_bounded(inflated(stored), 2 * most), _CHUNKS_AHEAD)) as plain:
+            # Sizes in headers are checked as they come. This bounds the rest: headers, and bytes after the end marker.
+            bounded = limits.bounded(inflated(stored), "its tar stream", 2 * most)
+            with contextlib.closing(read_ahead(bounded, _CHUNKS_AHEAD)) as plain:
                 tar = _verified(plain, layer.diff_id, "unpacked, it has")
                 segment.pack(tar, stream, self._compressor, pool, self._threads + 2, most, tally)
             kept = os.fdopen(os.dup(stream.fileno()), "rb")
@@ -105,13 +107,3 @@ def _verified(chunks: Iterator[bytes], expected: str | None, subject: str) -> It
         yield chunk
     if f"{algorithm}:{digest.hexdigest()}" != expected:
         raise Damaged(f"{subject} the digest {algorithm}:{digest.hexdigest()}, not {expected}")
-
-
-def _bounded(chunks: Iterator[bytes], most: int) -> Iterator[bytes]:
-    """Sizes in headers are checked as they come. This bounds the rest: headers, and bytes after the end marker."""
-    total = 0
-    for chunk in chunks:
-        total += len(chunk)
-        if total > most:
-            raise limits.exceeded("its tar stream", most, "bytes")
-        yield chunk

@@ -93,10 +93,8 @@ def spooled(chunks: Iterator[bytes], label: str, least: int, most: int) -> Itera
     with tempfile.TemporaryFile(dir=layercache.folder()) as stream:
         with report.progress(f"reading {label}", None) as advance:
             try:
-                for chunk in inflated(chunks):
+                for chunk in limits.bounded(inflated(chunks), f"the unpacked size of {label}", most):
                     advance(stream.write(chunk))
-                    if stream.tell() > most:
-                        raise limits.exceeded(f"the unpacked size of {label}", most, "bytes")
             except Damaged as problem:
                 raise HvdctrError(f"{label} cannot be read: {problem}", "copy or save it again") from None
         stream.flush()

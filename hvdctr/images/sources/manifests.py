@@ -146,14 +146,10 @@ def digest_of(raw: bytes, algorithm: str = "sha256") -> str:
 
 def whole(chunks: Iterator[bytes], what: str, digest: str | None = None) -> bytes:
     """Read a small document into memory, and verify its digest if that is known."""
-    raw = bytearray()
-    for chunk in chunks:
-        raw += chunk
-        if len(raw) > limits.DOCUMENT_BYTES:
-            raise limits.exceeded(what, limits.DOCUMENT_BYTES, "bytes")
-    if digest and (found := digest_of(bytes(raw), digest.partition(":")[0])) != digest:
+    raw = b"".join(limits.bounded(chunks, what, limits.DOCUMENT_BYTES))
+    if digest and (found := digest_of(raw, digest.partition(":")[0])) != digest:
         raise HvdctrError(f"{what} has the digest {found}, not {digest}", "try again; it may be damaged at its source")
-    return bytes(raw)
+    return raw
 
 
 def load(model: type[Model], chunks: Iterator[bytes], what: str, digest: str | None = None) -> Model:
