@@ -49,17 +49,19 @@ class _Repository:
         return credentials.find(self._image)
 
     def manifest(self, version: str, digest: str | None) -> bytes:
-        def attempt() -> bytes:
-            response = self._get(f"manifests/{version}", {"Accept": ", ".join(manifests.MEDIA_TYPES)})
-            if response.status_code != 200:
-                raise self._refusal(response, str(self._image))
-            # A schema 1 manifest's digest leaves out its signature. It is refused later, with the true reason.
-            signed = "prettyjws" in response.headers.get("Content-Type", "")
-            stated = "" if signed else response.headers.get("Docker-Content-Digest", "")
-            expected = digest or manifests.if_digest(stated)
-            return manifests.whole(transfer.body(response, decoded=True), f"the manifest of {self._image}", expected)
-
-        return transfer.retried(attempt)
+        retries = transfer.Retries()
+        while True:
+            try:
+                response = self._get(f"manifests/{version}", {"Accept": ", ".join(manifests.MEDIA_TYPES)})
+                if response.status_code != 200:
+                    raise self._refusal(response, str(self._image))
+                # A schema 1 manifest's digest leaves out its signature. It is refused later, with the true reason.
+                signed = "prettyjws" in response.headers.get("Content-Type", "")
+                stated = "" if signed else response.headers.get("Docker-Content-Digest", "")
+                body = transfer.body(response, decoded=True)
+                return manifests.whole(body, f"the manifest of {self._image}", digest or manifests.if_digest(stated))
+            except Transient as failure:
+                retries.pause(failure)
 
     def blob(self, blob: Descriptor) -> Iterator[bytes]:
         """The blob's bytes. A transfer that breaks goes on from where it was."""

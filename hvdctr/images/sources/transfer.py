@@ -5,7 +5,7 @@ import os
 import random
 import ssl
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import httpx
@@ -126,15 +126,6 @@ class Retries:
             )
         report.note(f"{failure}; trying again in {pause:.1f} s")
         time.sleep(pause)
-
-
-def retried(attempt: Callable[[], bytes]) -> bytes:
-    retries = Retries()
-    while True:
-        try:
-            return attempt()
-        except Transient as failure:
-            retries.pause(failure)
 
 
 def _place(url: httpx.URL) -> str:
