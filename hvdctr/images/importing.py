@@ -63,7 +63,7 @@ def write_image(
     elif known and known.in_store and known.path != path.absolute():
         name = str(path.absolute())  # do not replace the record of a stored image of this name
     report.note(f"converting {source.info.source} to squashfs")
-    convert(source, path, compression, for_enroot=not source.ready_for_enroot)
+    convert(source, path, compression)
     return store.add(name, path, source.info, compression, docker_id)
 
 

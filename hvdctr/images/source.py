@@ -29,7 +29,7 @@ class Layer:
 class Source:
     info: ImageInfo
     layers: tuple[Layer, ...]
-    ready_for_enroot: bool = False  # it has its own /etc/rc and the rest, which its owner may have edited
+    as_is: bool = False  # add no files for enroot: it needs none, or has its own, which its owner may have edited
 
 
 def file_chunks(path: Path) -> Iterator[bytes]:

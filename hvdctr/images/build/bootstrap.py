@@ -1,16 +1,16 @@
 """A Debian base made from Debian's packages, which needs no image registry."""
 
 import os
-import tempfile
 from pathlib import Path
 
 from hvdctr.core import programs
 from hvdctr.images.build.buildlog import BuildLog
 from hvdctr.images.build.hostsettings import proxies
+from hvdctr.images.build.rootless import workspace
 from hvdctr.images.config import oci_architecture
 from hvdctr.remote.common import folders
 from hvdctr.remote.common.facts import find_program
-from hvdctr.remote.common.files import locked, remove_tree
+from hvdctr.remote.common.files import locked
 
 # Both tools copy resolv.conf and hostname from the host.
 _TIDY = 'cd -- "$1" && : >etc/resolv.conf && : >etc/hostname && rm -rf var/cache/apt/archives/*.deb var/lib/apt/lists/*'
@@ -57,12 +57,9 @@ def _mmdebstrap(release: str, output: Path, log: BuildLog) -> None:
 
 
 def _debootstrap(release: str, output: Path, log: BuildLog) -> None:
-    tree = Path(tempfile.mkdtemp(prefix="tree-", dir=output.parent))
-    try:
+    with workspace() as tree:
         tree.chmod(0o755)
         # In a mount namespace of its own, nothing that an interrupted run had mounted is left under the tree.
         _run(log, "unshare", "--mount", find_program("debootstrap") or "", "--variant=minbase", release, str(tree))
         _run(log, "sh", "-c", _TIDY + " var/log/bootstrap.log", "sh", str(tree))
         _run(log, "tar", "--create", "--numeric-owner", "--xattrs", f"--file={output}", f"--directory={tree}", ".")
-    finally:
-        remove_tree(tree)

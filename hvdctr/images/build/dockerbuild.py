@@ -20,16 +20,14 @@ from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError, UsageError
 from hvdctr.images.build import hostsettings
 from hvdctr.images.build.buildlog import BuildLog
-from hvdctr.images.build.rootless import workspace
+from hvdctr.images.build.rootless import merged
 from hvdctr.images.build.steps import WORK_FOLDER, PlannedStep
 from hvdctr.images.config import ImageConfig
 from hvdctr.images.source import Source, add_texts
 from hvdctr.images.sources import daemon, opening
 from hvdctr.images.sources.reference import DaemonImage, Reference, RegistryImage
-from hvdctr.images.squashfs.convert import convert
 from hvdctr.remote.host.images import docker_import
 from hvdctr.remote.host.prune import BUILD_REPOSITORY
-from hvdctr.remote.squashfs.reader import Image
 
 _ENTRYPOINT = ["/bin/sh", "-c", f"/bin/sh {WORK_FOLDER}/step.sh && rm -rf {WORK_FOLDER}"]
 
@@ -53,9 +51,8 @@ def base_image(api: docker.APIClient, base: Reference | Source, log: BuildLog) -
 
 
 def _load(api: docker.APIClient, source: Source, name: str, log: BuildLog) -> None:
-    with log.stage("loading the base into Docker"), workspace() as folder:
-        convert(source, folder / "base.sqsh", for_enroot=False)
-        with Image(f"{folder}/base.sqsh") as image:
+    with log.stage("loading the base into Docker"):
+        with merged(source.layers) as image:
             docker_import(image, f"{name}-files")
         _commit(api, f"{name}-files", PlannedStep("settings", source.info.config), name, log)
         api.remove_image(f"{name}-files")

@@ -75,15 +75,21 @@ def workspace() -> Iterator[Path]:
         remove_tree(folder)
 
 
+@contextlib.contextmanager
+def merged(layers: Sequence[Layer]) -> Iterator[Image]:
+    """The layers' own tree, as a temporary image."""
+    with workspace() as folder:
+        convert(Source(ImageInfo(), tuple(layers), as_is=True), folder / "base.sqsh")
+        with Image(f"{folder}/base.sqsh") as image:
+            yield image
+
+
 class _Tree:
     def __init__(self, folder: Path, layers: Sequence[Layer]) -> None:
         self._folder, self._root = folder, folder / "root"
-        packed = folder / "base.sqsh"
-        convert(Source(ImageInfo(), tuple(layers)), packed, for_enroot=False)
         self._root.mkdir()
-        with Image(str(packed)) as image:
+        with merged(layers) as image:
             unpack.to_tree(image, self._root)
-        packed.unlink()
         self._state = treediff.snapshot(str(self._root), _RUNTIME_PATHS)
 
     def run(self, step: PlannedStep, node: Node, log: BuildLog) -> int:

@@ -23,8 +23,8 @@ from hvdctr.remote.common.files import atomic_file, require_space
 _TYPICAL_RATIO = 3  # of a layer's tar stream to its compressed form
 
 
-def convert(source: Source, output: Path, compression: str = "zstd", for_enroot: bool = True) -> None:
-    """Write the image, replacing any file there. Without `for_enroot`, nothing is added to the layers' own tree."""
+def convert(source: Source, output: Path, compression: str = "zstd") -> None:
+    """Write the image, replacing any file there."""
     if len(source.layers) > limits.LAYERS:
         raise limits.exceeded(f"the image, with {len(source.layers):,} layers,", limits.LAYERS, "layers")
     compressor = COMPRESSORS[compression]
@@ -38,7 +38,7 @@ def convert(source: Source, output: Path, compression: str = "zstd", for_enroot:
             _check_space(missing, list(cache.segments.values()), output, compression)
             cache.fill(missing)
             try:
-                return _assemble(source, cache, output, compressor, for_enroot)
+                return _assemble(source, cache, output, compressor)
             except DamagedSegment as damage:
                 report.warn("a cached layer was damaged; reading it again")
                 cache.discard(damage.args[0])
@@ -56,14 +56,14 @@ def _check_space(missing: Sequence[Layer], cached: Sequence[Segment], output: Pa
         require_space(layercache.folder(), packed, "the layer cache")
 
 
-def _assemble(source: Source, cache: LayerCache, output: Path, compressor: Compressor, for_enroot: bool) -> None:
+def _assemble(source: Source, cache: LayerCache, output: Path, compressor: Compressor) -> None:
     segments = [cache.segments[layer.key] for layer in source.layers]
     tree = Tree()
     for layer, each in zip(source.layers, segments, strict=True):
         with blamed_on(layer.name):
             tree.apply(each.load_index(), each)
     with tempfile.TemporaryFile(dir=layercache.folder()) as scratch:
-        if for_enroot:
+        if not source.as_is:
             with ThreadPoolExecutor(1) as pool, blamed_on("the image"):
                 tar = tar_of(etcfiles.render(source.info))
                 segment.pack(iter([tar]), scratch, compressor, pool, 1, len(tar), limits.Tally())
