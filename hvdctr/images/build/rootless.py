@@ -2,17 +2,21 @@
 
 import contextlib
 import os
+import posixpath
 import shutil
+import stat
+import tarfile
 import tempfile
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from typing import IO
 
 import zstandard
 
 from hvdctr import runtimes
 from hvdctr.core import report
-from hvdctr.images.build import hostsettings, treediff
+from hvdctr.images.build import hostsettings
 from hvdctr.images.build.buildlog import BuildLog
 from hvdctr.images.build.steps import WORK_FOLDER, PlannedStep
 from hvdctr.images.config import ImageInfo
@@ -29,6 +33,7 @@ from hvdctr.runtimes.base import ContainerSpec, Mount
 
 # What the runtimes make in the tree as mount points and locks.
 _RUNTIME_PATHS = frozenset({WORK_FOLDER.lstrip("/"), ".lock", "etc/hosts", "etc/resolv.conf"})
+_Snapshot = dict[str, tuple[int, int, int, int]]
 
 
 def file_layer(path: Path) -> Layer:
@@ -90,7 +95,7 @@ class _Tree:
         self._root.mkdir()
         with merged(layers) as image:
             unpack.to_tree(image, self._root)
-        self._state = treediff.snapshot(str(self._root), _RUNTIME_PATHS)
+        self._state = _snapshot(self._root)
 
     def run(self, step: PlannedStep, node: Node, log: BuildLog) -> int:
         scratch = self._folder / "scratch"
@@ -116,8 +121,58 @@ class _Tree:
         return log.run(command.argv, {**(os.environ if command.inherit_env else {}), **command.env})
 
     def save_changes(self, path: Path) -> None:
-        before, self._state = self._state, treediff.snapshot(str(self._root), _RUNTIME_PATHS)
+        before, self._state = self._state, _snapshot(self._root)
         path.parent.mkdir(parents=True, exist_ok=True)
         compressor = zstandard.ZstdCompressor(level=1, threads=-1, write_checksum=True)
         with atomic_file(path) as stream, compressor.stream_writer(stream, closefd=False) as packed:
-            treediff.write_layer(str(self._root), before, self._state, packed)
+            _write_layer(self._root, before, self._state, packed)
+
+
+def _snapshot(tree: Path) -> _Snapshot:
+    """Each path's mode, inode, size and change time. No program can set the last, so every change shows."""
+    found: _Snapshot = {}
+    pending = [""]
+    while pending:
+        prefix = pending.pop()
+        with os.scandir(f"{tree}/{prefix}") as entries:
+            for entry in entries:
+                path, state = prefix + entry.name, entry.stat(follow_symlinks=False)
+                if path in _RUNTIME_PATHS:
+                    continue
+                needed = 0o700 if stat.S_ISDIR(state.st_mode) else 0o400
+                if state.st_mode & needed != needed:  # make it readable, as it will be in the image
+                    os.chmod(entry.path, state.st_mode | needed)
+                    state = os.lstat(entry.path)
+                found[path] = (state.st_mode, state.st_ino, state.st_size, state.st_ctime_ns)
+                if stat.S_ISDIR(state.st_mode):
+                    pending.append(path + "/")
+    return found
+
+
+def _write_layer(tree: Path, before: _Snapshot, after: _Snapshot, stream: IO[bytes]) -> None:
+    """Write what changed in the tree, as a layer."""
+    with tarfile.open(fileobj=stream, mode="w|", bufsize=1 << 20, copybufsize=1 << 20) as tar:  # type: ignore[call-overload]
+        for path in sorted(before.keys() - after.keys()):
+            parent, name = posixpath.split(path)
+            if not parent or (parent in after and stat.S_ISDIR(after[parent][0])):
+                tar.addfile(tarfile.TarInfo(posixpath.join(parent, ".wh." + name)))
+        for path in sorted(path for path, state in after.items() if before.get(path) != state):
+            whole = f"{tree}/{path}"
+            member = tar.gettarinfo(whole, path)
+            if member is None:  # a socket
+                continue
+            member.uid, member.gid, member.uname, member.gname, member.mtime = 0, 0, "", "", int(member.mtime)
+            if member.isreg():
+                member.pax_headers = _xattrs(whole)
+                with open(whole, "rb") as content:
+                    tar.addfile(member, content)
+            else:
+                tar.addfile(member)
+
+
+def _xattrs(path: str) -> dict[str, str]:
+    try:
+        names = [name for name in os.listxattr(path) if name.startswith("user.")]
+    except OSError:
+        return {}
+    return {f"SCHILY.xattr.{name}": os.fsdecode(os.getxattr(path, name)) for name in names}
