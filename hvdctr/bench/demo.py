@@ -3,7 +3,7 @@
 import io
 import re
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from importlib import resources
 from typing import Any
 
@@ -27,12 +27,6 @@ from hvdctr.remote.host.machine import choose_runtime
 RANKS = 2
 
 
-@dataclass(frozen=True)
-class Outcome:
-    runtime: str
-    losses: tuple[float, ...]
-
-
 class _Tee(io.BytesIO):
     def write(self, data: Any) -> int:
         sys.stdout.buffer.write(data)
@@ -40,7 +34,8 @@ class _Tee(io.BytesIO):
         return super().write(data)
 
 
-def demo(image_name: str, runtime: str) -> Outcome:
+def demo(image_name: str, runtime: str) -> str:
+    """Train, check the result, and return a sentence about it."""
     Ssh().command(LOCAL, ConnectOptions())  # refuse now, and not after the build, if there is no ssh
     runtime = choose_runtime(runtimes.probes(runtime))
     image = resolve(image_name) if runtimes.starts_image(runtime) else None
@@ -57,7 +52,11 @@ def demo(image_name: str, runtime: str) -> Outcome:
         workers = survey_started(job, started)
         if error := attempt(planning.for_workers(job, workers), workers, keys.identity, streams).error:
             raise error
-    return Outcome(runtime, _checked_losses(output.getvalue().decode(errors="replace")))
+    losses = _checked_losses(output.getvalue().decode(errors="replace"))
+    return (
+        f"The loss fell from {losses[0]:.3f} to {losses[-1]:.3f} on {RANKS} ranks "
+        f"under {runtime}, and both ended with the same weights. The workers have been removed."
+    )
 
 
 def _checked_losses(output: str) -> tuple[float, ...]:

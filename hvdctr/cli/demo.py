@@ -17,9 +17,5 @@ def demo(
 
     if dry_run:
         options.print_fields({"image": image, "runtime": runtime, "workers": running.RANKS}, as_json=False)
-        return
-    outcome = running.demo(image, runtime)
-    print(
-        f"The loss fell from {outcome.losses[0]:.3f} to {outcome.losses[-1]:.3f} on {running.RANKS} ranks "
-        f"under {outcome.runtime}, and both ended with the same weights. The workers have been removed."
-    )
+    else:
+        print(running.demo(image, runtime))
