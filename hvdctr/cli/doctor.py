@@ -39,14 +39,7 @@ def doctor(context: typer.Context) -> None:
     given = launch_settings.with_files(given)
     job = launch_settings.read(replace(given, command=given.command or ("true",)))
     job = replace(lifecycle.discovered(lifecycle.located(job)), elastic=None, output_folder=None, audit=False)
-    run = DoctorRun(job, "deep" in given)
-    if job.own_workers:
-        run.of_own_workers()
-    elif "port" in given or job.in_place or not all(host.is_local for host in job.hosts):
-        run.of_running_workers(optional="port" not in given)
-    else:
-        run.of_hosts()
-    outcome = run.outcome.without(job.skipped_checks)
+    outcome = DoctorRun(job, "deep" in given).run(port_given="port" in given)
     options.print_result(outcome.as_json(), _lines(outcome), "json" in given)
     raise typer.Exit(0 if outcome.ok else 1)
 

@@ -38,36 +38,35 @@ def examine(outcome: Report, fleet: Fleet, hosts: Sequence[Host], runtime: str, 
 
 def _judge(outcome: Report, host: Host, found: machine.Health, gpus: bool) -> None:
     label, problems = host.label, found.runtime_problems
-    if host.is_local:
-        lack = refusal(label, "there is no ssh command", "install it: apt install openssh-client")
-        outcome.record("login", [label], [] if found.has_ssh else [lack])
+
+    def record(check: str, *findings: Finding, note: str = "") -> None:
+        outcome.record(check, [label], findings, note)
+
+    if host.is_local and not found.has_ssh:
+        record("login", refusal(label, "there is no ssh command", "install it: apt install openssh-client"))
     working = [name for name, problem in problems.items() if not problem]
     broken = [name for name, problem in problems.items() if problem not in (None, machine.NOT_INSTALLED)]
     fixes = [runtimes.RUNTIMES[name].probe.fix for name in broken]
-    outcome.record("runtime", [label], note=", ".join(working))
+    record("runtime", note=", ".join(working))
     if not working:
-        said, fix = (
-            "\n".join(f"{name}: {problem}" for name, problem in problems.items()),
-            [machine.INSTALL_FIX, *fixes][-1],
-        )
-        outcome.record("runtime", [label], [Finding((label,), "no container runtime works", fix, True, said)])
+        said = "\n".join(f"{name}: {problem}" for name, problem in problems.items())
+        fix = fixes[-1] if fixes else machine.INSTALL_FIX
+        record("runtime", Finding((label,), "no container runtime works", fix, True, said))
 
-    outcome.record("userns", [label], note="not allowed" if found.user_namespace_problem else "allowed")
+    record("userns", note="not allowed" if found.user_namespace_problem else "allowed")
     if found.user_namespace_problem and USER_NAMESPACES_FIX in fixes:
         fact = f"enroot and bwrap need user namespaces, and making one fails: {found.user_namespace_problem}"
-        outcome.record("userns", [label], [warning(label, fact, USER_NAMESPACES_FIX)])
+        record("userns", warning(label, fact, USER_NAMESPACES_FIX))
 
-    outcome.record("space", [label], note=f"{size_text(found.cache_room[1])} free for {found.cache_room[0]}")
+    record("space", note=f"{size_text(found.cache_room[1])} free for {found.cache_room[0]}")
     for (folder, free), least, use in (
         (found.cache_room, _LEAST_CACHE_ROOM, "images"),
         (found.run_room, _LEAST_RUN_ROOM, "workers' files"),
     ):
         if free < least:
             fix = "free some space (`hvdctr images prune`), or set HVDCTR_HOME to a folder on a larger disk"
-            outcome.record(
-                "space", [label], [warning(label, f"{folder} has only {size_text(free)} free for {use}", fix)]
-            )
+            record("space", warning(label, f"{folder} has only {size_text(free)} free for {use}", fix))
 
-    outcome.record("gpus", [label], note=str(found.gpus or "none"))
+    record("gpus", note=str(found.gpus or "none"))
     if found.gpu_problem and gpus:
         outcome.fail("gpus", driver_error(found.gpu_problem), [label])

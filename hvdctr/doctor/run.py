@@ -23,11 +23,26 @@ from hvdctr.launch.workers import Worker
 class DoctorRun:
     def __init__(self, job: JobSpec, thorough: bool) -> None:
         self._job, self._thorough = job, thorough
-        self.outcome = Report({host.label: {} for host in job.hosts})
+        self._outcome = Report({host.label: {} for host in job.hosts})
 
-    def of_hosts(self) -> None:
+    def run(self, port_given: bool) -> Report:
+        """Check the job's own workers, or else those that are up, or else the hosts."""
+        job = self._job
+        if job.own_workers:
+            with Fleet(job.connect) as fleet:
+                gpus = job.own_workers.options.gpu_count != 0
+                machines.examine(self._outcome, fleet, job.hosts, job.runtime, gpus)
+            self._in_containers([host for host in job.hosts if not self._outcome.is_refused(host.label)])
+        elif not port_given and not job.in_place and all(host.is_local for host in job.hosts):
+            self._on_hosts()
+        elif not self._in_containers(job.hosts, optional=not port_given):
+            report.note(f"no worker is up on port {job.port}, so these are the hosts' own checks; --image adds more")
+            self._on_hosts()
+        return self._outcome.without(job.skipped_checks)
+
+    def _on_hosts(self) -> None:
         """Check the hosts alone, with no container."""
-        job, outcome = self._job, self.outcome
+        job, outcome = self._job, self._outcome
         with Fleet(job.connect) as fleet:
             connections = machines.examine(outcome, fleet, job.hosts, job.runtime, gpus=True)
             if all(host.slots for host in job.hosts):
@@ -41,22 +56,7 @@ class DoctorRun:
         if self._thorough:
             report.warn("no allreduce was run, since that needs containers", "name an --image")
 
-    def of_own_workers(self) -> None:
-        job, own = self._job, self._job.own_workers
-        assert own
-        with Fleet(job.connect) as fleet:
-            machines.examine(self.outcome, fleet, job.hosts, job.runtime, gpus=own.options.gpu_count != 0)
-        self._in_containers([host for host in job.hosts if not self.outcome.is_refused(host.label)], optional=False)
-
-    def of_running_workers(self, optional: bool) -> None:
-        """Check workers that are up. With `optional`, check the hosts instead if none has one."""
-        if not self._in_containers(self._job.hosts, optional):
-            report.note(
-                f"no worker is up on port {self._job.port}, so these are the hosts' own checks; --image adds more"
-            )
-            self.of_hosts()
-
-    def _in_containers(self, hosts: Sequence[Host], optional: bool) -> bool:
+    def _in_containers(self, hosts: Sequence[Host], optional: bool = False) -> bool:
         """Check the workers that can be reached. Returns False if they are optional and there is none."""
         job = self._job
         while hosts:
@@ -70,11 +70,11 @@ class DoctorRun:
                     if optional and (not parts or sum(isinstance(each, NoWorker) for each in parts) == len(hosts)):
                         return False
                     check = "network" if isinstance(error, network.Unconnected) else "worker"
-                    blamed = self.outcome.fail(check, error, labels)
+                    blamed = self._outcome.fail(check, error, labels)
                     hosts = [host for host in hosts if host.label not in blamed] if blamed & {*labels} else []
                     optional = False
                 else:
-                    self.outcome.record("worker", labels)
+                    self._outcome.record("worker", labels)
                     self._examine(found, provider.key, whole=len(hosts) == len(job.hosts))
                     break
         return True
@@ -83,14 +83,14 @@ class DoctorRun:
         try:
             placements = placement.place(slots, job.ranks, job.map_by)
         except UsageError as error:
-            self.outcome.fail("slots", error, [label for label, _ in slots])
+            self._outcome.fail("slots", error, [label for label, _ in slots])
             return []
         if idle := placement.idle(placements, job.map_by):
-            self.outcome.record("idle", idle, [Finding(idle, f"-np {job.ranks} leaves it idle", placement.IDLE_FIX)])
+            self._outcome.record("idle", idle, [Finding(idle, f"-np {job.ranks} leaves it idle", placement.IDLE_FIX)])
         return placements
 
     def _examine(self, found: Sequence[Worker], key: KeyPair | None, whole: bool) -> None:
-        outcome, job = self.outcome, self._job if whole else replace(self._job, ranks=None)
+        outcome, job = self._outcome, self._job if whole else replace(self._job, ranks=None)
         if not (placements := self._lay_out(job, [(worker.label, worker.slots) for worker in found])):
             job = replace(job, ranks=None)
             placements = self._lay_out(job, [(worker.label, worker.slots) for worker in found])
