@@ -60,7 +60,8 @@ def build(
     else:
         plan = building.plan(recipe or "cpu", wanted)
         name, titles = plan.name, [steps.title(step) for step in plan.recipe.file.steps]
-        fields = {"name": name, "builder": plan.builder, "base": str(plan.base), "steps": titles}
+        chosen = plan.node.runtime if plan.node else "docker"
+        fields = {"name": name, "builder": chosen, "base": str(plan.base), "steps": titles}
     if dry_run:
         options.print_fields(fields | {"path": str(output or store.file_for(name))}, as_json)
     elif file:

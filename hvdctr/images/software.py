@@ -8,7 +8,7 @@ import os
 import posixpath
 import re
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from hvdctr.images.config import ImageConfig
@@ -30,7 +30,7 @@ def survey(image: Image, config: ImageConfig) -> Software:
     path = _program_folders(config)
     prefixes = list(dict.fromkeys([*(posixpath.dirname(each.rstrip("/")) for each in path), "/usr/local", "/usr"]))
     libraries = env.get("PYTHONPATH", "").split(":")
-    libraries += [found for each in prefixes for found in _matches(image, each, "lib*", "python*", "*-packages")]
+    libraries += _matches(image, prefixes, "lib*", "python*", "*-packages")
     packages = [name for folder in filter(None, libraries) for name in _names(image, folder)]
     missing = missing_ssh_programs(image, config)
     return Software(
@@ -61,12 +61,11 @@ def _names(image: Image, folder: str) -> list[str]:
     return [os.fsdecode(name) for name in image.listing(node)] if node and stat.S_ISDIR(node.mode) else []
 
 
-def _matches(image: Image, folder: str, *patterns: str) -> Iterator[str]:
-    for name in fnmatch.filter(_names(image, folder), patterns[0]):
-        if len(patterns) == 1:
-            yield f"{folder}/{name}"
-        else:
-            yield from _matches(image, f"{folder}/{name}", *patterns[1:])
+def _matches(image: Image, folders: list[str], *patterns: str) -> list[str]:
+    """The paths below these folders that have one name for each pattern."""
+    for pattern in patterns:
+        folders = [f"{each}/{name}" for each in folders for name in fnmatch.filter(_names(image, each), pattern)]
+    return folders
 
 
 def _package(names: Iterable[str], project: str) -> str | None:

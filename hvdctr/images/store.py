@@ -33,9 +33,9 @@ class LocalImage:
     docker_id: str | None = None  # the Docker image that it was made from, which a daemon that has it can start
 
     @classmethod
-    def at(cls, path: Path, name: str | None = None, docker_id: str | None = None) -> "LocalImage":
+    def at(cls, path: Path, name: str | None = None) -> "LocalImage":
         with Image(str(path)) as image:
-            return cls(name or path.name, path.absolute(), etcfiles.recover(image), docker_id)
+            return cls(name or path.name, path.absolute(), etcfiles.recover(image))
 
 
 class Record(BaseModel, frozen=True):

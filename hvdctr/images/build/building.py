@@ -58,10 +58,6 @@ class BuildPlan:
     node: Node | None  # the machine and its rootless runtime; None for Docker
     options: BuildOptions
 
-    @property
-    def builder(self) -> str:
-        return self.node.runtime if self.node else "docker"
-
 
 def plan(recipe_name: str, options: BuildOptions) -> BuildPlan:
     """Decide everything, and refuse what can be refused, before any slow work."""

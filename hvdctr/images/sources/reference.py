@@ -35,13 +35,10 @@ class RegistryImage:
         return self.digest or self.tag or "latest"
 
     @property
-    def _short_repository(self) -> str:
-        return self.repository.removeprefix("library/") if self.registry == DOCKER_HUB else self.repository
-
-    @property
     def file_name(self) -> str:
         """The name that `enroot import` gives."""
-        return f"{self._short_repository.replace('/', '+')}+{self.version}.sqsh"
+        short = self.repository.removeprefix("library/") if self.registry == DOCKER_HUB else self.repository
+        return f"{short.replace('/', '+')}+{self.version}.sqsh"
 
     def __str__(self) -> str:
         """As Docker writes it."""
