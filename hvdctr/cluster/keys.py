@@ -4,6 +4,7 @@ A key folder has OpenSSH's own file names, so it can be mounted as ~/.ssh in a c
 """
 
 import base64
+import contextlib
 import hashlib
 import os
 import pwd
@@ -21,7 +22,7 @@ from hvdctr.remote.host.keys import AUTHORIZED, FORMAT, FORMAT_FILE, HOST_KEY, I
 
 _IDENTITIES = (IDENTITY, "id_ecdsa", "id_rsa")
 _COMMENT = " hvdctr\n"  # ends each public key that we write
-_TOGETHER_SECONDS = 2
+_UNENCRYPTED = b"openssh-key-v1\0\0\0\0\x04none"  # how such a key starts: see OpenSSH's PROTOCOL.key
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class KeyPair:
     @classmethod
     def read(cls, path: Path) -> "KeyPair":
         private = read_text(path, "key").strip() + "\n"
-        return cls(private, _stored_public(path) or _derived_public(private, path))
+        return cls(private, _stored_public(private, path) or _derived_public(private, path))
 
 
 @dataclass(frozen=True)
@@ -157,13 +158,13 @@ def _write_new(ssh_dir: Path | None, replacing: bool) -> Keys:
     return made
 
 
-def _stored_public(path: Path) -> str | None:
-    """The .pub file that hvdctr wrote together with a private key, unless either has been changed since."""
-    beside = Path(f"{path}.pub")
-    if not os.access(beside, os.R_OK) or abs(beside.stat().st_mtime - path.stat().st_mtime) > _TOGETHER_SECONDS:
-        return None
-    public = beside.read_text(errors="replace")
-    return public if public.endswith(_COMMENT) else None
+def _stored_public(private: str, path: Path) -> str | None:
+    """The .pub file that hvdctr wrote beside a private key, if it belongs to that key and no passphrase is needed."""
+    with contextlib.suppress(OSError, ValueError, IndexError):
+        public, content = Path(f"{path}.pub").read_text(), base64.b64decode(private.split("-----")[2])
+        if public.endswith(_COMMENT) and content.startswith(_UNENCRYPTED):
+            return public if base64.b64decode(public.split()[1]) in content else None
+    return None
 
 
 def _derived_public(private: str, path: Path) -> str:

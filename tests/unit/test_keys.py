@@ -1,5 +1,4 @@
 import json
-import os
 
 import pytest
 
@@ -72,11 +71,13 @@ def test_our_own_keys_are_read_without_ssh_keygen(monkeypatch):
     assert keys.for_login(None, None) == made
 
 
-def test_a_public_key_older_than_its_private_key_is_not_believed(home):
+def test_a_public_key_is_believed_only_beside_its_own_open_private_key(tmp_path):
     needs.program("ssh-keygen")
-    keys.ensure(None)
-    other = keys.KeyPair.generate()
-    (home / "config/keys/id_ed25519").write_text(other.private)
-    os.utime(home / "config/keys/id_ed25519.pub", (0, 0))
+    output("ssh-keygen", "-qt", "ed25519", "-C", "hvdctr", "-N", "a secret", "-f", tmp_path / "key")
+    with pytest.raises(HvdctrError, match="has a passphrase"):
+        keys.KeyPair.read(tmp_path / "key")
 
-    assert keys.find(None).identity == other
+    other = keys.KeyPair.generate()
+    (tmp_path / "key").write_text(other.private)
+
+    assert keys.KeyPair.read(tmp_path / "key") == other
