@@ -3,6 +3,7 @@
 import errno
 import os
 import re
+import signal
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -41,8 +42,14 @@ def run(
             _new_session=not terminal,
             _tty_out=False,
             _ok_code=list(range(-64, 256)),
-            _return_cmd=True,
+            _bg=True,
+            _bg_exc=False,
         )
+        try:
+            done.wait()
+        finally:  # after Ctrl-C, it still runs
+            if done.is_alive():
+                os.kill(done.pid if terminal else -done.pid, signal.SIGKILL)
     except sh.CommandNotFound:
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), argv[0]) from None
     except sh.ForkException as error:  # holds only the text of the child's traceback

@@ -1,9 +1,12 @@
 import errno
 import logging
+import signal
 
 import pytest
 
 from hvdctr.core import programs
+from hvdctr.remote.common import reaper
+from tests.harness.cluster import eventually
 
 
 def test_a_program_gets_its_input_and_gives_its_status():
@@ -28,3 +31,15 @@ def test_a_program_that_cannot_run(tmp_path):
         assert raised.value.errno == code
     with pytest.raises(TimeoutError):
         programs.run(["sleep", "60"], timeout=0.1)
+
+
+@pytest.mark.parametrize("terminal", [True, False])
+def test_ctrl_c_ends_the_program(tmp_path, terminal):
+    script = "echo $$ >pid; sleep 0.5; kill -USR1 $PPID; exec sleep 60"
+    before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+
+    with pytest.raises(KeyboardInterrupt):
+        programs.run(["sh", "-c", script], cwd=tmp_path, terminal=terminal)
+
+    signal.signal(signal.SIGUSR1, before)
+    eventually(lambda: not reaper.identity(int((tmp_path / "pid").read_text())), 5)

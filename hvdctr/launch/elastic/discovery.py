@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from hvdctr.cluster import hostfiles
 from hvdctr.cluster.hosts import Host
-from hvdctr.core import report, textfiles
+from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
 from hvdctr.launch.spec import Elastic
 
@@ -33,7 +33,7 @@ def discover(script: str, slots: int | None) -> list[Host]:
         said = done.stderr.decode(errors="replace").strip()[-2000:]
         raise HvdctrError(f"{script} exited with status {done.returncode}", _FIX, detail=said)
     origin = f"the output of {script}"
-    lines = textfiles.decoded(done.stdout, origin).splitlines()
+    lines = done.stdout.decode("utf-8-sig", "replace").splitlines()
     listed = hostfiles.parse(list(dict.fromkeys(lines)), origin)
     return [replace(host, slots=host.slots or slots) for host in listed]
 
