@@ -73,10 +73,10 @@ def test_an_arena_line_is_submitted_followed_shown_and_deleted(node, submit, git
     assert jobs.served_weight(node, job["tensorboard"]) == 0.5
     assert node.hvdctr("logs mine --rank 1 --tail 1").stdout == "[1] weight=0.5 gpus=None local=0\n"
     for more in ([], ["--logdir=/training_logs"]):  # the job's own, and then another
-        with node.started("hvdctr", "tensorboard", "mine", *more) as board:
-            assert jobs.served_weight(node, board.stdout.readline().strip()) == 0.5
-            os.kill(board.inner, signal.SIGINT)
-            assert board.wait(30) == 130
+        with node.started("hvdctr", "tensorboard", "mine", *more) as tensorboard:
+            assert jobs.served_weight(node, tensorboard.stdout.readline().strip()) == 0.5
+            os.kill(tensorboard.inner, signal.SIGINT)
+            assert tensorboard.wait(30) == 130
 
     node.hvdctr("delete mine")
 
@@ -147,10 +147,10 @@ def test_the_walkthrough(node, submit, git_server):
     source = f"{git_server}/team/models.git"
     instead = {"--gpus 4": "--gpus 0", "registry.example/team/ngc-tf2:1": CPU_IMAGE, "train.py": "scalars.py 45"}
     instead["https://git.example/team/models.git"] = f"{source} --sync-branch tuned --sync-image {TOOLS_IMAGE}"
-    _, start, board, end = manual.walk("Kubernetes", instead)
+    _, start, tensorboard, end = manual.walk("Kubernetes", instead)
 
     node.run("sh", "-ec", start)
-    with node.started(*board.split()) as serving:
+    with node.started(*tensorboard.split()) as serving:
         assert jobs.served_weight(node, serving.stdout.readline().strip()) == 0.5
     said = node.run("sh", "-ec", end).stdout
 

@@ -58,12 +58,12 @@ def test_tensorboard_after_the_job(cluster, login, line):
     login.hvdctr(f"{line} -H a:2 --name over --logdir out python scalars.py 0", cwd="work")
     assert jobs.described(login, "over")["status"] == "succeeded"
 
-    with login.started("hvdctr", "tensorboard", "over") as board:
-        url = next(each for each in board.stderr if "http://" in each).split()[-1]
+    with login.started("hvdctr", "tensorboard", "over") as tensorboard:
+        url = next(each for each in tensorboard.stderr if "http://" in each).split()[-1]
 
         assert jobs.served_weight(login, url) == 0.5
-        os.kill(board.inner, signal.SIGINT)
-        assert board.wait(30) == 130
+        os.kill(tensorboard.inner, signal.SIGINT)
+        assert tensorboard.wait(30) == 130
 
 
 def test_a_failure_is_recorded_and_a_refusal_is_not(login, line):

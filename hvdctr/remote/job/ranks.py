@@ -56,15 +56,16 @@ class LocalRanks:
         os.set_blocking(self._exits, False)
         self.add_stream(_open_fifo(folder / "notes"), "notes")  # see hvdctr.workloads.notes
 
-    def open(self, count: int) -> None:
-        """Get ready for this many local ranks."""
+    def open(self, count: int, terminal: bool = True) -> None:
+        """Get ready for this many local ranks, whose stdout is a terminal or else a pipe."""
+        open_stdout = _open_terminal if terminal else _open_fifo
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(max(soft, 1024 + _FILES_PER_RANK * count), hard), hard))
         for slot in range(len(self._rank_files), count):
             # We hold the writing ends too, so a stream never ends: it is drained when the job has.
             rank_file = os.open(str(self._folder / f"rank.{slot}"), os.O_CREAT | os.O_RDONLY, 0o600)
             self._rank_files.append(rank_file)
-            self.add_stream(_open_terminal(self._folder / f"stdout.{slot}"), "stdout", rank_file)
+            self.add_stream(open_stdout(self._folder / f"stdout.{slot}"), "stdout", rank_file)
             self.add_stream(_open_fifo(self._folder / f"stderr.{slot}"), "stderr", rank_file)
 
     def add_stream(self, fd: int, name: str, rank_file: Optional[int] = None) -> None:

@@ -1,4 +1,4 @@
-"""Keeping the first cause in sight, by folding away the errors of ranks that only followed."""
+"""Hiding the errors that only follow or repeat another rank's, so that the first cause stays in sight."""
 
 import math
 import re
@@ -18,7 +18,7 @@ _START = re.compile(tracebacks.START.pattern + b"|" + FOLLOWING.pattern)
 _LAUNCHER: Writer = (None, "stderr")
 _QUIET_SECONDS = 1.0  # after which an error is taken to be complete
 _LONGEST_SECONDS = 5.0
-_UNFOLD_SECONDS = 15.0  # a job that still runs has survived the error
+_REVEAL_SECONDS = 15.0  # a job that still runs has survived the error
 _MOST_HELD = 1 << 18
 
 
@@ -38,7 +38,7 @@ class Dedup:
     def __init__(self, show: Callable[[Writer, bytes], None], enabled: bool) -> None:
         self._show, self._enabled = show, enabled
         self._held: Dict[Writer, _Held] = {}
-        self._folded: List[Tuple[Writer, _Held, bool]] = []  # True: it followed; False: it repeated another's error
+        self._hidden: List[Tuple[Writer, _Held, bool]] = []  # True: it followed; False: it repeated another's error
         self._latest: Tuple[bytes, Writer, float] = (b"", _LAUNCHER, -math.inf)  # the last error that was shown
 
     def feed(self, writer: Writer, data: bytes) -> None:
@@ -62,8 +62,8 @@ class Dedup:
             due = now > held.last + _QUIET_SECONDS or now > held.since + _LONGEST_SECONDS
             if due and not (failing and writer == _LAUNCHER):
                 self._settle(writer)
-        if self._folded and not failing and now > self._folded[0][1].last + _UNFOLD_SECONDS:
-            self._unfold()
+        if self._hidden and not failing and now > self._hidden[0][1].last + _REVEAL_SECONDS:
+            self._reveal()
 
     def settle(self, rank: int) -> None:
         for stream in ("stdout", "stderr"):
@@ -77,14 +77,14 @@ class Dedup:
         followed = bool(FOLLOWING.search(held.text))
         repeated = held.text == text and writer != whose and held.since < when + _LONGEST_SECONDS
         if writer != _LAUNCHER and (followed or repeated) and len(held.text) <= _MOST_HELD:
-            self._folded.append((writer, held, followed))
+            self._hidden.append((writer, held, followed))
         else:
             self._latest = self._latest if writer == _LAUNCHER else (held.text, writer, held.last)
             self._show(writer, held.text)
 
-    def _unfold(self) -> None:
-        while self._folded:
-            writer, held, _ = self._folded.pop(0)
+    def _reveal(self) -> None:
+        while self._hidden:
+            writer, held, _ = self._hidden.pop(0)
             self._show(writer, held.text)
 
     def finish(self, explained: bool) -> None:
@@ -93,7 +93,7 @@ class Dedup:
         for writer in list(self._held):
             self._settle(writer)
         if not explained:
-            self._unfold()
+            self._reveal()
 
-    def folded(self, followers: bool) -> Set[int]:
-        return {rank for (rank, _), _, followed in self._folded if rank is not None and followed == followers}
+    def hidden(self, followers: bool) -> Set[int]:
+        return {rank for (rank, _), _, followed in self._hidden if rank is not None and followed == followers}

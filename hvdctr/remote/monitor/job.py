@@ -93,12 +93,12 @@ class Monitor:
         if status and not cause:
             cause = causes.by_mpiruns_words(self._printer.reword(self._launchers_words), self._ranks, status)
         self.finish(explained=cause is not None and self.has_begun, succeeded=not failed)
-        for folded, why in (
-            (self._dedup.folded(followers=True), "only followed another rank's end"),
-            (self._dedup.folded(followers=False), "had the same error"),
+        for hidden, why in (
+            (self._dedup.hidden(followers=True), "only followed another rank's end"),
+            (self._dedup.hidden(followers=False), "had the same error"),
         ):
-            if folded:
-                messages.note(f"{numbered(folded)} {why}; --verbose shows what is folded away")
+            if hidden:
+                messages.note(f"{numbered(hidden)} {why}; --verbose shows what is folded away")
         if failed and not cause:
             fix = "see its words above, and what `hvdctr doctor --deep` finds"
             cause = HvdctrError(f"{self._settings.launcher} exited with status {status}", fix, primary)

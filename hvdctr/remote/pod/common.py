@@ -3,10 +3,12 @@
 import contextlib
 import json
 import os
+import socket
 import subprocess
 from pathlib import Path
 from typing import Any, Callable, Dict, List, NamedTuple, Optional
 
+from ..common import network
 from ..common.errors import HvdctrError
 from ..common.facts import find_program
 from ..common.files import write_private
@@ -61,8 +63,15 @@ def prepare(settings: Settings, command: List[str]) -> None:
 
 def local_ranks(settings: Settings, send: Callable[[Any, bytes], None]) -> LocalRanks:
     ranks = LocalRanks(OWN, send, stalls.look_seconds(settings.stall_timeout))
-    ranks.open(settings.slots)
+    ranks.open(settings.slots, terminal=False)
     return ranks
+
+
+def watch_link(link: socket.socket, settings: Settings) -> None:
+    """Have the link between two pods fail once the other is silent, whether it is idle or carries output."""
+    link.settimeout(None)
+    network.keep_alive(link, settings.host_timeout)
+    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, settings.host_timeout * 1000)
 
 
 def require(settings: Settings, programs: List[str]) -> None:

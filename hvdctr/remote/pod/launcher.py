@@ -11,14 +11,13 @@ from typing import Any, Dict, List
 from ...workloads.notes import Note
 from ...workloads.reports import bench, wording
 from .. import messages
-from ..common import network, wire
+from ..common import wire
 from ..common.errors import HvdctrError
 from ..job import rank_script
-from ..job.ranks import Output
 from ..monitor import job
 from ..monitor.printer import Printer
 from . import CONTROL_PORT, GIVEN, OWN, SSH_PORT
-from .common import DRAIN, START_TENSORBOARD, Settings, local_ranks, read_json, require, start_tensorboard
+from .common import DRAIN, START_TENSORBOARD, Settings, local_ranks, read_json, require, start_tensorboard, watch_link
 
 _RANKS_SECONDS = 120  # for mpirun to start a rank, once all pods are up
 
@@ -50,8 +49,7 @@ def _connect(names: List[str], settings: Settings) -> Dict[socket.socket, str]:
                 messages.note(f"waiting for {pod}")
                 told = True
             time.sleep(0.3)
-        link.settimeout(None)
-        network.keep_alive(link, settings.host_timeout)
+        watch_link(link, settings)
         links[link] = pod
         if answer[0]:
             problems.append(HvdctrError(answer[0].fact, answer[0].fix, pod))
@@ -63,14 +61,9 @@ def _connect(names: List[str], settings: Settings) -> Dict[socket.socket, str]:
 class _Launcher:
     def __init__(self, settings: Settings, links: Dict[socket.socket, str], argv: List[str]) -> None:
         self._settings, self._links, self._argv, self._own = settings, links, argv, socket.gethostname()
-        self._ranks = local_ranks(settings, lambda event, data: self._take(self._own, event, data))
+        self._ranks = local_ranks(settings, lambda event, data: self._monitor.take(self._own, event, data))
         said, self._mpiruns_output = os.pipe()
         self._ranks.add_stream(said, "stderr")
-
-    def _take(self, pod: str, event: Any, data: bytes) -> None:
-        """Give an event to the monitor. A pod has one log, so all that a rank writes counts as its stderr."""
-        is_stdout = isinstance(event, Output) and event.stream == "stdout"
-        self._monitor.take(pod, Output(event.rank, "stderr") if is_stdout else event, data)
 
     def _hear(self, link: socket.socket) -> bool:
         """Take one frame from a worker. Returns False for the empty one that answers DRAIN."""
@@ -79,9 +72,9 @@ class _Launcher:
             frame = wire.receive(link.fileno())
         if not frame:
             fix = "see with `hvdctr get` whether it was evicted or ran out of memory"
-            raise HvdctrError("the pod was lost", fix, self._links[link])
+            raise HvdctrError("the pod was lost", fix, self._links.pop(link))
         if frame[0]:
-            self._take(self._links[link], *frame)
+            self._monitor.take(self._links[link], *frame)
         return frame[0] is not None
 
     def _follow(self, mpirun: "subprocess.Popen[bytes]") -> None:
@@ -103,8 +96,11 @@ class _Launcher:
                 )
         if mpirun.returncode:
             time.sleep(1)  # a pod that is being deleted loses its ranks just before its link
+        self._drain()
+
+    def _drain(self) -> None:
         self._ranks.drain()
-        for link in self._links:
+        for link in list(self._links):
             with contextlib.suppress(OSError):  # receiving will tell
                 link.sendall(DRAIN)
             while self._hear(link):
@@ -116,7 +112,7 @@ class _Launcher:
         argv, env = [*self._argv, "-np", str(ranks), *rank_script.COMMAND], read_json(OWN / "environment.json")
         how = job.Settings(ranks, verbose=settings.verbose, audit=settings.audit, stall_timeout=settings.stall_timeout)
         while True:
-            self._monitor = job.Monitor(how, Printer({"stderr": _Log()}), {})
+            self._monitor = job.Monitor(how, Printer({"stdout": _Log(), "stderr": _Log()}), {})
             output, lost = self._mpiruns_output, None
             mpirun = subprocess.Popen(argv, env=env, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
             try:
@@ -124,6 +120,8 @@ class _Launcher:
             except HvdctrError as error:
                 mpirun.terminate()
                 lost = None if mpirun.returncode == 0 else error
+                with contextlib.suppress(HvdctrError):  # the other pods' last words may explain it
+                    self._drain()
             status = mpirun.returncode or 0
             cause = self._monitor.conclude(status if status >= 0 else 128 - status, lost, self._own)
             if not cause:

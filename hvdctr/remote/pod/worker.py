@@ -13,11 +13,11 @@ import threading
 import time
 from functools import partial
 
-from ..common import network, wire
+from ..common import wire
 from ..common.errors import HvdctrError
 from ..common.facts import find_program
 from . import CONTROL_PORT, GIVEN, OWN, PROGRAM, SSH_PORT
-from .common import DRAIN, IMAGE_FIX, START_TENSORBOARD, Settings, local_ranks, require, start_tensorboard
+from .common import DRAIN, IMAGE_FIX, START_TENSORBOARD, Settings, local_ranks, require, start_tensorboard, watch_link
 
 
 def _start_sshd() -> None:
@@ -49,8 +49,7 @@ def _start_sshd() -> None:
 
 def _serve(link: socket.socket, settings: Settings, problem: object) -> None:
     """Tell the launcher whether this pod is ready, and then what happens to its ranks, until the launcher has gone."""
-    link.settimeout(None)
-    network.keep_alive(link, settings.host_timeout)
+    watch_link(link, settings)
     send = partial(wire.send, link.fileno())
     ranks = local_ranks(settings, send)
     send(problem)

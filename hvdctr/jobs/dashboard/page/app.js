@@ -60,8 +60,8 @@ function drawJob(job) {
   say("name", job.name);
   say("trouble", job.error || job.reason);
   redraw("status", job.status, () => [badge(job.status)]);
-  byId("board").hidden = !job.tensorboard?.startsWith("http://");
-  if (!byId("board").hidden) byId("board").href = job.tensorboard;
+  byId("tensorboard").hidden = !job.tensorboard?.startsWith("http://");
+  if (!byId("tensorboard").hidden) byId("tensorboard").href = job.tensorboard;
   const facts = Object.entries({
     "Command": job.command.join(" "),
     "Runs on": [job.backend, job.scheduler_id].filter(Boolean).join(" "),
