@@ -297,3 +297,19 @@ tape.gradient(loss, layer.trainable_variables)
     last = verdict(done.stderr)
     assert "Variable' object has no attribute 'ref'" in last.splitlines()[0], done.stderr
     assert "TF_USE_LEGACY_KERAS=1" in last.splitlines()[-1]
+
+
+def test_a_link_between_pods_fails_when_it_is_cut_while_output_flows(cluster):
+    sender = (
+        "import socket, time, types; from hvdctr.remote.pod.common import watch_link\n"
+        "server = socket.create_server(('', 2000)); print(flush=True); link = server.accept()[0]\n"
+        "watch_link(link, types.SimpleNamespace(host_timeout=2)); print(flush=True)\n"
+        "while True: link.send(b'.'); time.sleep(0.1)"
+    )
+    with cluster["a"].started(sys.executable, "-c", sender) as pod:
+        pod.stdout.readline()
+        with cluster["b"].started("bash", "-c", "exec cat </dev/tcp/a/2000"):
+            pod.stdout.readline()
+
+            with cluster["b"].unplugged():
+                assert "TimeoutError" in pod.communicate(timeout=30)[1]

@@ -157,6 +157,15 @@ def test_the_walkthrough(node, submit, git_server):
     assert (said.count("weight=0.5"), said.endswith("deleted mine\n")) == (2, True)
 
 
+def test_a_followers_stdout_stays_in_the_log(node, submit):
+    follower = "trap 'echo Horovod has been shut down >&2; [ -t 1 ] || echo saved; exit 1' TERM; sleep 600 & wait"
+    submit("--name last --workers 2 sh -c", f"[ $OMPI_COMM_WORLD_RANK = 1 ] || {{ sleep 2; exit 7; }}; {follower}")
+
+    log = node.hvdctr("logs -f last").stdout
+
+    assert ("[1] saved" in log, "shut down" in log) == (True, False), log
+
+
 def test_a_failed_command_is_run_again(node, submit):
     submit(
         "--name again --workers 2 --retry 2 sh -c",
