@@ -50,8 +50,7 @@ _RESULT = [
     Flag("save", "--save", "FILE", "Also write the result there, as JSON."),
 ]
 _NOT_FOR_A_BENCHMARK = ("audit", "check-build", "json")
-_COUNTS = {"batch-size": (1 << 16, 1), "warmup": (10_000, 1), "steps": (10_000, 1), "rounds": (1000, 1)}
-_COUNTS["iterations"] = (100_000, 1)
+_MOST = {"batch-size": 1 << 16, "warmup": 10_000, "steps": 10_000, "rounds": 1000, "iterations": 100_000}
 
 
 def own(name: str) -> list[Flag]:
@@ -97,7 +96,7 @@ def settings(name: str, given: Parsed, checkout: str | None) -> dict[str, Any]:
     """The arguments of the workload's `run`. `checkout` is where --sync-source puts its repository."""
     if name == "cnn":
         return _cnn_settings(given, checkout)
-    found: dict[str, Any] = {key: given.number(key, *limits) for key, limits in _COUNTS.items()}
+    found: dict[str, Any] = {key: given.number(key, most) for key, most in _MOST.items()}
     found |= {key: given.switch(key) for key in ("fp16", "xla", "links") if key in given}
     found |= {key: given.last(key, _bytes) for key in ("min-size", "max-size")}
     found["model"] = given.last("model", one_of(*MODELS))

@@ -107,7 +107,7 @@ def request(given: Parsed) -> Request:
     if ignored := [f"--{flag.key}" for flag in _IGNORED if flag.key in given]:
         report.warn(f"{', '.join(ignored)}: accepted for Arena's sake, to no effect")
     given.last("sync-mode", one_of("git"))
-    job = launch_settings.job_of(given)
+    _, job = launch_settings.job_of(given)
     source = launch_settings.source_of(given, job)
     workdir = given.last("workdir", _absolute) or ("/workspace" if source else None)
     job = replace(job, workdir=workdir, folder=None, logdir=given.text("logdir") or "/training_logs")

@@ -1,5 +1,6 @@
 """From `launch`'s settings, and the files that they name, to a JobSpec."""
 
+import itertools
 import os
 import re
 import shlex
@@ -14,16 +15,17 @@ from hvdctr.cluster.hosts import Host
 from hvdctr.cluster.network import NetworkOptions
 from hvdctr.cluster.transport.base import ConnectOptions
 from hvdctr.cluster.workers.workerplan import WorkerOptions
+from hvdctr.core import report
 from hvdctr.core.errors import UsageError
 from hvdctr.launch import bundle
 from hvdctr.launch.checks import quick
-from hvdctr.launch.launchers import mpirun
-from hvdctr.launch.spec import Bench, JobSpec, OwnWorkers
+from hvdctr.launch.launchers import LAUNCHERS, mpirun
+from hvdctr.launch.spec import Bench, Elastic, JobSpec, OwnWorkers
 from hvdctr.remote.common.files import is_within
 from hvdctr.runtimes.base import Mount
-from hvdctr.settings import bench_flags, flags, horovod_flags, launcher_settings, values
-from hvdctr.settings.flags import Parsed, SchedulerFlags, Use, one_of
-from hvdctr.settings.launch_flags import FLAGS, MPIRUN, OWN_WORKERS, PLACE
+from hvdctr.settings import bench_flags, flags, horovod_flags, values
+from hvdctr.settings.flags import Parsed, SchedulerFlags, Use, one_of, whole_number
+from hvdctr.settings.launch_flags import ELASTIC, FLAGS, MPIRUN, OWN_WORKERS, PLACE
 
 # Bare, these mean the container's own values, which every rank has anyway.
 _CONTAINER_VARIABLES = ("PATH", "LD_LIBRARY_PATH")
@@ -31,6 +33,8 @@ _CONTAINER_VARIABLES = ("PATH", "LD_LIBRARY_PATH")
 _FORWARDED = ("HOROVOD_", "NCCL_", "TF_", "UCX_")
 _TO_GET_BACK_IN = ("image", "runtime", "mount", "workdir", "ssh-config", "ssh-dir", "ssh-identity-file", "port-range")
 _LEASE_SECONDS = 600
+_MOST = 1_000_000
+_FOR_GLOO = "horovodrun"
 _OURS_ALONE = ("plm_rsh_agent", "plm_ssh_agent", "orte_rsh_agent", "plm")
 
 
@@ -51,14 +55,14 @@ def with_files(given: Parsed, scheduler: SchedulerFlags | None = None) -> Parsed
 
 
 def read(given: Parsed) -> JobSpec:
-    given, job = _with_job(given)
-    job = launcher_settings.with_launcher(given, job)
+    given, job = job_of(given)
+    job = _with_launcher(given, job)
     if job.elastic and (job.audit or job.bench):
         what = "a benchmark" if job.bench else "--audit"
         raise UsageError(f"{what} needs ranks that stay the same", "leave out the elastic options")
     runtime = given.last("runtime", one_of(runtimes.AUTO, *runtimes.RUNTIMES)) or runtimes.AUTO
     own = _own_workers(given, runtime, job)
-    timeout = given.number("start-timeout", 86400) or launcher_settings.seconds_in("HOROVOD_START_TIMEOUT")
+    timeout = given.number("start-timeout", 86400) or _seconds_in("HOROVOD_START_TIMEOUT")
     usual_keys = os.environ.get(values.SSH_DIR_VARIABLE)
     return replace(
         job,
@@ -86,13 +90,8 @@ def flags_to_get_back_in(given: Parsed) -> list[str]:
     return [word for words in flags.written_out(given, [each for each in FLAGS if each.key in keys]) for word in words]
 
 
-def job_of(given: Parsed) -> JobSpec:
-    """A JobSpec that says nothing of where it runs, for Kubernetes."""
-    return _with_job(given)[1]
-
-
-def _with_job(given: Parsed) -> tuple[Parsed, JobSpec]:
-    """The JobSpec less its hosts; and the settings, with those that were inside mpirun's own options."""
+def job_of(given: Parsed) -> tuple[Parsed, JobSpec]:
+    """The settings, with those that were inside mpirun's own options; and a JobSpec that says nothing of hosts."""
     given, passed_on = _with_mpi_args(given)
     mca = _mca_variables(os.environ) | dict(given.each("mca", _mca_pair))
     given = _with_rsh_args(given, mca)
@@ -155,11 +154,10 @@ def _with_rsh_args(given: Parsed, mca: dict[str, str]) -> Parsed:
     for key in _OURS_ALONE:
         mca.pop(key, None)
     line = " ".join(mca.pop(key, "") for key in ("plm_rsh_args", "plm_ssh_args"))
-    found = {
-        key: re.search(rf"(?<!\S)-{letter}\s*(\S+)", line)
-        for key, letter in (("port", "p"), ("ssh-identity-file", "i"))
-    }
-    return given.over(Parsed({key: [Use("plm_rsh_args", (each[1],))] for key, each in found.items() if each}), FLAGS)
+    for key, letter in (("port", "p"), ("ssh-identity-file", "i")):
+        if found := re.search(rf"(?<!\S)-{letter}\s*(\S+)", line):
+            given = given.over(Parsed({key: [Use("plm_rsh_args", (found[1],))]}), FLAGS)
+    return given
 
 
 def _job(given: Parsed, mca: dict[str, str], passed_on: tuple[str, ...]) -> JobSpec:
@@ -170,9 +168,8 @@ def _job(given: Parsed, mca: dict[str, str], passed_on: tuple[str, ...]) -> JobS
     if "hosts" in given and re.fullmatch(r",?[\w.@\[\]-]+:\d+(,.*)?", command[0]):
         joined = ",".join(part.strip(",") for part in (*given.each("hosts", str), command[0]))
         raise UsageError(f"{command[0]!r} stands where the command should", f"join hosts with commas: -H {joined}")
-    env = {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)} | horovod_flags.variables(
-        given
-    )
+    env = {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)}
+    env |= horovod_flags.variables(given)
     for each in given.each("env", lambda entry: values.variables([] if entry in _CONTAINER_VARIABLES else [entry])):
         env |= each
     names = " ".join(given.each("network-interfaces", str))
@@ -185,7 +182,7 @@ def _job(given: Parsed, mca: dict[str, str], passed_on: tuple[str, ...]) -> JobS
         raise UsageError(fact, "leave it out: mpirun hands this parameter to a shell on the other hosts")
     return JobSpec(
         command=command,
-        ranks=1 if checking else given.number("np", 1_000_000),
+        ranks=1 if checking else given.number("np", _MOST),
         env=env,
         folder=values.current_folder(),
         workdir=values.container_path(given.text("workdir")),
@@ -205,6 +202,61 @@ def _job(given: Parsed, mca: dict[str, str], passed_on: tuple[str, ...]) -> JobS
         detach=given.switch("detach"),
         stall_timeout=given.number("stall-timeout", 30 * 86400),
     )
+
+
+def _with_launcher(given: Parsed, job: JobSpec) -> JobSpec:
+    """Add the launcher that the flags ask for, and an elastic job's settings."""
+    launcher = given.last("launcher", one_of(*LAUNCHERS))
+    if given.switch("check-build"):
+        return job
+    elastic = _elastic(given, job.ranks)
+    gloo = given.switch("gloo") or bool(elastic)
+    if not gloo:
+        return replace(job, launcher=launcher or job.launcher)
+    what = "an elastic job" if elastic else "Gloo"
+    if launcher not in (None, _FOR_GLOO):
+        raise UsageError(f"{what} needs {_FOR_GLOO}", f"leave out --launcher {launcher}")
+    if given.switch("jsrun") or ("gloo" in given and not given.switch("gloo")):
+        raise UsageError(f"{what} does not run on MPI", "leave out --mpi and --jsrun")
+    if job.network.port_range:
+        raise UsageError(f"{what} cannot be kept to a range of ports", "leave out --port-range, or use MPI")
+    if unused := [f"--{key}" for key in ("mca", "bind-to", "map-by", "mpi-args") if key in given]:
+        report.warn(f"{what} does not use {', '.join(unused)}")
+    return replace(job, launcher=_FOR_GLOO, gloo=True, elastic=elastic, map_by=JobSpec.map_by)
+
+
+def _cooldown(low: str, high: str) -> tuple[int, int]:
+    try:
+        first = whole_number(low, 3600)
+        return first, whole_number(high, 3600, least=first)
+    except ValueError:
+        raise ValueError("two rising numbers of seconds from 1 to 3600, as in 10 100") from None
+
+
+def _elastic(given: Parsed, ranks: int | None) -> Elastic | None:
+    if "min-np" not in given and "host-discovery-script" not in given:
+        if unused := [f"--{flag.key}" for flag in ELASTIC if flag.key in given]:
+            report.warn(f"only an elastic job uses {', '.join(unused)}", "add --min-np or --host-discovery-script")
+        return None
+    least, most = given.number("min-np", _MOST), given.number("max-np", _MOST)
+    named = [(name, count) for name, count in (("--min-np", least), ("-np", ranks), ("--max-np", most)) if count]
+    for (low, small), (high, large) in itertools.pairwise(named):
+        if small > large:
+            raise UsageError(f"{low} is {small}, which is more than {high} {large}", "keep --min-np ≤ -np ≤ --max-np")
+    return Elastic(
+        script=given.text("host-discovery-script"),
+        least=least,
+        most=most,
+        slots_per_host=given.number("slots-per-host", hosts.MOST_SLOTS),
+        timeout=given.number("elastic-timeout", _MOST) or _seconds_in("HOROVOD_ELASTIC_TIMEOUT") or Elastic.timeout,
+        reset_limit=given.number("reset-limit", _MOST, least=0),
+        cooldown=given.last("blacklist-cooldown-range", _cooldown),
+    )
+
+
+def _seconds_in(variable: str) -> int | None:
+    value = os.environ.get(variable)
+    return Use(variable, (value,)).read(lambda text: whole_number(text, 86400)) if value else None
 
 
 def _check_names(text: str) -> Sequence[str]:
