@@ -86,19 +86,17 @@ TABLE = [*_OWN, *_IGNORED, *submit_line.launch_flags(without=[*(flag.key for fla
 
 
 def parse(words: Sequence[str]) -> Parsed:
-    typed = flags.parse(TABLE, words)
-    return typed if "help" in typed else _with_files(typed)
-
-
-def help_text() -> str:
-    return submit_line.help_text("k8s", _OWN, _SHOWN, "launch's options for mpirun and for Horovod apply too.")
-
-
-def _with_files(given: Parsed) -> Parsed:
+    given = flags.parse(TABLE, words)
+    if "help" in given:
+        return given
     files = [use for use in given.given.get("config-file", []) if ":/" in use.values[0]]  # Arena's, not horovodrun's
     others = [use for use in given.given.get("config-file", []) if use not in files]
     rest = {key: uses for key, uses in (given.given | {"config-file": others, "file": files}).items() if uses}
     return submit_line.with_files(submit_line.unwrapped(replace(given, given=rest)), SchedulerFlags("k8s", _OWN))
+
+
+def help_text() -> str:
+    return submit_line.help_text("k8s", _OWN, _SHOWN, "launch's options for mpirun and for Horovod apply too.")
 
 
 def request(given: Parsed) -> Request:
@@ -148,10 +146,8 @@ def request(given: Parsed) -> Request:
 def _placement(given: Parsed) -> dict[str, object]:
     fields: dict[str, object] = {key: given.switch(key) for key in ("hostNetwork", "hostIPC", "hostPID")}
     fields["dnsPolicy"] = given.switch("hostNetwork") and "ClusterFirstWithHostNet"
-    fields |= {
-        "nodeSelector": dict(given.each("selector", _pair)),
-        "tolerations": given.each("toleration", _toleration),
-    }
+    fields["nodeSelector"] = dict(given.each("selector", _pair))
+    fields["tolerations"] = given.each("toleration", _toleration)
     fields |= {"priorityClassName": given.text("priority"), "schedulerName": given.text("scheduler")}
     return {key: value for key, value in fields.items() if value}
 
