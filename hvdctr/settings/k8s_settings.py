@@ -13,7 +13,7 @@ from hvdctr.core.errors import UsageError
 from hvdctr.images.build import recipe
 from hvdctr.images.sources import reference
 from hvdctr.jobs import records
-from hvdctr.jobs.schedulers.k8s.request import Request, Volume
+from hvdctr.jobs.schedulers.k8s.manifests import Request, Volume
 from hvdctr.launch import placement
 from hvdctr.runtimes.base import Mount
 from hvdctr.settings import flags, launch_settings, submit_line

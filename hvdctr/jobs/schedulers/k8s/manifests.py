@@ -1,19 +1,21 @@
-"""A job's manifests. Nothing here touches a cluster. hvdctr.remote.pod is the program that they run."""
+"""A job's request and its manifests. Nothing here touches a cluster. hvdctr.remote.pod is the program that they run."""
 
 import base64
 import json
 import posixpath
 import secrets
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import yaml
 
+from hvdctr.cluster.gitsource import Source
 from hvdctr.cluster.keys import KeyPair
-from hvdctr.jobs.schedulers.k8s.request import Request
 from hvdctr.launch import bundle, rdma
 from hvdctr.launch.launchers import mpirun
+from hvdctr.launch.placement import Placement
+from hvdctr.launch.spec import JobSpec
 from hvdctr.remote import pod
 from hvdctr.remote.common.files import is_within
 from hvdctr.remote.job import rank_script
@@ -41,19 +43,60 @@ git checkout -q --detach "$2" --
 """
 _HELPER = '!f() { echo "username=$GIT_SYNC_USERNAME"; echo "password=$GIT_SYNC_PASSWORD"; }; f'
 _LAUNCHERS_SHARE = {"cpu": "1", "memory": "1Gi"}  # a quota admits only containers that state theirs
+_NO_GPUS = {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}  # NGC images ask for all
 _GIT_LOGIN = ("GIT_SYNC_USERNAME", "GIT_SYNC_PASSWORD")
 
 
 @dataclass(frozen=True)
-class Secrets:
-    login: KeyPair
-    host: KeyPair
-    token: str
-    tensorboard_path: str
+class Volume:
+    kind: str  # claim, host, or file: one of this machine's, whose text is `source`
+    source: str
+    target: str
+    read_only: bool = False
 
-    @classmethod
-    def generate(cls) -> "Secrets":
-        return cls(KeyPair.generate(), KeyPair.generate(), secrets.token_hex(16), f"/{secrets.token_hex(16)}")
+
+@dataclass(frozen=True)
+class Request:
+    """What the user asks of a job on Kubernetes."""
+
+    name: str
+    image: str
+    job: JobSpec
+    slots: int  # of each worker
+    placements: Sequence[Placement]  # one for each worker
+    id: str = field(default_factory=lambda: f"x{secrets.token_hex(8)}")  # a name may pass to a colleague's job
+    kind: str = "auto"  # or job, or mpijob
+    kubeconfig: str | None = None
+    context: str | None = None
+    namespace: str | None = None
+    resources: Mapping[str, str] = field(default_factory=dict)  # of each worker
+    volumes: Sequence[Volume] = ()
+    source: Source | None = None
+    sync_image: str | None = None
+    pull_secrets: Sequence[str] = ()
+    pull_policy: str | None = None
+    labels: Mapping[str, str] = field(default_factory=dict)
+    annotations: Mapping[str, str] = field(default_factory=dict)
+    placement: Mapping[str, object] = field(default_factory=dict)  # fields of the pod's spec, such as nodeSelector
+    rdma: bool = False
+    gang: bool = False
+    queue: str | None = None
+    clean_policy: str = "All"
+    retry: int = 0
+    start_timeout: int = 3600  # pulling an NGC image alone takes minutes
+    host_timeout: int = 20
+
+    @property
+    def workers(self) -> int:
+        return len(self.placements)
+
+
+@dataclass(frozen=True)
+class Secrets:
+    login: KeyPair = field(default_factory=KeyPair.generate)
+    host: KeyPair = field(default_factory=KeyPair.generate)
+    token: str = field(default_factory=lambda: secrets.token_hex(16))
+    tensorboard_path: str = field(default_factory=lambda: f"/{secrets.token_hex(16)}")
 
 
 def secret_name(name: str) -> str:
@@ -62,13 +105,9 @@ def secret_name(name: str) -> str:
 
 def build(asked: Request, kind: str, made: Secrets | None) -> list[Manifest]:
     """A job's manifests; the last owns the others. Without `made`, whatever is secret is withheld."""
-    if kind == "mpijob":
-        return [
-            _secret(asked, [f"{asked.name}-worker-{n}.{asked.name}" for n in range(asked.workers)], made),
-            _mpijob(asked),
-        ]
-    names = [f"{asked.name}-{index}.{asked.name}" for index in range(asked.workers)]
-    return [_secret(asked, names, made), _service(asked), _job(asked)]
+    stem = f"{asked.name}-worker" if kind == "mpijob" else asked.name
+    secret = _secret(asked, [f"{stem}-{index}.{asked.name}" for index in range(asked.workers)], made)
+    return [secret, _mpijob(asked)] if kind == "mpijob" else [secret, _service(asked), _job(asked)]
 
 
 def _head(asked: Request, version: str, kind: str, name: str) -> Manifest:
@@ -109,11 +148,9 @@ def _secret(asked: Request, workers: Sequence[str], made: Secrets | None) -> Man
     )
     env = mpirun.ranks_variables(job)
     env |= {name: value for name, value in job.env.items() if name not in _GIT_LOGIN}
-    env = (
-        (env if made else dict.fromkeys(env, _WITHHELD))
-        | {"HVDCTR_LOGDIR": job.logdir}
-        | stalls.variables(job.stall_timeout)
-    )
+    if not made:
+        env = dict.fromkeys(env, _WITHHELD)
+    env |= {"HVDCTR_LOGDIR": job.logdir, **stalls.variables(job.stall_timeout)}
     private = {name: job.env[name] for name in _GIT_LOGIN if name in job.env}
     private |= {f"file-{at}": each.source for at, each in enumerate(asked.volumes) if each.kind == "file"}
     private |= {
@@ -144,9 +181,8 @@ def _job(asked: Request) -> Manifest:
     template["spec"]["subdomain"] = asked.name
     spec = {"completionMode": "Indexed", "completions": asked.workers, "parallelism": asked.workers}
     # Under a plain backoffLimit, one pod's failure would delete the others, and the launcher's log with them.
-    return _head(asked, "batch/v1", "Job", asked.name) | {
-        "spec": {**spec, "backoffLimitPerIndex": 0, "template": template}
-    }
+    spec |= {"backoffLimitPerIndex": 0, "template": template}
+    return _head(asked, "batch/v1", "Job", asked.name) | {"spec": spec}
 
 
 def _mpijob(asked: Request) -> Manifest:
@@ -187,17 +223,18 @@ def _volumes(asked: Request) -> tuple[list[Manifest], list[Manifest]]:
             "host": {"hostPath": {"path": each.source}},
             "file": secret,
         }
-        mount = {"mountPath": each.target, "readOnly": each.read_only} | (
-            {"subPath": f"file-{at}"} if each.kind == "file" else {}
-        )
+        mount = {"mountPath": each.target, "readOnly": each.read_only}
+        if each.kind == "file":
+            mount["subPath"] = f"file-{at}"
         found.append((f"volume-{at}", sources[each.kind], mount))
-    return [{"name": name, **source} for name, source, _ in found], [
-        {"name": name, **mount} for name, _, mount in found
-    ]
+    volumes = [{"name": name, **source} for name, source, _ in found]
+    return volumes, [{"name": name, **mount} for name, _, mount in found]
 
 
 def _template(asked: Request, role: str) -> Manifest:
     volumes, mounts = _volumes(asked)
+    # sshd needs the first two, which CRI-O does not give.
+    capabilities = ["SYS_CHROOT", "AUDIT_WRITE", *(["IPC_LOCK"] if asked.rdma else [])]
     container: Manifest = {
         "name": CONTAINER,
         "image": asked.image,
@@ -205,10 +242,7 @@ def _template(asked: Request, role: str) -> Manifest:
         "command": _verbatim(["/bin/sh", "-c", _START, "sh", "python3", str(pod.PROGRAM), role]),
         "args": _verbatim(asked.job.command),
         "volumeMounts": mounts,
-        # sshd needs the first two, which CRI-O does not give.
-        "securityContext": {
-            "capabilities": {"add": ["SYS_CHROOT", "AUDIT_WRITE", *(["IPC_LOCK"] if asked.rdma else [])]}
-        },
+        "securityContext": {"capabilities": {"add": capabilities}},
     }
     if role == "launcher":
         container["resources"] = {"limits": {k: v for k, v in _LAUNCHERS_SHARE.items() if k in asked.resources}}
@@ -216,7 +250,7 @@ def _template(asked: Request, role: str) -> Manifest:
         container["resources"] = {"limits": dict(asked.resources)}
         container["ports"] = [{"containerPort": port} for port in (pod.SSH_PORT, pod.CONTROL_PORT)]
     if role == "launcher" or not any(name.endswith("/gpu") or "/mig-" in name for name in asked.resources):
-        container["env"] = [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}]  # NGC images ask for all
+        container["env"] = [_NO_GPUS]
     container |= {"workingDir": asked.job.workdir} if asked.job.workdir else {}
     container |= {"imagePullPolicy": asked.pull_policy} if asked.pull_policy else {}
     spec: Manifest = {"automountServiceAccountToken": False, **asked.placement}
@@ -241,7 +275,7 @@ def _clone(asked: Request, main: Manifest) -> Manifest:
         "command": _verbatim(
             ["/bin/sh", "-c", _CLONE, "sh", asked.source.url, asked.source.ref, f"/code/{asked.source.name}", _HELPER]
         ),
-        "env": [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}, *login],
+        "env": [_NO_GPUS, *login],
         "volumeMounts": [{"name": "code", "mountPath": "/code"}],
         "resources": {"limits": {key: asked.resources[key] for key in _LAUNCHERS_SHARE if key in asked.resources}},
         **{key: main[key] for key in ("imagePullPolicy",) if key in main},
@@ -253,7 +287,7 @@ def tensorboard_pod(name: str, template: Manifest, logdir: str) -> Manifest:
     spec, main = template["spec"], template["spec"]["containers"][0]
     container = {key: value for key, value in main.items() if key not in ("resources", "ports", "securityContext")}
     container |= {"command": [*main["command"][-3:-1], "board"], "args": _verbatim([logdir])}
-    container["env"] = [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}]
+    container["env"] = [_NO_GPUS]
     kept = (
         "volumes",
         "imagePullSecrets",

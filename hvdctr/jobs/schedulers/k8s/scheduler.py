@@ -14,8 +14,7 @@ from hvdctr.jobs.records import ENDED, Record
 from hvdctr.jobs.schedulers.base import Scheduler, Status
 from hvdctr.jobs.schedulers.k8s import manifests, status, tensorboard
 from hvdctr.jobs.schedulers.k8s.api import Api, Refused
-from hvdctr.jobs.schedulers.k8s.manifests import Manifest, Secrets
-from hvdctr.jobs.schedulers.k8s.request import Request
+from hvdctr.jobs.schedulers.k8s.manifests import Manifest, Request, Secrets
 
 _STOP_SECONDS = 120
 
@@ -78,7 +77,7 @@ def _create(api: Api, request: Request, kind: str) -> None:
     """Create the job, after a dry run on the server. If anything fails even so, what was made is removed."""
     if request.gang and kind == "job" and request.workers > 1:
         report.warn("without the MPI Operator, --gang does nothing", "use --queue, if the cluster has Kueue")
-    made, job = Secrets.generate(), request.job
+    made, job = Secrets(), request.job
     *parts, main = manifests.build(request, kind, made)
     details: dict[str, object] = {"kubeconfig": request.kubeconfig, "context": api.context, "namespace": api.namespace}
     details |= {"kind": main["kind"], "id": request.id, "board": made.tensorboard_path, "has_board": job.tensorboard}

@@ -18,24 +18,14 @@ def api_of(record: Record) -> Api:
     return Api(record.details["kubeconfig"], record.details["context"], record.details["namespace"])
 
 
-def worker_template(main: Manifest) -> Manifest:
-    spec = main["spec"]
-    return dict(spec["template"] if main["kind"] == "Job" else spec["mpiReplicaSpecs"]["Worker"]["template"])
-
-
 def selector(record: Record) -> str:
     return f"{ID_LABEL}={record.details['id']}"
 
 
 def main_object(api: Api, record: Record) -> Manifest | None:
     kind = record.details["kind"]
-    return next(
-        (
-            each | {"kind": kind, "apiVersion": _VERSIONS[kind]}
-            for each in api.select(kind, label_selector=selector(record))
-        ),
-        None,
-    )
+    found = api.select(kind, label_selector=selector(record))
+    return found[0] | {"kind": kind, "apiVersion": _VERSIONS[kind]} if found else None
 
 
 def _role(pod: Manifest) -> str:
@@ -81,11 +71,9 @@ def trouble(pod: Manifest) -> str | None:
 
 
 def _latest_warning(api: Api, names: list[str]) -> str | None:
-    events = [
-        each
-        for name in names
-        for each in api.select("Event", field_selector=f"type=Warning,involvedObject.name={name}")
-    ]
+    events = []
+    for name in names:
+        events += api.select("Event", field_selector=f"type=Warning,involvedObject.name={name}")
     return str(max(events, key=lambda each: each.get("lastTimestamp") or "")["message"]) if events else None
 
 

@@ -43,7 +43,7 @@ def _start_another(api: Api, record: Record, logdir: str, undo: contextlib.ExitS
         raise HvdctrError(
             f"{record.name} is no longer on the cluster", f"remove its record: hvdctr delete {record.name}"
         )
-    template = status.worker_template(main)
+    template = (main["spec"] if main["kind"] == "Job" else main["spec"]["mpiReplicaSpecs"]["Worker"])["template"]
     lasting = {each["name"] for each in template["spec"]["volumes"] if not each.keys() & {"emptyDir", "secret"}}
     mounts = [
         each["mountPath"] for each in template["spec"]["containers"][0]["volumeMounts"] if each["name"] in lasting
