@@ -12,8 +12,8 @@ from hvdctr.core.errors import HvdctrError
 from hvdctr.jobs import logs as log_files
 from hvdctr.jobs import records
 from hvdctr.jobs.records import ENDED, Record
-from hvdctr.jobs.schedulers import supervised, tensorboard
-from hvdctr.jobs.schedulers.base import Scheduler, Status
+from hvdctr.jobs.schedulers import supervised
+from hvdctr.jobs.schedulers.base import Status
 from hvdctr.launch.output import supervisor
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ class Request:
     detach: bool
 
 
-class Ssh(Scheduler[Request]):
+class Ssh(supervised.Supervised[Request]):
     def submit(self, request: Request) -> None:
         """Run the job under a supervisor. This returns in that process, and only when the job has ended."""
         record = request.record
@@ -76,6 +76,3 @@ class Ssh(Scheduler[Request]):
                 fix = f"see `hvdctr logs {record.name}`, and whether that machine or one of its file systems hangs"
                 raise HvdctrError(f"the job's supervisor has not ended within {_STOP_SECONDS} s", fix, record.launcher)
             time.sleep(0.05)
-
-    def tensorboard(self, record: Record, logdir: str | None, port: int) -> None:
-        tensorboard.reach(self.describe(record).record, logdir, port)

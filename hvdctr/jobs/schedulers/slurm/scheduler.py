@@ -14,8 +14,8 @@ from hvdctr.core.errors import HvdctrError
 from hvdctr.jobs import logs as log_files
 from hvdctr.jobs import records
 from hvdctr.jobs.records import ENDED, Record
-from hvdctr.jobs.schedulers import supervised, tensorboard
-from hvdctr.jobs.schedulers.base import Scheduler, Status
+from hvdctr.jobs.schedulers import supervised
+from hvdctr.jobs.schedulers.base import Status
 from hvdctr.jobs.schedulers.slurm.batch import SCRIPT, Request, script
 from hvdctr.remote.common.files import write_file
 
@@ -35,7 +35,7 @@ _ACTIVE = (*_WAITING, "RUNNING", "COMPLETING", "SUSPENDED", "STOPPED", "SIGNALIN
 _STOP_SECONDS = 300
 
 
-class Slurm(Scheduler[Request]):
+class Slurm(supervised.Supervised[Request]):
     def submit(self, request: Request) -> None:
         from hvdctr.images.resolve import resolve
 
@@ -96,9 +96,6 @@ class Slurm(Scheduler[Request]):
                     f"Slurm has not ended job {number} within {_STOP_SECONDS} s", "see squeue, and try again"
                 )
             time.sleep(0.5)
-
-    def tensorboard(self, record: Record, logdir: str | None, port: int) -> None:
-        tensorboard.reach(self.describe(record).record, logdir, port)
 
 
 def _queued(record: Record) -> tuple[str | None, str, str]:
