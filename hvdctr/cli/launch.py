@@ -40,9 +40,8 @@ def carry_out(given: flags.Parsed) -> None:
     job = lifecycle.located(launch_settings.read(given))
     run = bench.launch if job.bench else lifecycle.launch
     if "dry-run" in given:
-        _print_plan(
-            planning.for_dry_run(replace(job, hosts=tuple(lifecycle.with_primary(job, job.hosts)))), "json" in given
-        )
+        job = replace(job, hosts=tuple(lifecycle.with_primary(job, job.hosts)))
+        _print_plan(planning.for_dry_run(job), "json" in given)
     elif "json" in given and not job.bench:
         raise UsageError("a job's output is not JSON", "use --json together with --dry-run")
     elif job.name is None:
@@ -66,10 +65,8 @@ def _print_plan(plan: "Plan", as_json: bool) -> None:
     fields |= {"elastic": bool(job.elastic), "discovery_script": job.elastic and job.elastic.script}
     fields |= {"env": list(job.env), "mca": [f"{key}={value}" for key, value in job.mca.items()]}
     fields |= {"image": own and own.image, "mounts": [str(each) for each in own.options.mounts] if own else []}
-    fields |= {
-        "network": plan.topology.subnet,
-        "added_env": [name for name in primary.variables if name not in job.env],
-    }
+    fields["network"] = plan.topology.subnet
+    fields["added_env"] = [name for name in primary.variables if name not in job.env]
     rows = [f"{each.host}: {each.slots} slots, ranks {' '.join(map(str, each.ranks)) or 'none'}" for each in placements]
     runs = [f"{each.host.placement.host}: {shlex.join(each.start.argv)}" for each in plan.hosts if each.start]
     lines = options.field_lines(fields | {"hosts": rows, "command": shlex.join(job.command), "runs": runs})

@@ -54,11 +54,6 @@ def _root(
     pass
 
 
-def _print_error(error: HvdctrError) -> None:
-    for each in error.errors if isinstance(error, HostErrors) else [error]:
-        report.show(each)
-
-
 def _terminate(number: int, _frame: Any) -> None:
     """As an exception, so that temporary files and containers are removed. A second signal must not cut that short."""
     for each in (signal.SIGTERM, signal.SIGHUP):
@@ -89,9 +84,8 @@ def main() -> None:
         app()
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
-    except HvdctrError as error:
-        _print_error(error)
+    except (HvdctrError, OSError) as raised:
+        error = from_os_error(raised) if isinstance(raised, OSError) else raised
+        for each in error.errors if isinstance(error, HostErrors) else [error]:
+            report.show(each)
         sys.exit(error.exit_status)
-    except OSError as error:
-        _print_error(from_os_error(error))
-        sys.exit(1)

@@ -56,6 +56,5 @@ def _table(command: Callable[[typer.Context], None]) -> Sequence[Flag]:
 
 
 for _name, _command in {"slurm": slurm, "k8s": k8s, "mpi": k8s, "mpijob": k8s}.items():  # the last two are Arena's
-    unparsed.add(
-        app, _name, _command, partial(_table, _command), short_help=_command.__doc__, hidden=_name != _command.__name__
-    )
+    _is_alias = _name != _command.__name__
+    unparsed.add(app, _name, _command, partial(_table, _command), short_help=_command.__doc__, hidden=_is_alias)

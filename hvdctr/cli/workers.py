@@ -99,9 +99,8 @@ def stop_worker(
 
     targets = options.targets(hosts)
     if dry_run:
-        options.print_fields(
-            {"hosts": [host.label for host in targets], "port": "all" if everything else port}, as_json
-        )
+        fields = {"hosts": [host.label for host in targets], "port": "all" if everything else port}
+        options.print_fields(fields, as_json)
         return
     stopped, lines = call_on_each(targets, ssh_config, workers.stop, None if everything else port), []
     for host, ports in stopped.items():

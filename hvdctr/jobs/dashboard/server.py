@@ -46,9 +46,7 @@ class _Handler(BaseHTTPRequestHandler):
             return self._send(HTTPStatus.FORBIDDEN, "text/plain", b"Use the whole address that hvdctr printed.\n")
         if path in _FILES:
             name, kind = _FILES[path]
-            return self._send(
-                HTTPStatus.OK, kind, (resources.files("hvdctr.jobs.dashboard") / "page" / name).read_bytes()
-            )
+            return self._send(HTTPStatus.OK, kind, (resources.files(__package__) / "page" / name).read_bytes())
         try:
             status, document = HTTPStatus.OK, _answer(path.split("/"), dict(urllib.parse.parse_qsl(query)))
         except (HvdctrError, OSError) as error:
@@ -58,12 +56,9 @@ class _Handler(BaseHTTPRequestHandler):
     def _send(self, status: HTTPStatus, kind: str, body: bytes) -> None:
         with contextlib.suppress(ConnectionError):
             self.send_response(status)
-            for name, value in {
-                **_HEADERS,
-                "Content-Type": f"{kind}; charset=utf-8",
-                "Content-Length": len(body),
-            }.items():
-                self.send_header(name, str(value))
+            headers = {**_HEADERS, "Content-Type": f"{kind}; charset=utf-8", "Content-Length": str(len(body))}
+            for name, value in headers.items():
+                self.send_header(name, value)
             self.end_headers()
             self.wfile.write(body)
 
@@ -79,7 +74,6 @@ def _answer(path: list[str], query: dict[str, str]) -> Any:
             record, rank = records.load(name), query.get("rank", "")
             wanted = int(rank) if rank.isascii() and rank.isdigit() and len(rank) < 10 else None
             chunks = filter(None, schedulers.of(record).logs(record, wanted, LOG_LINES, False))
-            return {
-                "text": b"".join(deque(chunks, _LOG_CHUNKS if wanted is None else LOG_LINES)).decode(errors="replace")
-            }
+            last = deque(chunks, _LOG_CHUNKS if wanted is None else LOG_LINES)
+            return {"text": b"".join(last).decode(errors="replace")}
     raise HvdctrError("there is no such page")
