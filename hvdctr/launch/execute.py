@@ -11,24 +11,25 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from ipaddress import IPv4Address
+from ipaddress import IPv4Address, IPv4Network
 from typing import BinaryIO
 
 from hvdctr.cluster.fleet import on_each
 from hvdctr.cluster.hosts import Host
 from hvdctr.cluster.keys import KeyPair
+from hvdctr.cluster.network import peers_of
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
 from hvdctr.launch import bundle, planning
 from hvdctr.launch.elastic.membership import Membership, Participant
 from hvdctr.launch.launchers import LAUNCHERS, rsh
 from hvdctr.launch.monitor.hosts import Watch
-from hvdctr.launch.monitor.liveness import Liveness
 from hvdctr.launch.placement import Placement
 from hvdctr.launch.plan import HostPlan, Plan
 from hvdctr.launch.workers import Worker
 from hvdctr.remote.common import etc_hosts
-from hvdctr.remote.job import runner
+from hvdctr.remote.common.network import Endpoint
+from hvdctr.remote.job import liveness, runner
 from hvdctr.remote.monitor import stalls
 from hvdctr.remote.monitor.job import Monitor, Settings
 from hvdctr.remote.monitor.printer import Printer
@@ -79,7 +80,7 @@ class _Attempt:
     def __init__(self, plan: Plan, workers: Sequence[Worker], reach: Reach | None) -> None:
         self._plan, self._job, self._workers, self._reach = plan, plan.job, workers, reach
         self._needs = LAUNCHERS[plan.job.launcher].needs(plan.job)
-        self._liveness = Liveness(plan, workers)
+        self._listening = self._listen_for_peers()
         self._labels: dict[bytes, bytes] = {}  # by the alias under which the launcher knows each host
         self._look_every = stalls.look_seconds(plan.job.stall_timeout)
         self._workloads = base64.b64encode(bundle.content(plan.job.audit)).decode() if plan.job.needs_workloads else ""
@@ -109,9 +110,8 @@ class _Attempt:
         # An elastic job may wait for hosts.
         patience = math.inf if job.elastic else job.connect.timeout * self._needs.start_timeouts + len(workers) / 10
         with membership.following() if membership else contextlib.nullcontext():
-            error = Watch(participants, starts.keys(), monitor, membership, job.connect).run(
-                patience + self._look_every
-            )
+            watch = Watch(participants, starts.keys(), monitor, membership, job.connect)
+            error = watch.run(patience + self._look_every)
         return Result(plan, error, monitor.notes)
 
     def _prepare(self, worker: Worker, planned: HostPlan, index: int) -> Participant:
@@ -127,10 +127,35 @@ class _Attempt:
             workloads=self._workloads,
             look_every=self._look_every,
         )
-        self._liveness.add(worker, index)
+        self._watch_peers(worker, index)
         peer = rsh.Peer(index, address, worker.port or 0, worker.facts.user, worker.host_keys, command)
-        self._labels[peer.alias.encode()] = worker.label.encode()
+        self._labels[rsh.alias(index).encode()] = worker.label.encode()
         return Participant(worker, peer, slots)
+
+    def _listen_for_peers(self) -> list[liveness.Peer]:
+        """The pairs on which the network was tried watch each other; in an elastic job, each host and the primary."""
+        job, topology, token = self._job, self._plan.topology, secrets.token_hex(16)
+
+        def listen(index: int) -> liveness.Peer:
+            worker = self._workers[index]
+            port = worker.connection.call(
+                liveness.receive_peers, token, job.network.port_range, job.connect.host_timeout, vital=not job.elastic
+            )
+            return liveness.Peer(index, worker.label, Endpoint(topology.hosts[index].address, port, token))
+
+        listeners = 1 if job.elastic else len(self._workers) - 1
+        return [] if IPv4Network(topology.subnet).is_loopback else on_each(range(listeners), listen)
+
+    def _watch_peers(self, worker: Worker, index: int) -> None:
+        """Connect a worker to those of its peers that come before it."""
+        wanted = [0] if self._job.elastic else peers_of(index, len(self._workers))
+        try:
+            if peers := [self._listening[other] for other in wanted if other < min(index, len(self._listening))]:
+                worker.connection.call(liveness.join, peers, index, self._job.connect.host_timeout)
+        except HvdctrError as error:
+            if self._job.network.tried:
+                raise
+            report.warn(f"{error}, so its loss may go unnoticed", error.fix)
 
     def _join(self, host: Host, index: int) -> Participant:
         assert self._reach
@@ -148,13 +173,8 @@ class _Attempt:
 
     def _start_tensorboard(self) -> str:
         """Start it on the primary, and return its URL. It has no login, so the URL holds a secret."""
-        job, primary, host, path = (
-            self._job,
-            self._workers[0],
-            self._plan.topology.hosts[0],
-            f"/{secrets.token_hex(16)}",
-        )
-        logdir = posixpath.join(host.workdir, job.logdir)
+        job, primary, host = self._job, self._workers[0], self._plan.topology.hosts[0]
+        logdir, path = posixpath.join(host.workdir, job.logdir), f"/{secrets.token_hex(16)}"
         port = primary.connection.call(runner.start_tensorboard, logdir, path, job.network.port_range)
         name = primary.facts.name if primary.host.is_local else primary.host.name
         url = f"http://{name if IPv4Address(host.address).is_loopback else host.address}:{port}{path}/"

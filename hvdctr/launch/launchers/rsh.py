@@ -24,10 +24,6 @@ class Peer:
     host_keys: tuple[str, ...]
     command: str  # runs the line that it reads, under the job's reaper
 
-    @property
-    def alias(self) -> str:
-        return alias(self.index)
-
 
 def alias(index: int) -> str:
     """The name by which the launcher knows a host. Real names may not resolve, and cannot carry a port."""
@@ -40,7 +36,7 @@ def files(peers: Sequence[Peer], ssh: str | None, give_up_after: int | None = No
     if give_up_after:
         options += ["ServerAliveInterval=1", f"ServerAliveCountMax={give_up_after}"]
     client = [ssh or "ssh", "-T", "-F", "/dev/null", "-i", "key", *(f"-o{each}" for each in options)]
-    cases = "".join(f"{peer.alias}) set -- {_words(peer)} ;;\n" for peer in peers)
+    cases = "".join(f"{alias(peer.index)}) set -- {_words(peer)} ;;\n" for peer in peers)
     # It ends in exec, since mpirun and horovodrun signal only the process that they started.
     script = f"""\
 host=$1
@@ -53,7 +49,8 @@ exec "$@" <<END
 $line
 END
 """
-    return {"known_hosts": "".join(f"{peer.alias} {key}\n" for peer in peers for key in peer.host_keys), "rsh": script}
+    known = "".join(f"{alias(peer.index)} {key}\n" for peer in peers for key in peer.host_keys)
+    return {"known_hosts": known, "rsh": script}
 
 
 def _words(peer: Peer) -> str:
