@@ -10,18 +10,14 @@ from types import ModuleType
 from hvdctr import remote, workloads
 
 PACKAGE = "hvdctr_workloads"
-_START = ("python3", "-m", PACKAGE)
+START = ("python3", "-m", PACKAGE)
 _AUDIT = f"from {PACKAGE}.audit import hooks\n\nhooks.install()\n"
 _POD_MAIN = "import sys\n\nfrom hvdctr_pod.remote.pod.roles import main\n\nmain(*sys.argv[1:])\n"
 
 
 def command(name: str, settings: Mapping[str, object]) -> tuple[str, ...]:
     """The command that calls `run` of one of the workloads with these arguments."""
-    return (*_START, name, json.dumps(settings))
-
-
-def is_run_by(words: tuple[str, ...]) -> bool:
-    return words[: len(_START)] == _START
+    return (*START, name, json.dumps(settings))
 
 
 def content(audit: bool) -> bytes:

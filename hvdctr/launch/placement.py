@@ -35,10 +35,10 @@ def place(
             f"{flag} is {count}, but {listed} has only {total} slots", f"lower {flag}, or give more, as in a:4"
         )
     every_slot = [(slot, index) for index, (_, number) in enumerate(slots) for slot in range(number)]
+    if map_by.lower().startswith("node"):
+        every_slot.sort()
     ranks: list[list[int]] = [[] for _ in slots]
-    for rank, (_, index) in enumerate(
-        (sorted(every_slot) if map_by.lower().startswith("node") else every_slot)[:count]
-    ):
+    for rank, (_, index) in enumerate(every_slot[:count]):
         ranks[index].append(rank)
     return [Placement(host, number, tuple(own)) for (host, number), own in zip(slots, ranks, strict=True)]
 

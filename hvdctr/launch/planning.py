@@ -99,9 +99,8 @@ def _workdirs(job: JobSpec, used: Sequence[Worker]) -> list[str]:
     if blind and job.workdir:
         fix = f"start the worker with --mount {job.workdir}, or change --workdir"
         raise HvdctrError(f"the worker has no folder {job.workdir}", fix, ", ".join(worker.label for worker in blind))
-    for folder in dict.fromkeys(
-        worker.facts.start_folder for worker in blind if wanted and worker.facts.start_folder != wanted
-    ):
+    others = (worker.facts.start_folder for worker in blind if wanted and worker.facts.start_folder != wanted)
+    for folder in dict.fromkeys(others):
         hosts = ", ".join(worker.label for worker in blind if worker.facts.start_folder == folder)
         report.note(f"{hosts}: the worker does not see {wanted}, so its ranks run in {folder}")
     return [wanted if wanted and worker.facts.has_workdir else worker.facts.start_folder for worker in used]

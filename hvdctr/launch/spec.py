@@ -89,7 +89,7 @@ class JobSpec:
 
     @property
     def needs_workloads(self) -> bool:
-        return self.audit or bundle.is_run_by(self.command)
+        return self.audit or self.command[: len(bundle.START)] == bundle.START
 
     @property
     def title(self) -> str | None:

@@ -54,9 +54,8 @@ def _names(context: CheckContext) -> Iterator[Finding]:
     """Refuse hosts whose names are equal up to the first dot, on which Open MPI crashes."""
     first: dict[str, Worker] = {}
     for worker in context.working if context.needs.open_mpi else []:
-        name = (
-            worker.facts.name if worker.facts.name.replace(".", "").isdigit() else worker.facts.name.partition(".")[0]
-        )
+        whole = worker.facts.name
+        name = whole if whole.replace(".", "").isdigit() else whole.partition(".")[0]
         other = first.setdefault(name, worker)
         if worker.member.stack != other.member.stack:
             fact = f"it has the same host name as {other.label}, {name}, and Open MPI would confuse them"
@@ -87,9 +86,8 @@ def _programs(context: CheckContext) -> Iterator[Finding]:
             yield refusal(worker.label, "there is no mpirun on the container's PATH", "use an image with Open MPI")
     program = job.command[0]
     for worker in context.working:
-        if not worker.facts.runnable and (
-            worker.facts.script or program != job.script
-        ):  # else the script check says so
+        left_to_script_check = program == job.script and not worker.facts.script
+        if not worker.facts.runnable and not left_to_script_check:
             fix = "check its spelling; it must be in the image, or in a folder that the worker has mounted"
             if worker.facts.program_is_file:
                 fix = f"put its interpreter first (python {program}), or make it executable and write ./{program}"
@@ -160,10 +158,6 @@ def _script(context: CheckContext) -> Iterator[Finding]:
         yield warning(host, f"its {script} differs from {other}'s", "copy the same version to all hosts")
 
 
-def _gpus(context: CheckContext) -> Iterator[Finding]:
-    return gpus.judge(context.working, context.ranks)
-
-
 def _shared_memory(context: CheckContext) -> Iterator[Finding]:
     for worker in context.working:
         if worker.facts.shared_memory < _LEAST_SHARED_MEMORY:
@@ -231,10 +225,6 @@ def clock_findings(ahead: Mapping[str, float]) -> Iterator[Finding]:
             yield warning(host, f"{fact}, which muddles logs and checkpoints", "have it keep time with NTP or chrony")
 
 
-def _clocks(context: CheckContext) -> Iterator[Finding]:
-    return clock_findings({worker.label: worker.facts.clock for worker in context.workers})
-
-
 CHECKS: Mapping[str, Callable[[CheckContext], Iterator[Finding]]] = {
     "container": _container,
     "programs": _programs,
@@ -242,11 +232,11 @@ CHECKS: Mapping[str, Callable[[CheckContext], Iterator[Finding]]] = {
     "image": _image,
     "mounts": _mounts,
     "script": _script,
-    "gpus": _gpus,
+    "gpus": lambda context: gpus.judge(context.working, context.ranks),
     "shm": _shared_memory,
     "rdma": _rdma,
     "nccl": _nccl,
-    "clocks": _clocks,
+    "clocks": lambda context: clock_findings({each.label: each.facts.clock for each in context.workers}),
 }
 NAMES = (*CHECKS, "idle", "network")  # the last two are made while the job is laid out
 

@@ -72,10 +72,9 @@ class Membership:
         if slots != before:
             files = self._login_files([member.peer for member in members])
             with contextlib.suppress(HvdctrError):  # receiving will tell
-                for member in (
-                    member for member in members if slots[member.peer.index] > before.get(member.peer.index, 0)
-                ):
-                    member.worker.connection.send(Change(slots=slots[member.peer.index]))
+                for member in members:
+                    if (count := slots[member.peer.index]) > before.get(member.peer.index, 0):
+                        member.worker.connection.send(Change(slots=count))
                 self._primary.send(Change(files=files | {horovodrun.HOSTS_FILE: horovodrun.host_lines(slots)}))
         return [member for member in members if member.peer.index not in before]
 

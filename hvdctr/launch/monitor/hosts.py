@@ -180,9 +180,8 @@ class Watch:
         if self._monitor.has_begun or self._deadline or self._blame_at:
             return
         heard = all(_silence(member) < _MISSED_BEATS_SECONDS for member in self._live.values())
-        self._rankless_reviews = (
-            self._rankless_reviews + 1 if heard else 0
-        )  # a rank's report may be among what a cut held up
+        # A rank's report may be among what a cut held up.
+        self._rankless_reviews = self._rankless_reviews + 1 if heard else 0
         if self._rankless_reviews > _REVIEWS_TO_BE_SURE:
             fix = "run `hvdctr doctor --deep`, and see that no -mca names a wrong network; or raise --start-timeout"
             fact = f"no rank has started within {seconds:.0f} s: the other hosts' daemons may be unable to call back"
@@ -190,12 +189,10 @@ class Watch:
 
     def _mind_silence(self) -> None:
         """Warn of silent hosts, but wait out the lease: if the others hear them, the cut is at our end."""
-        lease = self._options.lease or float("inf")
-        unheard = {index for index, member in self._live.items() if _silence(member) > self._options.host_timeout + 3}
+        timeout, lease = self._options.host_timeout, self._options.lease or float("inf")
+        unheard = {index for index, member in self._live.items() if _silence(member) > timeout + 3}
         if new := sorted(unheard - self._unheard):
-            fact = (
-                f"{self._labels(new)}: not heard for {self._options.host_timeout} s: down, or cut off from this machine"
-            )
+            fact = f"{self._labels(new)}: not heard for {timeout} s: down, or cut off from this machine"
             report.warn(fact, f"see to the host and the network; the job is given up after {lease:g} s (--lease)")
         if back := sorted((self._unheard - unheard) & self._live.keys()):
             report.note(f"{self._labels(back)}: heard again")
