@@ -17,8 +17,7 @@ def reaper_command(folder: Path, name: str, **settings: Any) -> List[str]:
     """Write the reaper and its settings into a private folder, and return the command that runs them."""
     loader: Any = reaper.__spec__.loader  # on a node, the source is in memory only
     source = loader.get_source(reaper.__name__)
-    files = {"reaper.py": source, f"{name}.json": json.dumps(settings, ensure_ascii=False)}
-    write_private(folder, files)
+    write_private(folder, {"reaper.py": source, f"{name}.json": json.dumps(settings, ensure_ascii=False)})
     return [sys.executable, "-I", "-S", str(folder / "reaper.py"), str(folder / f"{name}.json")]
 
 

@@ -35,11 +35,10 @@ def install(session: Session, files: Dict[str, str], force: bool) -> bool:
     return True
 
 
-def put_aside(folder: Path) -> Path:
+def put_aside(folder: Path) -> None:
     """Move a key folder's files into a numbered folder inside it, so that replacing keys loses none."""
     old = next(path for path in (folder / f"old-{n}" for n in itertools.count(1)) if not path.exists())
     old.mkdir(mode=0o700)
     for name in (IDENTITY, IDENTITY + ".pub", AUTHORIZED, HOST_KEY, HOST_KEY + ".pub", FORMAT_FILE):
         if (folder / name).exists():
             (folder / name).rename(old / name)
-    return old

@@ -14,7 +14,6 @@ from typing import Dict, List, Mapping, NamedTuple, Optional, Sequence, Tuple
 from ..common import facts, network
 from ..common.session import Session
 from ..host import mountpoints
-from . import openmpi
 
 _LOGIN_VARIABLES = ("HOME", "USER", "LOGNAME", "HOSTNAME", "PWD")
 _TELLING = re.compile(
@@ -105,6 +104,8 @@ def survey(
     gpus, gpu_problem = _gpus(visible) if visible not in ("", "-1") else ([], None)
     allowed_cpus = len(os.sched_getaffinity(0))
     memlock = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
+    # Open MPI is judged by its files. Asking its programs would cost every launch a tenth of a second.
+    mpirun = Path(os.path.realpath(shutil.which("mpirun") or "/bin/mpirun"))
     return ContainerFacts(
         user=facts.user_name(),
         name=os.uname().nodename,
@@ -112,8 +113,8 @@ def survey(
         variables={name: value for name, value in environment.items() if _TELLING.fullmatch(name)},
         packages=_packages(),
         programs={name: shutil.which(name) for name in programs},
-        open_mpi=openmpi.major_version(),
-        excluding=openmpi.excluding(environment),
+        open_mpi=4 if mpirun.with_name("orted").exists() else 5,
+        excluding=_excluding(mpirun, environment),
         has_workdir=has_workdir,
         start_folder=os.getcwd(),
         script=script and (_digest(os.path.join(folder, script)) or (on_path and _digest(on_path)) or None),
@@ -138,6 +139,18 @@ def _packages() -> Dict[str, str]:
         with contextlib.suppress(OSError):
             names += sorted(os.listdir(folder))
     return {found.group(1): found.group(2) for found in map(_PACKAGE.fullmatch, names) if found}
+
+
+def _excluding(mpirun: Path, environment: Mapping[str, str]) -> List[str]:
+    """The layers (oob, btl) to which Open MPI's settings files give a list of excluded interfaces."""
+    prefix = environment.get("OPAL_PREFIX") or str(mpirun.parent.parent)
+    files = [f"{folder}/openmpi-mca-params.conf" for folder in (f"{prefix}/etc", "/etc/openmpi")]
+    layers = set()
+    for path in [*files, f"{environment.get('HOME', '')}/.openmpi/mca-params.conf"]:
+        with contextlib.suppress(OSError):
+            text = os.fsdecode(Path(path).read_bytes())
+            layers.update(re.findall(r"(?m)^\s*(oob|btl)_tcp_if_exclude\s*=", text))
+    return sorted(layers)
 
 
 def _rdma_ports() -> List[str]:

@@ -103,18 +103,16 @@ def _failure(rank: Rank) -> HvdctrError:
     fix = next((fix for pattern, fix in _KNOWN.items() if re.search(pattern, detail)), None)
     if (raised and not handled) or not end:
         fact = f"{name} raised {raised.exception if raised else 'an exception'}"
-        return HvdctrError(
-            fact, fix or f"mend that error; all of it is above, tagged [{rank.number}]", rank.host, detail
-        )
+        fix = fix or f"mend that error; all of it is above, tagged [{rank.number}]"
+        return HvdctrError(fact, fix, rank.host, detail)
     if raised and lines:
         detail = f"{raised.short}\n...\n{detail}"
     number = end.status - 128
     if number == signal.SIGKILL and end.memory:
         fix = "use less memory (a smaller batch, shuffle buffer or cache), or fewer slots on this host"
         return HvdctrError(f"{name} was killed by the kernel, for lack of memory", fix, rank.host)
-    if 0 < number < signal.NSIG and number in set(signal.Signals):
+    fact = f"{name} exited with status {end.status}"
+    if number in set(signal.Signals):
         killer = signal.Signals(number)
-        fix = fix or _SIGNALS.get(killer) or f"see its output above, tagged [{rank.number}]"
-        return HvdctrError(f"{name} was killed by {killer.name}", fix, rank.host, detail)
-    fix = fix or f"see its output above, tagged [{rank.number}]"
-    return HvdctrError(f"{name} exited with status {end.status}", fix, rank.host, detail)
+        fact, fix = f"{name} was killed by {killer.name}", fix or _SIGNALS.get(killer)
+    return HvdctrError(fact, fix or f"see its output above, tagged [{rank.number}]", rank.host, detail)
