@@ -55,7 +55,7 @@ def _front(child: int, link: socket.socket, mask: Any) -> NoReturn:
             for message, data in iter(lambda: wire.receive(link.fileno()), None):
                 if "leave" in message:
                     os._exit(0)
-                _write_all(message["fd"], data)
+                wire.write_all(message["fd"], data)
         except OSError as error:
             failures.append(error)
             link.shutdown(socket.SHUT_RDWR)
@@ -79,15 +79,6 @@ def _front(child: int, link: socket.socket, mask: Any) -> NoReturn:
         _say(f"error: the job was ended, since its output cannot be written: {failures[0].strerror}\n  fix: {fix}")
         os._exit(1)
     os._exit(128 + signal.SIGPIPE if failures else status)
-
-
-def _write_all(fd: int, data: bytes) -> None:
-    """Write it all, even if another user of the descriptor has made it non-blocking."""
-    while data:
-        try:
-            data = data[os.write(fd, data) :]
-        except BlockingIOError:
-            select.select([], [fd], [])
 
 
 def _say(text: str) -> None:

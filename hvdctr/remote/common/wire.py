@@ -7,6 +7,7 @@ import functools
 import importlib
 import json
 import os
+import select
 import struct
 from typing import Any, Callable, Dict, NamedTuple, Optional, Tuple
 
@@ -129,6 +130,10 @@ def receive(fd: int, read: Callable[[int, int], bytes] = os.read) -> Optional[Fr
 
 
 def write_all(fd: int, data: bytes) -> None:
+    """Write it all, even if another user of the descriptor has made it non-blocking."""
     rest = memoryview(data)
     while rest:
-        rest = rest[os.write(fd, rest) :]
+        try:
+            rest = rest[os.write(fd, rest) :]
+        except BlockingIOError:
+            select.select([], [fd], [])
