@@ -2,6 +2,7 @@
 
 import dataclasses
 import pkgutil
+import threading
 from typing import Any
 
 from hvdctr.core.errors import HvdctrError
@@ -11,10 +12,12 @@ from hvdctr.jobs.schedulers.base import Scheduler, Status
 
 # By the name that records hold. Each is loaded on use, since the Kubernetes client is optional and slow to load.
 SCHEDULERS = {"ssh": "ssh:Ssh", "slurm": "slurm.scheduler:Slurm", "k8s": "k8s.scheduler:Kubernetes"}
+_loading = threading.Lock()  # two threads that import the same package at once may see it half made
 
 
 def of(record: Record) -> Scheduler[Any]:
-    scheduler: Scheduler[Any] = pkgutil.resolve_name(f"{__name__}.{SCHEDULERS[record.backend]}")()
+    with _loading:
+        scheduler: Scheduler[Any] = pkgutil.resolve_name(f"{__name__}.{SCHEDULERS[record.backend]}")()
     return scheduler
 
 
