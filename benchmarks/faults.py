@@ -96,11 +96,11 @@ def _faults(made, victim, job):
 
     return {
         "Ctrl-C": lambda: os.kill(job.inner, signal.SIGINT),
-        "SIGTERM to the launcher": lambda: os.kill(job.inner, signal.SIGTERM),
-        "kill -9 of the launcher": lambda: os.kill(job.inner, signal.SIGKILL),
-        "kill -9 of the launcher and its supervisor": lambda: _signal(made["login"], ["hvdctr launch"], 9),
-        "the launcher suspended for 2 s": suspend,
-        "the launcher cut off for 2 s": lambda: for_a_moment(made["login"].unplugged()),
+        "SIGTERM to the controller": lambda: os.kill(job.inner, signal.SIGTERM),
+        "kill -9 of the controller": lambda: os.kill(job.inner, signal.SIGKILL),
+        "kill -9 of the controller and its supervisor": lambda: _signal(made["login"], ["hvdctr launch"], 9),
+        "the controller suspended for 2 s": suspend,
+        "the controller cut off for 2 s": lambda: for_a_moment(made["login"].unplugged()),
         "kill -9 of a rank": lambda: _signal(victim, ["sleep 3"], 9),
         "SIGSTOP to a rank": lambda: _signal(victim, ["sleep 3"], signal.SIGSTOP.value),
         "kill -9 of mpirun or orted": lambda: _signal(victim, ["mpirun --", "orted -"], 9),

@@ -1,7 +1,5 @@
 """The names that the shell's Tab key offers."""
 
-from hvdctr.jobs import records
-
 
 def images(incomplete: str) -> list[str]:
     from hvdctr.images.resolve import known_names
@@ -10,4 +8,6 @@ def images(incomplete: str) -> list[str]:
 
 
 def jobs(incomplete: str) -> list[str]:
+    from hvdctr.jobs import records
+
     return [record.name for record in records.load_all() if record.name.startswith(incomplete)]

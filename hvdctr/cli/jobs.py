@@ -3,20 +3,30 @@
 import shlex
 import sys
 import time
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from hvdctr.cli import completion, options
 from hvdctr.core import report
 from hvdctr.core.errors import HostErrors, HvdctrError
-from hvdctr.jobs import records, schedulers
 from hvdctr.workloads.reports.wording import numbered
+
+if TYPE_CHECKING:
+    from hvdctr.jobs.records import Record
+    from hvdctr.jobs.schedulers.base import Scheduler
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="The job's name.", autocompletion=completion.jobs)]
 LocalPort = Annotated[
     int, typer.Option("--port", min=0, max=65535, metavar="PORT", help="On this machine. Default: any.")
 ]
+
+
+def _job(name: str) -> tuple["Record", "Scheduler[Any]"]:
+    from hvdctr.jobs import records, schedulers
+
+    record = records.load(name)
+    return record, schedulers.of(record)
 
 
 def _age(since: float) -> str:
@@ -27,7 +37,9 @@ def _age(since: float) -> str:
 
 def list_jobs(as_json: options.Json = False) -> None:
     """List the jobs that have a name."""
-    found = schedulers.describe_all()
+    from hvdctr.jobs.schedulers import describe_all
+
+    found = describe_all()
     rows = (
         (job.name, job.state, job.backend, _age(job.created), str(len(job.hosts) or "-"), shlex.join(job.command)[:60])
         for job in (each.record for each in found)
@@ -38,8 +50,8 @@ def list_jobs(as_json: options.Json = False) -> None:
 
 def get(name: Name, as_json: options.Json = False) -> None:
     """Show a job's status, and where it runs."""
-    record = records.load(name)
-    status = schedulers.of(record).describe(record)
+    record, scheduler = _job(name)
+    status = scheduler.describe(record)
     job = status.record
     fields = {"name": name, "status": job.state, "reason": status.reason, "exit_status": job.exit_status}
     fields |= {"error": job.error, "age": _age(job.created), "on": f"{job.backend} {job.scheduler_id or ''}".strip()}
@@ -61,8 +73,8 @@ def logs(
     tail: Annotated[int | None, typer.Option(min=0, metavar="N", help="Start with the last N lines.")] = None,
 ) -> None:
     """Print a job's output."""
-    record = records.load(name)
-    for chunk in schedulers.of(record).logs(record, rank, tail, follow):
+    record, scheduler = _job(name)
+    for chunk in scheduler.logs(record, rank, tail, follow):
         sys.stdout.buffer.write(chunk)
         sys.stdout.buffer.flush()
 
@@ -78,12 +90,12 @@ def delete(
 ) -> None:
     """End jobs, and remove their records and logs."""
     failures = []
-    for record in [records.load(name) for name in dict.fromkeys(names)]:
+    for record, scheduler in [_job(name) for name in dict.fromkeys(names)]:
         if dry_run:
             print(f"would delete {record.name}")
             continue
         try:
-            schedulers.of(record).stop(record)
+            scheduler.stop(record)
         except HvdctrError as error:
             if not force:
                 fix = f"{error.fix}; --force removes the record regardless"
@@ -102,8 +114,8 @@ def tensorboard(
     port: LocalPort = 0,
 ) -> None:
     """Reach a job's TensorBoard, or start one."""
-    record = records.load(name)
-    schedulers.of(record).tensorboard(record, logdir, port)
+    record, scheduler = _job(name)
+    scheduler.tensorboard(record, logdir, port)
 
 
 def dashboard(port: LocalPort = 0) -> None:
@@ -113,7 +125,7 @@ def dashboard(port: LocalPort = 0) -> None:
 
 def logviewer(name: Name, port: LocalPort = 0) -> None:
     """Serve the dashboard, opened at one job."""
-    _serve(port, f"#{records.load(name).name}")
+    _serve(port, f"#{_job(name)[0].name}")
 
 
 def _serve(port: int, fragment: str) -> None:

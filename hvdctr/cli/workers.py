@@ -8,9 +8,7 @@ import typer
 from hvdctr import runtimes
 from hvdctr.cli import completion, options
 from hvdctr.core import report
-from hvdctr.core.parallel import run_all
 from hvdctr.remote.common import facts
-from hvdctr.remote.host import workers
 from hvdctr.runtimes.base import Mount
 from hvdctr.settings import values
 
@@ -44,6 +42,7 @@ def start_worker(
     from hvdctr.cluster.fleet import Fleet
     from hvdctr.cluster.transport.base import ConnectOptions
     from hvdctr.cluster.workers.starter import Starter
+    from hvdctr.core.parallel import run_all
     from hvdctr.images import resolve
     from hvdctr.settings.launch_settings import worker_options
 
@@ -78,6 +77,8 @@ def _print_started(started: Sequence["Started"], as_json: bool) -> None:
 
 
 def _follow(started: "Started") -> None:
+    from hvdctr.remote.host import workers
+
     def show(text: bytes) -> None:
         for line in text.decode(errors="replace").splitlines():
             report.note(f"{started.connection.host}: {line}")
@@ -96,6 +97,7 @@ def stop_worker(
 ) -> None:
     """Stop a worker, and everything that runs in it."""
     from hvdctr.cluster.fleet import call_on_each
+    from hvdctr.remote.host import workers
 
     targets = options.targets(hosts)
     if dry_run:

@@ -18,10 +18,10 @@ from hvdctr.images.config import oci_architecture
 from hvdctr.images.software import missing_ssh_programs
 from hvdctr.images.source import file_chunks
 from hvdctr.images.store import LocalImage
+from hvdctr.remote.common.containers import Node
 from hvdctr.remote.common.network import Endpoint, stop_serving
 from hvdctr.remote.host import images, machine, sharing
 from hvdctr.remote.host.images import digest_of
-from hvdctr.remote.host.machine import Node
 from hvdctr.remote.squashfs.reader import Image
 from hvdctr.workloads.reports.wording import counted
 

@@ -106,7 +106,7 @@ class _Attempt:
         for index in reversed(range(len(workers))):  # the primary last, since it logs in to the others
             workers[index].connection.begin(runner.run, starts.get(index))
 
-        membership = Membership(job.elastic, participants, self._join, self._login_files) if job.elastic else None
+        membership = Membership(job.elastic, participants, self._join, self._elastic_files) if job.elastic else None
         # An elastic job may wait for hosts.
         patience = math.inf if job.elastic else job.connect.timeout * self._needs.start_timeouts + len(workers) / 10
         with membership.following() if membership else contextlib.nullcontext():
@@ -167,6 +167,9 @@ class _Attempt:
     def _login_files(self, peers: Sequence[rsh.Peer]) -> dict[str, str]:
         give_up_after = self._job.connect.host_timeout if self._job.elastic else None
         return rsh.files(peers, self._workers[0].facts.programs["ssh"], give_up_after)
+
+    def _elastic_files(self, peers: Sequence[rsh.Peer], slots: dict[int, int]) -> dict[str, str]:
+        return {**self._login_files(peers), **LAUNCHERS[self._job.launcher].host_files(slots)}
 
     def _with_real_names(self, text: bytes) -> bytes:
         return _ALIAS.sub(lambda found: self._labels.get(found[0], found[0]), _NOISE.sub(b"", text))

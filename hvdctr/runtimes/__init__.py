@@ -1,6 +1,6 @@
 """The container runtimes. Each turns a ContainerSpec into a command line, and touches no machine."""
 
-from hvdctr.remote.host.machine import Probe
+from hvdctr.remote.common.containers import Probe
 from hvdctr.runtimes import bwrap, docker, enroot, none
 from hvdctr.runtimes.base import Runtime
 

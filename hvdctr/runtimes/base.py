@@ -7,9 +7,8 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from hvdctr.core.errors import UsageError
+from hvdctr.remote.common.containers import Command, Node, Probe
 from hvdctr.remote.common.facts import Gpu
-from hvdctr.remote.host.machine import Node, Probe
-from hvdctr.remote.host.workers import Command
 
 
 @dataclass(frozen=True)
@@ -58,7 +57,7 @@ class ContainerSpec:
 
 class Runtime(Protocol):
     probe: Probe  # whether a host can use it
-    image_form: str | None  # TREE or DOCKER_IMAGE, of hvdctr.remote.host.images; None if it starts no image
+    image_form: str | None  # TREE or DOCKER_IMAGE; None if it starts no image
     failures: Mapping[str, tuple[str, str]] = {}  # by its words as it fails: what that means, and the fix
 
     def command(self, spec: ContainerSpec, node: Node) -> Command: ...

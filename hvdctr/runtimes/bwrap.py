@@ -4,10 +4,8 @@ import os
 import struct
 
 from hvdctr.core.errors import HvdctrError
+from hvdctr.remote.common.containers import TREE, Command, Node, Probe
 from hvdctr.remote.common.facts import USER_NAMESPACES_FIX
-from hvdctr.remote.host.images import TREE
-from hvdctr.remote.host.machine import Node, Probe
-from hvdctr.remote.host.workers import Command
 from hvdctr.runtimes.base import ContainerSpec, Mount, Runtime
 from hvdctr.runtimes.common import account_files, cuda_env, etc_mounts
 

@@ -2,9 +2,7 @@
 
 from dataclasses import replace
 
-from hvdctr.remote.host.images import DOCKER_IMAGE
-from hvdctr.remote.host.machine import Node, Probe
-from hvdctr.remote.host.workers import Command
+from hvdctr.remote.common.containers import DOCKER_IMAGE, Command, Node, Probe
 from hvdctr.runtimes.base import ContainerSpec, Runtime
 from hvdctr.runtimes.common import HOOK_FAILURES, account_files, etc_mounts, nvidia_hook_env
 

@@ -5,10 +5,8 @@ import re
 import shlex
 from collections.abc import Iterable
 
+from hvdctr.remote.common.containers import TREE, Command, Node, Probe
 from hvdctr.remote.common.facts import USER_NAMESPACES_FIX
-from hvdctr.remote.host.images import TREE
-from hvdctr.remote.host.machine import Node, Probe
-from hvdctr.remote.host.workers import Command
 from hvdctr.runtimes.base import ContainerSpec, Mount, Runtime
 from hvdctr.runtimes.common import HOOK_FAILURES, account_files, cuda_env, nvidia_hook_env
 

@@ -1,7 +1,6 @@
 """No runtime: we are inside the container already."""
 
-from hvdctr.remote.host.machine import Node, Probe
-from hvdctr.remote.host.workers import Command
+from hvdctr.remote.common.containers import Command, Node, Probe
 from hvdctr.runtimes.base import ContainerSpec, Runtime
 from hvdctr.runtimes.common import cuda_env
 

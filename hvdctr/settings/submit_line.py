@@ -37,10 +37,7 @@ def help_text(usage: str, own: Sequence[Flag], shown: Collection[str], more: str
 
 
 def unwrapped(given: Parsed) -> Parsed:
-    """Take a benchmark's or mpirun's flags out of the command, which may be one string, as for Arena.
-
-    The command may also be one of our benchmarks.
-    """
+    """Take a benchmark's or mpirun's flags out of the command, which may be one string, as for Arena."""
     command, text = given.command, None
     words = command[1:] if command[:1] == ("hvdctr",) else command
     if words[:1] == ("bench",) and words[1:2] and words[1] in bench_flags.ABOUT:

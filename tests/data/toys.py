@@ -4,9 +4,7 @@ import shlex
 
 from hvdctr.launch.launchers import LAUNCHERS
 from hvdctr.launch.launchers.base import Launcher, Needs
-from hvdctr.remote.host.images import TREE
-from hvdctr.remote.host.machine import Probe
-from hvdctr.remote.host.workers import Command
+from hvdctr.remote.common.containers import TREE, Command, Probe
 from hvdctr.remote.job import rank_script
 from hvdctr.remote.job.runner import Start
 from hvdctr.runtimes import RUNTIMES

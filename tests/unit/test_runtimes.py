@@ -7,8 +7,8 @@ import pytest
 from hvdctr.cluster.workers.workerplan import WorkerOptions, choose_gpus
 from hvdctr.core.errors import UsageError
 from hvdctr.remote.common import facts
+from hvdctr.remote.common.containers import Node
 from hvdctr.remote.common.facts import Gpu
-from hvdctr.remote.host.machine import Node
 from hvdctr.runtimes import RUNTIMES
 from hvdctr.runtimes.base import ContainerSpec, Mount
 

@@ -65,7 +65,7 @@ def member_of(connection, index):
 def follow(connections, elastic, launching=(0,), **settings):
     """With so short a lease, a host that is never told to end fails the test instead of hanging it."""
     members = [member_of(each, index) for index, each in enumerate(connections)]
-    membership = Membership(Elastic(), members, None, lambda _: {}) if elastic else None
+    membership = Membership(Elastic(), members, None, lambda *_: {}) if elastic else None
     printer = Printer({"stdout": io.BytesIO(), "stderr": io.BytesIO()})
     monitor = Monitor(Settings(len(members), elastic=elastic, **settings), printer, {})
     if error := watching.Watch(members, launching, monitor, membership, ConnectOptions(host_timeout=3, lease=3)).run(
@@ -150,7 +150,7 @@ def test_a_host_that_leaves_the_list_and_returns_while_it_joins_is_admitted_once
         done.wait(10)
         return member_of(Scripted(host.label), index)
 
-    membership = Membership(Elastic(), [member_of(Scripted("a"), 0)], join, lambda _: {})
+    membership = Membership(Elastic(), [member_of(Scripted("a"), 0)], join, lambda *_: {})
     for hosts in (listed, {}, listed):
         membership._adopt(hosts)
     done.set()

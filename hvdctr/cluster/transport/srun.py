@@ -4,6 +4,7 @@ import functools
 import os
 import re
 import shutil
+import threading
 
 from hvdctr.cluster import hostfiles, hosts
 from hvdctr.cluster.hosts import Host
@@ -16,6 +17,7 @@ from hvdctr.core.errors import HvdctrError
 _KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTER_NAME", "SLURM_JWT", "SLURM_WORKING_CLUSTER")
 _DROPPED = re.compile(r"S(LURM|RUN)_\w+|(CUDA|ROCR)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL")
 _ANSWER_SECONDS = 60
+_asking = threading.Lock()  # so that slurmctld is asked once, and not by the thread of each host
 
 
 class Unanswered(HvdctrError):
@@ -67,7 +69,8 @@ class Srun(Transport):
         dropped = [f"-u{name}" for name in os.environ if _DROPPED.fullmatch(name) and name not in _KEPT]
         step = f"--jobid={job} --nodes=1 --ntasks=1 --nodelist={host.name} --overlap --whole --cpu-bind=none"
         step += " --mpi=none --unbuffered --quiet --export=ALL --chdir=/ --job-name=hvdctr"
-        step += f" --gpus={count}" if (count := _gpus_of(job).get(host.name)) else ""
+        with _asking:
+            step += f" --gpus={count}" if (count := _gpus_of(job).get(host.name)) else ""
         # Slurm sets this only where the job has GPUs. Elsewhere, any that there are belong to others.
         agent = f"export CUDA_VISIBLE_DEVICES; : ${{CUDA_VISIBLE_DEVICES=}}; {connection.remote_command()}"
         return ["env", *dropped, "srun", *step.split(), "/bin/sh", "-c", agent]

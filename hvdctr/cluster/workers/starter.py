@@ -18,7 +18,8 @@ from hvdctr.cluster.workers.workerplan import Contents, Layout, WorkerOptions
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
 from hvdctr.images.store import LocalImage
-from hvdctr.remote.host import images, machine, mountpoints, openssh, transfer, workers
+from hvdctr.remote.common.containers import TREE
+from hvdctr.remote.host import machine, mountpoints, openssh, transfer, workers
 from hvdctr.remote.host.keys import AUTHORIZED
 
 # What a worker says as it fails under any runtime, what that means, and the fix.
@@ -139,7 +140,7 @@ class Starter:
             self._options, node, layout, f"{place.found.run_folder}/workers/{port}", port, contents
         )
         files |= keys.worker_files() | {AUTHORIZED: keys.identity.public}
-        tree = contents.root if runtime.image_form == images.TREE else None
+        tree = contents.root if runtime.image_form == TREE else None
         mounts = [(mount.source, mount.target) for mount in layout.mounts]
         while True:
             try:

@@ -13,13 +13,13 @@ from hvdctr.cluster.network import NetworkOptions
 from hvdctr.cluster.transport.connection import remote_command
 from hvdctr.core.errors import HvdctrError
 from hvdctr.remote.common import etc_hosts, facts
+from hvdctr.remote.common.containers import Node
 from hvdctr.remote.common.facts import Gpu
 from hvdctr.remote.common.files import is_within
 from hvdctr.remote.common.folders import SHARED
 from hvdctr.remote.common.shell import exports
 from hvdctr.remote.host import openssh, relay
 from hvdctr.remote.host.keys import AUTHORIZED, HOST_KEY
-from hvdctr.remote.host.machine import Node
 from hvdctr.runtimes.base import ContainerSpec, Mount
 from hvdctr.runtimes.common import DISABLE_REQUIRE
 

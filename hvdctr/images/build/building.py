@@ -17,8 +17,8 @@ from hvdctr.images.sources import daemon, opening, reference
 from hvdctr.images.sources.manifests import digest_of
 from hvdctr.images.sources.reference import DaemonImage, FileImage, Reference, RegistryImage
 from hvdctr.images.store import Record
+from hvdctr.remote.common.containers import Node
 from hvdctr.remote.host import machine
-from hvdctr.remote.host.machine import Node
 
 _ROOTLESS = {"auto": ["enroot", "bwrap"], "rootless": ["enroot", "bwrap"], "enroot": ["enroot"], "bwrap": ["bwrap"]}
 

@@ -24,9 +24,9 @@ from hvdctr.images.source import Layer, Source, file_chunks
 from hvdctr.images.sources import manifests
 from hvdctr.images.squashfs.convert import convert
 from hvdctr.remote.common import folders
+from hvdctr.remote.common.containers import Node
 from hvdctr.remote.common.files import atomic_file, remove_tree, write_private
 from hvdctr.remote.host.images import digest_of
-from hvdctr.remote.host.machine import Node
 from hvdctr.remote.squashfs import unpack
 from hvdctr.remote.squashfs.reader import Image
 from hvdctr.runtimes.base import ContainerSpec, Mount

@@ -43,7 +43,7 @@ class CheckContext:
 
 
 def _odd_ones(values: Mapping[str, str | None]) -> Iterator[tuple[str, str, str, str]]:
-    """(host, its value, another host, the usual value) for each host that differs. None is passed over."""
+    """For each host whose value is known and not the commonest: (host, value, a host with the commonest, that)."""
     known = {host: value for host, value in values.items() if value is not None}
     for usual, _ in collections.Counter(known.values()).most_common(1):
         example = next(host for host, value in known.items() if value == usual)

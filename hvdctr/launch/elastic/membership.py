@@ -1,4 +1,4 @@
-"""The hosts of an elastic job, as they come and go. horovodrun reads them from a file that is kept in step."""
+"""The hosts of an elastic job, as they come and go. The launcher reads them from a file that is kept in step."""
 
 import contextlib
 import threading
@@ -11,7 +11,6 @@ from hvdctr.cluster.transport.connection import Connection
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
 from hvdctr.launch.elastic import discovery
-from hvdctr.launch.launchers import horovodrun
 from hvdctr.launch.launchers.rsh import Peer
 from hvdctr.launch.spec import Elastic
 from hvdctr.launch.workers import Worker
@@ -35,9 +34,9 @@ class Membership:
         elastic: Elastic,
         members: Sequence[Participant],
         join: Callable[[Host, int], Participant],
-        login_files: Callable[[Sequence[Peer]], dict[str, str]],
+        files_for: Callable[[Sequence[Peer], dict[int, int]], dict[str, str]],
     ) -> None:
-        self._elastic, self._join, self._login_files = elastic, join, login_files
+        self._elastic, self._join, self._files_for = elastic, join, files_for
         self._primary = members[0].worker.connection
         self._first = [member.worker.host for member in members if member.slots]
         self._members = {member.worker.label: member for member in members}
@@ -70,12 +69,12 @@ class Membership:
             slots = {member.peer.index: member.slots for member in members}
         before, self._told = self._told, slots
         if slots != before:
-            files = self._login_files([member.peer for member in members])
+            files = self._files_for([member.peer for member in members], slots)
             with contextlib.suppress(HvdctrError):  # receiving will tell
                 for member in members:
                     if (count := slots[member.peer.index]) > before.get(member.peer.index, 0):
                         member.worker.connection.send(Change(slots=count))
-                self._primary.send(Change(files=files | {horovodrun.HOSTS_FILE: horovodrun.host_lines(slots)}))
+                self._primary.send(Change(files=files))
         return [member for member in members if member.peer.index not in before]
 
     def _follow(self) -> None:

@@ -31,3 +31,7 @@ class Launcher(Protocol):
         """
 
     def rank_setup(self, job: JobSpec, topology: Topology, host: JobHost) -> RankSetup: ...
+
+    def host_files(self, slots: Mapping[int, int]) -> Mapping[str, str]:
+        """For an elastic job: the primary's files that say how many slots each host has now, by its index."""
+        return {}

@@ -16,7 +16,7 @@ from hvdctr.remote.job import rank_script
 from hvdctr.remote.job.rank_script import RankSetup
 from hvdctr.remote.job.runner import Start
 
-HOSTS_FILE = "hosts"
+_HOSTS_FILE = "hosts"
 _JOB_FOLDER = "${HVDCTR_JOB:-$HVDCTR_PRIMARY_JOB}"
 _NEEDED = (
     r"PATH|HOME|USER|LANG|LC_\w+|TMPDIR|LD_LIBRARY_PATH|LD_PRELOAD|PYTHON(PATH|HOME|USERBASE)|TF_USE_LEGACY_KERAS"
@@ -49,7 +49,7 @@ class Horovodrun(Launcher):
         if job.gloo:
             argv += ["--gloo", "--network-interface", topology.hosts[0].interface, *_gloo_hosts(job, topology)]
             argv += ["/bin/sh", "gloo-rank"]
-            files |= {"gloo-rank": _gloo_rank(job), HOSTS_FILE: host_lines(dict(enumerate(topology.slots)))}
+            files |= {"gloo-rank": _gloo_rank(job), **self.host_files(dict(enumerate(topology.slots)))}
         else:
             argv += [*_mpi_options(job, topology), "/bin/sh", "-c", f'. "{_JOB_FOLDER}/{rank_script.FILE}"']
         files["horovodrun"] = f"""\
@@ -60,6 +60,9 @@ export RES_OPTIONS=attempts:0  # it looks up our aliases, and must not wait for 
 exec "$@"
 """
         return {0: Start(("/bin/sh", "horovodrun", *argv), files, _NEEDED)}
+
+    def host_files(self, slots: Mapping[int, int]) -> Mapping[str, str]:
+        return {_HOSTS_FILE: _host_lines(slots)}
 
     def rank_setup(self, job: JobSpec, topology: Topology, host: JobHost) -> RankSetup:
         variables = mpirun.ranks_variables(job)
@@ -85,7 +88,7 @@ def _mpi_options(job: JobSpec, topology: Topology) -> list[str]:
     return argv + ([f"--mpi-args={shlex.join(options)}"] if options else [])
 
 
-def host_lines(slots: Mapping[int, int]) -> str:
+def _host_lines(slots: Mapping[int, int]) -> str:
     """What horovodrun discovers, from each host's index and slots."""
     return "".join(f"{rsh.alias(index)}:{count}\n" for index, count in slots.items() if count)
 
@@ -93,8 +96,8 @@ def host_lines(slots: Mapping[int, int]) -> str:
 def _gloo_hosts(job: JobSpec, topology: Topology) -> list[str]:
     elastic = job.elastic
     if not elastic:
-        return ["-H", ",".join(host_lines(dict(enumerate(topology.slots))).split())]
-    argv = ["--host-discovery-script", f"cat {HOSTS_FILE}", "--elastic-timeout", str(elastic.timeout)]
+        return ["-H", ",".join(_host_lines(dict(enumerate(topology.slots))).split())]
+    argv = ["--host-discovery-script", f"cat {_HOSTS_FILE}", "--elastic-timeout", str(elastic.timeout)]
     for flag, value in (("min-np", elastic.least), ("max-np", elastic.most), ("reset-limit", elastic.reset_limit)):
         argv += [] if value is None else [f"--{flag}", str(value)]
     return argv + (["--blacklist-cooldown-range", *map(str, elastic.cooldown)] if elastic.cooldown else [])
@@ -104,4 +107,4 @@ def _gloo_rank(job: JobSpec) -> str:
     """The script that horovodrun runs on the primary for each rank. It logs in, and starts the rank."""
     names = _GIVEN_TO_A_RANK.split() + (["ELASTIC"] if job.elastic else [])
     variables = " ".join(f"HOROVOD_{name}=$HOROVOD_{name}" for name in names)
-    return f"""exec /bin/sh rsh "$HOROVOD_HOSTNAME" "export {variables};" '. "$HVDCTR_JOB/rank"'\n"""
+    return f"""exec /bin/sh rsh "$HOROVOD_HOSTNAME" "export {variables};" '. "$HVDCTR_JOB/{rank_script.FILE}"'\n"""

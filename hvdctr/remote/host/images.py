@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Callable, NamedTuple, Optional
 
 from ..common import folders
+from ..common.containers import DOCKER_IMAGE
 from ..common.errors import HvdctrError
 from ..common.facts import find_program
 from ..common.files import locked, remove_tree, write_file
@@ -20,7 +21,6 @@ from .sharing import copy_path
 from .workers import Holdings
 
 DOCKER_REPOSITORY = "hvdctr-staged"
-TREE, DOCKER_IMAGE = "tree", "Docker image"  # the forms that runtimes start from
 
 
 class Staged(NamedTuple):

@@ -6,11 +6,12 @@ import shutil
 import sys
 import time
 from pathlib import Path
-from typing import Dict, List, Mapping, NamedTuple, Optional, Tuple
+from typing import Dict, List, NamedTuple, Optional, Tuple
 
 from ..common import facts, folders
+from ..common.containers import Node, Probe
 from ..common.errors import HvdctrError
-from ..common.facts import Gpu, find_program
+from ..common.facts import find_program
 from ..common.session import Session
 
 NOT_INSTALLED = "not installed"
@@ -22,34 +23,6 @@ _UNSHARE = (
     "failed = libc.unshare(0x10020000) or libc.mount(None, b'/', None, 0x44000, None); "
     "sys.exit(os.strerror(ctypes.get_errno()) if failed else 0)"
 )
-
-
-class Probe(NamedTuple):
-    """How to tell whether a host can use a runtime."""
-
-    program: str = ""  # must be installed
-    test: Tuple[str, ...] = ()  # a command that must succeed, if it is installed
-    fix: str = ""  # for a test that fails
-    skipped_by_root: bool = False
-    info: Tuple[str, ...] = ()  # a command whose output the runtime needs, as Node.runtime_info
-
-
-class Node(NamedTuple):
-    """A host, and the runtime that was chosen for it."""
-
-    runtime: str
-    program: str
-    user: str
-    uid: int
-    gid: int
-    groups: Tuple[int, ...] = ()
-    architecture: str = "x86_64"
-    runtime_info: str = ""
-    gpus: Tuple[Gpu, ...] = ()
-    gpu_problem: Optional[str] = None  # what nvidia-smi says as it fails
-    cuda_visible_devices: Optional[str] = None
-    driver_files: Mapping[str, str] = {}  # the NVIDIA driver's, by name
-    rdma_devices: Tuple[str, ...] = ()
 
 
 class Survey(NamedTuple):

@@ -13,9 +13,10 @@ import socket
 import subprocess
 import time
 from pathlib import Path
-from typing import Any, ContextManager, Dict, List, Mapping, NamedTuple, Optional, Tuple
+from typing import Any, ContextManager, Dict, List, NamedTuple, Optional, Tuple
 
 from ..common import etc_hosts, folders, network, reaper
+from ..common.containers import Command
 from ..common.errors import HvdctrError
 from ..common.files import hold_folder, locked, remove_tree, write_private
 from ..common.reaping import STOP_SECONDS, hold_lifeline, reaper_command
@@ -24,16 +25,6 @@ from . import mountpoints
 
 RECORD_FORMAT = 1
 _LOG_LINES = 15
-
-
-class Command(NamedTuple):
-    """How a runtime starts and stops a container."""
-
-    argv: Tuple[str, ...]
-    env: Mapping[str, str] = {}
-    inherit_env: bool = True
-    files: Mapping[str, str] = {}  # to be written into the worker's folder
-    stop: Tuple[str, ...] = ()  # ends the container, where killing the command's descendants does not
 
 
 class Port(NamedTuple):
