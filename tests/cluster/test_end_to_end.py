@@ -12,7 +12,7 @@ from tests.harness.command import hvdctr, refused
 LAUNCH = "launch -np 4 -H a:2,b:2 -p 12345"
 
 
-@pytest.mark.thorough(runtime=["enroot", "bwrap"])
+@pytest.mark.thorough(runtime=["docker", "enroot"])
 @pytest.mark.tensorflow
 @pytest.mark.xdist_group("cpu-image-in-docker")
 def test_four_ranks_on_two_hosts(cluster, login, start, runtime):
@@ -110,6 +110,7 @@ def test_a_stock_sshd_with_a_shared_key_folder(cluster, login, by_hand):
 
 
 @pytest.mark.xdist_group("demo")
+@pytest.mark.thorough
 def test_demo(cpu_image):
     needs.program("ssh")
 

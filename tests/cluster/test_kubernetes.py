@@ -10,18 +10,19 @@ from tests.harness import cluster as harness
 from tests.harness import jobs, kubernetes, manual, needs
 from tests.harness.cluster import HOME, REPOSITORY, eventually
 from tests.harness.command import refused
-from tests.harness.kubernetes import CPU_IMAGE, TOOLS_IMAGE
+from tests.harness.kubernetes import CPU_IMAGE, TINY_IMAGE, TOOLS_IMAGE
 
 pytestmark = pytest.mark.xdist_group("kubernetes")
 DEFINITION = REPOSITORY.parent / "shared/data/kubeflow.org_mpijobs.yaml"
 
 
 @pytest.fixture(scope="module")
-def node(tmp_path_factory, cpu_image):
+def node(tmp_path_factory, tiny_image):
     needs.need(not harness.unavailable(), harness.unavailable() or "")
     with harness.Cluster(tmp_path_factory.mktemp("kubernetes"), ["node"], awkward=False) as made:
         host = made.add("node", exposed=[needs.conda("kubernetes")])
-        with kubernetes.running(host, cpu_image):
+        with kubernetes.running(host):
+            kubernetes.load(host, TINY_IMAGE, tiny_image)
             yield host
 
 
@@ -36,9 +37,16 @@ def git_server(node):
         yield address
 
 
+@pytest.fixture(scope="module")
+def loaded_cpu_image(node, cpu_image):
+    return kubernetes.load(node, CPU_IMAGE, cpu_image)
+
+
 @pytest.fixture
-def submit(node):
-    yield lambda line, *more, **options: node.hvdctr(f"submit k8s --image {CPU_IMAGE} {line}", *more, **options)
+def submit(request, node):
+    wants_tensorflow = request.node.get_closest_marker("tensorflow")
+    image = request.getfixturevalue("loaded_cpu_image") if wants_tensorflow else TINY_IMAGE
+    yield lambda line, *more, **options: node.hvdctr(f"submit k8s --image {image} {line}", *more, **options)
     for job in json.loads(node.hvdctr("list --json").stdout)["jobs"]:
         node.hvdctr(f"delete {job['name']}")
     assert ours(node) == []
@@ -52,6 +60,8 @@ def ended(node, name):
     return eventually(lambda: (job := jobs.described(node, name))["status"] not in ("pending", "running") and job, 90)
 
 
+@pytest.mark.thorough
+@pytest.mark.tensorflow
 def test_an_arena_line_is_submitted_followed_shown_and_deleted(node, submit, git_server):
     commit = jobs.repository(node, "served/models.git")
     node.run("mkdir", "logs")
@@ -83,6 +93,16 @@ def test_an_arena_line_is_submitted_followed_shown_and_deleted(node, submit, git
     assert ours(node) == []
 
 
+def test_each_pod_clones_the_code(node, submit, git_server):
+    commit = jobs.repository(node, "served/code.git")
+    source = f"--sync-source {git_server}/code.git --sync-branch tuned --sync-image {TOOLS_IMAGE}"
+
+    submit(f"--name cloned --workers 2 {source} grep -cvm1 'the wrong branch' code/code/scalars.py")
+
+    assert sorted(node.hvdctr("logs -f cloned").stdout.splitlines()) == ["[0] 1", "[1] 1"]
+    assert ended(node, "cloned")["commit"] == commit
+
+
 def test_words_arrive_unchanged_and_a_failure_is_named(node, submit):
     words = ["$(HOME)", "$$", "a b", "two\nlines"]
     script = "import json, os, sys; print(json.dumps([sys.argv[1:], os.environ['TOKEN']]))"
@@ -106,6 +126,8 @@ def test_words_arrive_unchanged_and_a_failure_is_named(node, submit):
     eventually(lambda: "Running" not in node.run("kubectl", "get", "pods").stdout)
 
 
+@pytest.mark.thorough
+@pytest.mark.tensorflow
 def test_a_benchmark_is_submitted(node, submit):
     submit("--name fast --workers 2 bench synthetic --scaling --warmup 1 --steps 2 --rounds 2 --json")
 
@@ -118,6 +140,7 @@ def test_a_benchmark_is_submitted(node, submit):
 
 
 @pytest.mark.thorough
+@pytest.mark.tensorflow
 def test_a_script_is_audited(node, submit):
     script = f"--config-file {REPOSITORY}/tests/data/training.py:/training.py"
     submit(f"--name wrong --workers 2 --audit {script} python /training.py tape summed")
@@ -127,6 +150,7 @@ def test_a_script_is_audited(node, submit):
 
 
 @pytest.mark.thorough
+@pytest.mark.tensorflow
 def test_the_examples_job_file(node, submit, git_server):
     node.run("sh", "-c", f"mkdir -p served/hvdctr kept && cp -r {REPOSITORY}/examples served/hvdctr")
     commit = "git init -q && git add . && git -c user.name=test -c user.email=test@example.test commit -qm first"
@@ -142,6 +166,7 @@ def test_the_examples_job_file(node, submit, git_server):
 
 
 @pytest.mark.thorough
+@pytest.mark.tensorflow
 def test_the_walkthrough(node, submit, git_server):
     jobs.repository(node, "served/team/models.git")
     source = f"{git_server}/team/models.git"
@@ -177,7 +202,6 @@ def test_a_failed_command_is_run_again(node, submit):
     assert (log.count("[1] tried"), ended(node, "again")["status"]) == (2, "succeeded")
 
 
-@pytest.mark.thorough
 def test_a_lost_pod_ends_the_job_and_the_log_stays(node, submit):
     submit("--name cut --workers 2 sh -c", "echo weight=; sleep 600")
     jobs.followed(node, "cut", 2)

@@ -24,6 +24,7 @@ def follow(login, tmp_path):
 
 @pytest.mark.tensorflow
 @pytest.mark.xdist_group("cpu-image-in-docker")
+@pytest.mark.thorough
 def test_two_docker_hosts(cluster, follow, image):
     need_runtime(cluster, "docker")
 

@@ -17,7 +17,7 @@ from hvdctr.remote.squashfs.reader import Image
 from tests.harness import needs
 from tests.harness.cluster import eventually
 
-CPU_IMAGE, TOOLS_IMAGE = "example.test/cpu:1", "example.test/tools:1"
+CPU_IMAGE, TINY_IMAGE, TOOLS_IMAGE = "example.test/cpu:1", "example.test/tiny:1", "example.test/tools:1"
 HERE = "/run/host"
 CTR = f"ctr --address {HERE}/containerd.sock --namespace k8s.io"
 # The kubelet would set these for the whole machine. It is shown files that have the values which it wants.
@@ -123,8 +123,15 @@ def _load(host, name, pieces):
     layer.unlink()
 
 
+def load(host, name, path):
+    """Gives the node a squashfs file's image, under this name."""
+    with Image(str(path)) as image:
+        _load(host, name, unpack.to_tar(image))
+    return name
+
+
 @contextlib.contextmanager
-def running(host, cpu_image):
+def running(host):
     """The host's ordinary user may then use kubectl and hvdctr."""
     programs = needs.conda("kubernetes") / "bin"
     for name in ("containerd", "runc", "/usr/lib/cni/bridge"):
@@ -168,8 +175,6 @@ def running(host, cpu_image):
             "--volume-plugin-dir=/var/lib/flex"
         )
         start(f"{programs}/coredns -conf Corefile")
-        with Image(str(cpu_image)) as image:
-            _load(host, CPU_IMAGE, unpack.to_tar(image))
         eventually(lambda: answers("wait", "--for=condition=Ready", f"node/{host.name}", "--timeout=1s"), 90)
         eventually(lambda: answers("get", "serviceaccount/default"))
         yield

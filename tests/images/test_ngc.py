@@ -73,6 +73,7 @@ def test_enroot_starts_what_we_imported(tiny_user):
 
 
 @pytest.mark.xdist_group("ngc")
+@pytest.mark.thorough
 def test_an_ngc_recipe_without_docker_gives_an_image_that_trains(user):
     needs.runtime("bwrap")
     port = free_port()

@@ -83,6 +83,7 @@ def test_an_entry_that_points_outside_never_touches_the_host(squash, tmp_path):
     assert sorted(trees.contents(image)) == [f"{str(outside)[1:]}/{name}" for name in ("new", "newer")]
 
 
+@pytest.mark.thorough
 def test_a_file_above_4_gb_and_data_that_lies_beyond_it(tmp_path):
     """Stored without compression, so that positions in the image pass 4 GB too."""
     size = (4 << 30) + 12345
