@@ -14,7 +14,7 @@ import signal
 import subprocess
 import time
 
-from benchmarks.launches import HERE, build, hosts, spread
+from benchmarks.launches import SMALL, build, hosts, spread
 from benchmarks.measure import print_table
 from tests.harness import cluster, hardware
 from tests.harness.cluster import HOME
@@ -164,7 +164,7 @@ def main():
     if reason := cluster.unavailable():
         raise SystemExit(reason)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # run in the background, the launches would ignore it
-    image = build(str(HERE / "small.yaml"))
+    image = build(SMALL)
     with hosts("abc", image) as made:
         for name in [given.only] if given.only else parts:
             parts[name](made, image, given)

@@ -21,6 +21,7 @@ from benchmarks.measure import print_table
 from tests.harness import cluster, needs
 
 HERE = Path(__file__).parent
+SMALL = str(HERE.parent / "tests/data/tiny.yaml")
 KEYS = "/home/shared/ssh"
 HOSTS = "-H a:1,b:1,c:1"
 MPIRUN = (
@@ -120,7 +121,7 @@ def training_step(runs):
 
 
 def many_hosts(runs):
-    image, rows = build(str(HERE / "small.yaml")), []
+    image, rows = build(SMALL), []
     for count in (4, 16, 32):
         names = [f"n{number}" for number in range(count)]
         with hosts(names, image) as made:
