@@ -1,21 +1,24 @@
 """hvdctr keys"""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from hvdctr.cli import options
-from hvdctr.cluster import keys
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
-from hvdctr.remote.host.keys import install
+
+if TYPE_CHECKING:
+    from hvdctr.cluster.keys import Keys
 
 app = typer.Typer(
     help="Make and hand out the keys that workers use. Your own ~/.ssh is never changed.", no_args_is_help=True
 )
 
 
-def _print(found: keys.Keys, as_json: bool) -> None:
+def _print(found: "Keys", as_json: bool) -> None:
+    from hvdctr.cluster import keys
+
     fields = {"folder": str(found.folder), "login_key": keys.fingerprint(found.authorized)}
     host_key = found.host and keys.fingerprint(found.host.public)
     options.print_fields({**fields, "host_key": host_key, "can_launch": found.identity is not None}, as_json)
@@ -24,6 +27,8 @@ def _print(found: keys.Keys, as_json: bool) -> None:
 @app.command()
 def init(ssh_dir: options.SshDir = None, dry_run: options.DryRun = False, as_json: options.Json = False) -> None:
     """Make the keys, unless there are some already."""
+    from hvdctr.cluster import keys
+
     if dry_run:
         action = "keep" if keys.find(ssh_dir) else "create"
         options.print_fields({"folder": str(ssh_dir or keys.default_folder()), "action": action}, as_json)
@@ -41,7 +46,9 @@ def distribute(
     as_json: options.Json = False,
 ) -> None:
     """Send hosts what they need to start workers for you: the public key and the host key."""
+    from hvdctr.cluster import keys
     from hvdctr.cluster.fleet import call_on_each
+    from hvdctr.remote.host.keys import install
 
     targets = options.targets(hosts)
     if dry_run:
@@ -56,6 +63,8 @@ def distribute(
 @app.command()
 def rotate(ssh_dir: options.SshDir = None, dry_run: options.DryRun = False, as_json: options.Json = False) -> None:
     """Replace the keys. The old ones are kept in a folder beside them."""
+    from hvdctr.cluster import keys
+
     if dry_run:
         options.print_fields({"folder": str(ssh_dir or keys.default_folder()), "action": "replace"}, as_json)
     else:
@@ -66,6 +75,8 @@ def rotate(ssh_dir: options.SshDir = None, dry_run: options.DryRun = False, as_j
 @app.command()
 def show(ssh_dir: options.SshDir = None, as_json: options.Json = False) -> None:
     """Print the key folder and the keys' fingerprints."""
+    from hvdctr.cluster import keys
+
     found = keys.find(ssh_dir)
     if found is None:
         raise HvdctrError(f"there are no keys in {ssh_dir or keys.default_folder()}", "run `hvdctr keys init`")
