@@ -52,7 +52,7 @@ def import_image(
     if path:
         importing.check_output(path, force)
     wanted = Platform.parse(platform) if platform else None
-    return _image(importing.import_image(found, path, _chosen(compression, _COMPRESSIONS), wanted, plain_http))
+    return _image(importing.import_image(found, path, _chosen(compression, _COMPRESSIONS), wanted, plain_http, force))
 
 
 def build(

@@ -48,7 +48,7 @@ def import_image(
         fields = {"source": str(found), "path": str(output.absolute()), "compression": compression}
         options.print_fields(fields | {"platform": wanted and str(wanted)}, as_json)
     else:
-        options.print_record(importing.import_image(found, output, compression, wanted, plain_http), as_json)
+        options.print_record(importing.import_image(found, output, compression, wanted, plain_http, force), as_json)
 
 
 @app.command("list")
@@ -147,12 +147,14 @@ def remove(
 @app.command(short_help="Empty the caches. Images are kept.")
 def prune(
     hosts: options.Hosts = None,
+    force: Annotated[bool, typer.Option("--force", help="Also delete jobs' results that were not collected.")] = False,
     ssh_config: options.SshConfig = None,
     dry_run: options.DryRun = False,
     as_json: options.Json = False,
 ) -> None:
     """Empty the caches: packed layers, build steps, and staged images that no worker uses. Images are kept."""
     from hvdctr.cluster.fleet import call_on_each
+    from hvdctr.cluster.results import later, summary
     from hvdctr.images import store
     from hvdctr.remote.host import prune
 
@@ -160,13 +162,25 @@ def prune(
     if dry_run and hosts:
         options.print_fields({"hosts": [host.label for host in targets]}, as_json)
         return
-    pruned, lines = call_on_each(targets, ssh_config, prune.prune, dry_run), []
+    pruned, lines = call_on_each(targets, ssh_config, prune.prune, dry_run, force), []
     for record in [] if hosts else [each for each in store.records() if each.is_gone]:
         pruned[targets[0].label].removed.append(f"the record of {record.name}, whose file is gone")
         if not dry_run:
             store.remove(record)
+    removed = "would remove" if dry_run else "removed"
     for host, each in pruned.items():
-        lines += [f"{host}: {'would remove' if dry_run else 'removed'} {what}" for what in each.removed]
+        lines += [f"{host}: {removed} {what}" for what in each.removed]
         lines += [f"{host}: kept {what}, in use" for what in each.in_use]
+        for path, files, size in each.results:
+            lines.append(f"{host}: {removed if force else 'kept'} the results in {path}: {summary.amount(files, size)}")
         lines.append(f"{host}: {'would free' if dry_run else 'freed'} {report.size_text(each.bytes)} of files")
-    options.print_result({"hosts": [{"host": host, **each._asdict()} for host, each in pruned.items()]}, lines, as_json)
+    document = [
+        {"host": host, **each._asdict(), "results": [found._asdict() for found in each.results]}
+        for host, each in pruned.items()
+    ]
+    options.print_result({"hosts": document}, lines, as_json)
+    paths = {found.path for each in pruned.values() for found in each.results}
+    if force and not dry_run:
+        later.note_removal(paths)
+    elif paths and not force:
+        report.note("results are kept until `hvdctr collect` has fetched them; --force deletes them")

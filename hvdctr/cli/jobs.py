@@ -14,7 +14,7 @@ from hvdctr.workloads.reports.wording import numbered
 
 if TYPE_CHECKING:
     from hvdctr.jobs.records import Record
-    from hvdctr.jobs.schedulers.base import Scheduler
+    from hvdctr.jobs.schedulers.base import Scheduler, Status
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="The job's name.", autocompletion=completion.jobs)]
 LocalPort = Annotated[
@@ -35,23 +35,33 @@ def _age(since: float) -> str:
     return f"{seconds // length:.0f}{unit}"
 
 
+def _waiting(status: "Status") -> str:
+    known = [each.waiting.bytes for each in status.results if each.waiting]
+    if known:
+        return f"{report.size_text(sum(known))} waiting"
+    return "maybe waiting" if status.results else "-"
+
+
 def list_jobs(as_json: options.Json = False) -> None:
-    """List the jobs that have a name."""
+    """List the jobs that have a name, or results waiting."""
     from hvdctr.jobs.schedulers import describe_all
 
     found = describe_all()
-    rows = (
-        (job.name, job.state, job.backend, _age(job.created), str(len(job.hosts) or "-"), shlex.join(job.command)[:60])
-        for job in (each.record for each in found)
-    )
-    lines = options.table_lines(("NAME", "STATUS", "ON", "AGE", "WORKERS", "COMMAND"), rows)
-    options.print_result({"jobs": [each.as_json() for each in found]}, lines, as_json)
+    rows = [["NAME", "STATUS", "ON", "AGE", "WORKERS", "RESULTS", "COMMAND"]]
+    for status, job in ((each, each.record) for each in found):
+        workers, command = str(len(job.hosts) or "-"), shlex.join(job.command)[:60]
+        rows.append([job.name, job.state, job.backend, _age(job.created), workers, _waiting(status), command])
+    if not any(each.results for each in found):
+        rows = [[*row[:-2], row[-1]] for row in rows]
+    options.print_result({"jobs": [each.as_json() for each in found]}, options.table_lines(rows[0], rows[1:]), as_json)
 
 
 def get(name: Name, as_json: options.Json = False) -> None:
     """Show a job's status, and where it runs."""
-    record, scheduler = _job(name)
-    status = scheduler.describe(record)
+    from hvdctr.cluster.results import summary
+    from hvdctr.jobs import schedulers
+
+    status = schedulers.describe(_job(name)[0])
     job = status.record
     fields = {"name": name, "status": job.state, "reason": status.reason, "exit_status": job.exit_status}
     fields |= {"error": job.error, "age": _age(job.created), "on": f"{job.backend} {job.scheduler_id or ''}".strip()}
@@ -61,8 +71,10 @@ def get(name: Name, as_json: options.Json = False) -> None:
         for each in status.instances
     )
     table = options.table_lines(("INSTANCE", "ROLE", "STATUS", "NODE", "RANKS"), rows)
+    results = [*map(summary.host_line, status.results), f"fetch them with: hvdctr collect {name}"]
+    shown = fields | {"tensorboard": job.tensorboard, "results": results if status.results else None}
     options.print_result(
-        status.as_json(), [*options.field_lines(fields | {"tensorboard": job.tensorboard}), "", *table], as_json
+        status.as_json(), [*options.field_lines(shown), *(["", *table] if status.instances else [])], as_json
     )
 
 
@@ -84,28 +96,42 @@ def delete(
         list[str], typer.Argument(metavar="NAME...", help="The jobs' names.", autocompletion=completion.jobs)
     ],
     force: Annotated[
-        bool, typer.Option("--force", help="Remove the record even if the job cannot be reached.")
+        bool, typer.Option("--force", help="Even if the job cannot be reached, or has results that were not collected.")
     ] = False,
     dry_run: options.DryRun = False,
 ) -> None:
     """End jobs, and remove their records and logs."""
+    from hvdctr.cluster.results import summary
+    from hvdctr.jobs import results, schedulers
+
     failures = []
     for record, scheduler in [_job(name) for name in dict.fromkeys(names)]:
-        if dry_run:
+        if dry_run and (hosts := schedulers.waiting_results(record)):
+            verb = "delete" if force else "keep"
+            print(f"would {verb} {record.name}, with its results: {summary.total(hosts)}")
+        elif dry_run:
             print(f"would delete {record.name}")
-            continue
-        try:
-            scheduler.stop(record)
-        except HvdctrError as error:
-            if not force:
-                fix = f"{error.fix}; --force removes the record regardless"
-                failures.append(HvdctrError(str(error), fix, record.name, error.detail))
+        else:
+            try:
+                _stop(record, scheduler, force)
+                results.release(record, force)
+            except HvdctrError as error:
+                failures.append(error)
                 continue
-            report.warn(f"{record.name} may still run: {error}")
-        record.remove()
-        print(f"deleted {record.name}")
+            record.remove()
+            print(f"deleted {record.name}")
     if failures:
         raise HostErrors(failures)
+
+
+def _stop(record: "Record", scheduler: "Scheduler[Any]", force: bool) -> None:
+    try:
+        scheduler.stop(record)
+    except HvdctrError as error:
+        if not force:
+            fix = f"{error.fix}; --force removes the record regardless"
+            raise HvdctrError(str(error), fix, record.name, error.detail) from None
+        report.warn(f"{record.name} may still run: {error}")
 
 
 def tensorboard(

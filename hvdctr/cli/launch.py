@@ -51,7 +51,7 @@ def carry_out(given: flags.Parsed) -> None:
         from hvdctr.jobs.schedulers import ssh, supervised
 
         record = supervised.new_record(job, "ssh", launch_settings.flags_to_get_back_in(given))
-        ssh.Ssh().submit(ssh.Request(record, partial(run, job), job.detach))
+        ssh.Ssh().submit(ssh.Request(record, partial(run, replace(job, name=record.name)), job.detach))
 
 
 def _print_plan(plan: "Plan", as_json: bool) -> None:

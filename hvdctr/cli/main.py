@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from hvdctr import __version__
-from hvdctr.cli import bench, build, demo, doctor, images, jobs, keys, launch, submit, unparsed, workers
+from hvdctr.cli import bench, build, collect, demo, doctor, images, jobs, keys, launch, submit, unparsed, workers
 from hvdctr.core import report
 from hvdctr.core.errors import HostErrors, HvdctrError, from_os_error
 from hvdctr.settings import launch_flags
@@ -34,6 +34,7 @@ unparsed.add(app, "launch", launch.launch, lambda: launch_flags.FLAGS, short_hel
 unparsed.add(app, "doctor", doctor.doctor, lambda: doctor.TABLE, short_help="Check this machine, or a job's hosts.")
 app.add_typer(bench.app, name="bench")
 app.add_typer(submit.app, name="submit")
+app.command(short_help="Fetch what a job has written on its hosts.")(collect.collect)
 app.command("list")(jobs.list_jobs)
 for _command in (jobs.get, jobs.logs, jobs.delete, jobs.tensorboard, jobs.dashboard, jobs.logviewer):
     app.command()(_command)
@@ -80,6 +81,11 @@ def main() -> None:
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, _terminate)
+    with report.holding_last_words():
+        _run()
+
+
+def _run() -> None:
     try:
         app()
     except KeyboardInterrupt:

@@ -57,16 +57,11 @@ def field_lines(fields: Mapping[str, Any]) -> Iterator[str]:
     for name, value in fields.items():
         for index, item in enumerate(value if isinstance(value, list | tuple) else [value]):
             if item not in (None, ""):
-                yield f"{'' if index else name.replace('_', ' ') + ':':{width}}{_printable(str(item))}"
+                yield f"{'' if index else name.replace('_', ' ') + ':':{width}}{report.printable(str(item))}"
 
 
 def table_lines(header: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:
-    return table(header, ([_printable(cell) for cell in row] for row in rows))
-
-
-def _printable(text: str) -> str:
-    """Text from an image must not steer the terminal."""
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+    return table(header, ([report.printable(cell) for cell in row] for row in rows))
 
 
 def print_record(record: "Record", as_json: bool) -> None:

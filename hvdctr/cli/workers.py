@@ -104,9 +104,15 @@ def stop_worker(
         fields = {"hosts": [host.label for host in targets], "port": "all" if everything else port}
         options.print_fields(fields, as_json)
         return
-    stopped, lines = call_on_each(targets, ssh_config, workers.stop, None if everything else port), []
+    found, lines = call_on_each(targets, ssh_config, workers.stop, None if everything else port), []
+    stopped = {host: [each.port for each in outcomes if each.was_running] for host, outcomes in found.items()}
     for host, ports in stopped.items():
         nothing = f"{host}: no worker of yours runs" + ("" if everything else f" on port {port}")
         lines += [f"{host}: stopped the worker on port {each}" for each in ports] or [nothing]
     rows = [{"host": host, "port": each} for host, ports in stopped.items() for each in ports]
     options.print_result({"stopped": rows}, lines, as_json)
+    if homes := [(host, each.home) for host, outcomes in found.items() for each in outcomes if each.home]:
+        from hvdctr.cluster.results import later, summary
+        from hvdctr.core.names import new_name
+
+        report.note("\n".join(summary.kept(later.adopt(new_name("worker"), homes, ssh_config))))

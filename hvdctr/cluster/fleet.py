@@ -86,10 +86,18 @@ class Fleet:
         try:
             yield
         except HvdctrError:
-            for each in [each for each in self._connections if each.host == host.label]:
-                each.close()
-                self._connections.remove(each)
+            self.drop(host.label)
             raise
+
+    def drop(self, label: str) -> None:
+        for each in [each for each in self._connections if each.host == label]:
+            each.close()
+            self._connections.remove(each)
+
+    def cut(self) -> None:
+        """Break all connections at once. Another thread that waits on one gets an error."""
+        for each in list(self._connections):
+            each.cut()
 
     def to_host(self, host: Host) -> Connection:
         """Connect to an agent on the host itself, outside any container."""

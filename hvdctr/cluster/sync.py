@@ -1,113 +1,88 @@
-"""The job's folder on hosts that do not share it: copying it there, and bringing results back."""
+"""Giving a job its files on each host: a folder of its own there, with the copies of --sync and --sync-source."""
 
-import os
-import shutil
-from collections.abc import Iterator, Sequence
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
 
+from hvdctr.cluster import copies
+from hvdctr.cluster.copies import Copy, Files
+from hvdctr.cluster.hosts import Host
+from hvdctr.cluster.results.names import HOME_FOLDER
 from hvdctr.cluster.transport.connection import Connection
-from hvdctr.core import programs, report
-from hvdctr.core.errors import HostErrors, HvdctrError
-from hvdctr.remote.common.files import atomic_file, is_within
-from hvdctr.remote.host import transfer
-from hvdctr.workloads.reports.wording import counted
-
-MOST_FILES = 100_000
-MOST_BYTES = 10 << 30
+from hvdctr.core import report
+from hvdctr.remote.common import patterns
+from hvdctr.remote.common.files import is_within
+from hvdctr.remote.host import machine, results
+from hvdctr.remote.host.jobfolder import CODE, HOME, WORK, Watched, is_cache
 
 
-class Copy:
-    """What --sync or --sync-source sends."""
+@dataclass(frozen=True)
+class OnHost:
+    """A job's files on one host."""
 
-    def __init__(self, folder: Path, title: str | None = None, place: str = "") -> None:
-        self._folder, self._title = folder, title or str(folder)
-        self.place = place  # within the working folder
-        self._entries: list[transfer.Entry] = []
-        self._size = 0
-        for name in dict.fromkeys(_unignored(folder)):
-            if entry := os.path.lexists(folder / name) and transfer.describe(folder, name):
-                self._entries.append(entry)
-                self._size += entry.size or 0
-            if len(self._entries) > MOST_FILES or self._size > MOST_BYTES:
-                raise HvdctrError(
-                    f"{folder} holds more than the {MOST_FILES:,} files or 10 GiB that --sync copies",
-                    "launch from your code's own folder, list data in .gitignore, and --mount it",
-                )
+    place: results.Place
+    shares: bool  # it sees the user's very folder
+    has_copy: bool
+    watched: Watched | None  # it has a folder of its own at that path, in which the job runs
 
-    def send(self, connection: Connection) -> str:
-        """Copy the folder to a host. Returns where the copy is."""
-        report.note(f"{connection.host}: copying {self._title} ({report.size_text(self._size)})")
-        upload = (
-            chunk
-            for each in self._entries
-            if each.size
-            for chunk in transfer.chunks(self._folder / each.name, each.size)
-        )
-        return connection.begin(transfer.receive_folder, self._entries).result(upload)
+    def path(self, part: str) -> str:
+        return f"{self.place.path}/{part}"
 
 
-def _unignored(folder: Path) -> Iterator[str]:
-    """What git tracks or would track; outside a repository, everything."""
-    argv = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
-    listed = programs.run(argv, cwd=folder) if shutil.which("git") else programs.Finished(1, "", "git is not installed")
-    if listed.status and any((each / ".git").exists() for each in (folder, *folder.parents)):
-        fix = "make `git status` work there, so that --sync can leave out what git ignores"
-        raise HvdctrError(
-            f"{folder} is in a git repository, whose files git cannot list", fix, detail=listed.stderr.strip()
-        )
-    if listed.status or not listed.stdout:
-        yield from transfer.walk(folder, ".")
-        return
-    for name in filter(None, listed.stdout.split("\0")):
-        name = name.rstrip("/")
-        yield name
-        if not (folder / name).is_symlink() and (folder / name / ".git").exists():  # a submodule
-            yield from (os.path.normpath(f"{name}/{inner}") for inner in _unignored(folder / name))
+@dataclass(frozen=True)
+class JobFiles:
+    name: str
+    folder: str
+    collect: Sequence[str] = ()
+    copy: Copy | None = None
+    code: Copy | None = None
 
+    def put_on(self, host: Host, connection: Connection, has_folder: bool) -> OnHost:
+        place = connection.call(results.create, self.name)
+        shares = has_folder and (not (self.copy or self.collect) or self._is_shared(host, connection))
+        has_copy = bool(self.copy and not shares) or bool(self.code and not has_folder)
+        elsewhere = [HOME_FOLDER, *([self.code.place] if self.code else [])]
+        may_resume = has_copy or any(patterns.leads_to(each, self.collect) for each in elsewhere)
+        resumed = copies.to_resume_from(Path(self.folder), self.collect) if may_resume else {}
+        if self.copy and has_copy:
+            if has_folder:
+                fact = f"{host.label} has another folder at {self.folder}; the job gets a copy of yours in its place"
+                report.note(f"{fact}, and --mount shows it any data in that one")
+            own = {name: each for name, each in resumed.items() if not is_within(name, *elsewhere)}
+            _send(connection, WORK, self.copy.title, self.copy.files() | own)
+        elif has_copy:
+            connection.begin(results.receive, WORK, []).result()
+        if self.code:
+            _send(connection, CODE, self.code.title, _below(self.code.place, resumed) | self.code.files())
+        if home := {
+            name: each for name, each in _below(HOME_FOLDER, resumed).items() if not is_cache(f"{HOME}/{name}")
+        }:
+            _send(connection, HOME, f"{HOME_FOLDER} to ~", home)
+        is_its_own = has_folder and not shares and not has_copy
+        return OnHost(place, shares, has_copy, Watched(self.folder, list(self.collect)) if is_its_own else None)
 
-class OnHost(Protocol):
-    def host_agent(self) -> Connection: ...
-
-    @property
-    def folder(self) -> str | None: ...
-
-
-def collect(hosts: Sequence[OnHost], paths: Sequence[str], folder: Path, may_lose_hosts: bool = False) -> None:
-    """Fetch these paths from each host. Where hosts differ on a file, a later host's gets its name appended."""
-    taken: dict[str, str] = {}  # by name: the digest on the first host that has it
-    failures = []
-    for host in hosts:
+    def _is_shared(self, host: Host, connection: Connection) -> bool:
+        """Whether a host sees a file that is made here. Equal names, times and inodes would fit a clone too."""
+        if host.is_local:
+            return True
+        mark = Path(self.folder, copies.MARK + secrets.token_hex(8))
         try:
-            if paths and host.folder:
-                _collect_from(host.host_agent(), host.folder, paths, folder, taken)
-        except HvdctrError as error:
-            failures.append(error)
-    if failures and not may_lose_hosts:
-        raise HostErrors(failures)
-    for failure in failures:
-        report.warn(f"nothing was collected from {failure}")
-    for path in paths:
-        if not os.path.lexists(folder / path):
-            report.warn(f"no host has {path} to collect")
+            mark.touch(exist_ok=False)
+        except OSError:
+            return False
+        try:
+            return not connection.call(machine.missing, [str(mark)])
+        finally:
+            mark.unlink(missing_ok=True)
 
 
-def _collect_from(link: Connection, root: str, paths: Sequence[str], folder: Path, taken: dict[str, str]) -> None:
-    count = 0
-    for entry in link.call(transfer.list_files, root, list(paths)):
-        name, digest = os.path.normpath(entry.name), entry.digest
-        if not is_within(os.path.normpath(folder / name), *(os.path.normpath(folder / each) for each in paths)):
-            raise HvdctrError(f"it offers {name!r}, which was not asked for", None, link.host)
-        path = folder / (name if taken.setdefault(name, digest) == digest else f"{name}.{link.host}")
-        if not (path.is_file() and transfer.content_digest(path) == digest):  # as on a shared file system
-            _fetch(link, f"{root}/{name}", entry, path)
-            count += 1
-    if count:
-        report.note(f"{link.host}: collected {counted(count, 'file')}")
+def _below(folder: str, files: Files) -> Files:
+    return {name.removeprefix(f"{folder}/"): each for name, each in files.items() if name.startswith(f"{folder}/")}
 
 
-def _fetch(link: Connection, remote: str, entry: transfer.Entry, path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with atomic_file(path, entry.mode & 0o777) as stream:
-        link.begin(transfer.send_file, remote, entry.size or 0).result(on_data=stream.write)
-    os.utime(path, (entry.mtime, entry.mtime))
+def _send(connection: Connection, part: str, title: str, files: Files) -> None:
+    entries = [entry._replace(name=name) for name, (_, entry) in sorted(files.items())]
+    report.note(f"{connection.host}: copying {title} ({report.size_text(sum(each.size or 0 for each in entries))})")
+    upload = (chunk for each in entries if each.size for chunk in copies.chunks(files[each.name][0], each))
+    connection.begin(results.receive, part, entries).result(upload)

@@ -1,10 +1,11 @@
 """The errors that a user can act on. Anything else that reaches the top is a bug, and keeps its traceback."""
 
+import signal
 from collections.abc import Sequence
 
 from hvdctr.remote.common.errors import HvdctrError, from_os_error
 
-__all__ = ["HostErrors", "HvdctrError", "UsageError", "from_os_error"]
+__all__ = ["HostErrors", "HvdctrError", "UsageError", "exit_status_of", "from_os_error"]
 
 
 class UsageError(HvdctrError):
@@ -27,3 +28,12 @@ class HostErrors(HvdctrError):
         ]
         first = self.errors[0]
         super().__init__(first.fact, first.fix, first.host, first.detail)
+
+
+def exit_status_of(ending: BaseException) -> int:
+    """The status with which this exception ends the command."""
+    if isinstance(ending, SystemExit) and isinstance(ending.code, int):
+        return ending.code
+    if isinstance(ending, KeyboardInterrupt):
+        return 128 + signal.SIGINT
+    return ending.exit_status if isinstance(ending, HvdctrError) else 1

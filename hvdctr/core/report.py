@@ -11,12 +11,37 @@ from hvdctr.remote.messages import note, show, warn
 if TYPE_CHECKING:
     from rich.progress import Progress
 
-__all__ = ["Advance", "note", "progress", "show", "size_text", "warn"]
+__all__ = ["Advance", "at_the_end", "holding_last_words", "note", "printable", "progress", "show", "size_text", "warn"]
 
 Advance = Callable[[int], None]
 
 _lock = threading.RLock()
 _bars: "Progress | None" = None
+_last_words: list[str] | None = None
+
+
+@contextlib.contextmanager
+def holding_last_words() -> Iterator[None]:
+    """Print what `at_the_end` is given only after the block, and so after any error that it shows."""
+    global _last_words
+    _last_words = []
+    try:
+        yield
+    finally:
+        for text in _last_words:
+            note(text)
+
+
+def at_the_end(text: str) -> None:
+    if _last_words is None:
+        note(text)
+    else:
+        _last_words.append(text)
+
+
+def printable(text: str) -> str:
+    """Text from an image or a job must not steer the terminal."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
 
 
 def size_text(size: float) -> str:

@@ -22,11 +22,15 @@ def caches_in_use() -> contextlib.AbstractContextManager[int]:
     return locked(build_lock(), shared=True)
 
 
+def _taken(output: Path) -> HvdctrError:
+    return HvdctrError(f"{output} already exists", "pass --force to replace it, or choose another name with -o")
+
+
 def check_output(output: Path, force: bool) -> None:
     if os.path.lexists(output) and not (output.is_file() or output.is_symlink()):
         raise HvdctrError(f"{output} is not a plain file", "give -o the name of a file, such as image.sqsh")
     if os.path.lexists(output) and not force:
-        raise HvdctrError(f"{output} already exists", "pass --force to replace it, or choose another name with -o")
+        raise _taken(output)
     if not output.parent.is_dir():
         raise HvdctrError(f"there is no folder {output.parent}", "make it first")
     if not os.access(output.parent, os.W_OK | os.X_OK):
@@ -39,6 +43,7 @@ def import_image(
     compression: str = "zstd",
     platform: Platform | None = None,
     plain_http: bool = False,
+    force: bool = False,
 ) -> Record:
     """Convert an image to squashfs and record it. Without `output`, the file is kept in the store."""
     name = (output.name if output else reference.file_name).removesuffix(".sqsh")
@@ -47,11 +52,11 @@ def import_image(
         if output is None and known and known.source != source.info.source:
             name += "+" + source.info.digest[-12:]  # do not replace another image of this default name
         docker_id = source.info.digest if isinstance(reference, DaemonImage) else None
-        return write_image(source, name, output, compression, docker_id)
+        return write_image(source, name, output, compression, force, docker_id)
 
 
 def write_image(
-    source: Source, name: str, output: Path | None, compression: str, docker_id: str | None = None
+    source: Source, name: str, output: Path | None, compression: str, force: bool, docker_id: str | None = None
 ) -> Record:
     path = output or store.file_for(name)
     known = _readable_record(name)
@@ -63,7 +68,10 @@ def write_image(
     elif known and known.in_store and known.path != path.absolute():
         name = str(path.absolute())  # do not replace the record of a stored image of this name
     report.note(f"converting {source.info.source} to squashfs")
-    convert(source, path, compression)
+    try:
+        convert(source, path, compression, replace=force or output is None)
+    except FileExistsError:  # another import was quicker
+        raise _taken(path) from None
     return store.add(name, path, source.info, compression, docker_id)
 
 

@@ -3,18 +3,21 @@
 import dataclasses
 import json
 import re
-import secrets
+import signal
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from hvdctr.cluster.results import records as result_records
+from hvdctr.cluster.results.records import JobResults
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError, UsageError
 from hvdctr.remote.common import folders
 from hvdctr.remote.common.files import remove_tree, write_file
 
 FORMAT = 1
+UNNAMED = "unnamed"
 ENDED = ("succeeded", "failed", "stopped", "lost")
 # Kubernetes wants a DNS label, and adds to it.
 _NAME = re.compile(r"[a-z](?:[a-z0-9-]{0,38}[a-z0-9])?")
@@ -70,11 +73,6 @@ def checked_name(name: str) -> str:
     return name
 
 
-def new_name(script: str | None) -> str:
-    stem = re.sub(r"[^a-z0-9]+", "-", Path(script or "").stem.lower()).lstrip("-0123456789")[:30].rstrip("-")
-    return f"{stem or 'job'}-{secrets.token_hex(3)}"
-
-
 def create(record: Record) -> Record:
     """Save a new job's record. Making its folder is what claims the name."""
     checked_name(record.name)
@@ -95,6 +93,8 @@ def exists(name: str) -> bool:
 def load(name: str) -> Record:
     """Read a job's record. A damaged one opens as a lost job, which can be deleted."""
     if not exists(name):
+        if found := result_records.load_all(name):
+            return _unnamed(found[-1])
         raise HvdctrError(f"there is no job named {name}", "`hvdctr list` shows those that were started from here")
     path = _home() / name / "record.json"
     try:
@@ -106,12 +106,34 @@ def load(name: str) -> Record:
         return Record(name, "ssh", [], path.parent.stat().st_mtime, "lost", error=f"{path} is missing or damaged")
 
 
+def _unnamed(job: JobResults) -> Record:
+    """What is known of a job that has no record, from that of its results."""
+    states = {None: "lost", 0: "succeeded"} | {
+        128 + each: "stopped" for each in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
+    }
+    return Record(
+        name=job.name,
+        backend="ssh",
+        command=job.command,
+        created=job.created,
+        state="running" if job.is_running else states.get(job.exit_status, "failed"),
+        ended=job.ended,
+        exit_status=job.exit_status,
+        image=job.image,
+        launcher=job.controller,
+        workdir=job.folder,
+        details={UNNAMED: True},
+    )
+
+
 def load_all() -> list[Record]:
-    """All records, the newest first."""
+    """All records, and the ended jobs without one that may have left results, the newest first."""
     found = []
     for folder in _home().glob("*/"):
         try:
             found.append(load(folder.name))
         except (HvdctrError, FileNotFoundError) as error:
             report.warn(str(error))
+    ended = {each.name: each for each in result_records.load_all() if not each.is_running and each.pending()}
+    found += [_unnamed(each) for each in ended.values() if not exists(each.name)]
     return sorted(found, key=lambda record: -record.created)

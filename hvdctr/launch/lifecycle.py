@@ -3,26 +3,28 @@
 import contextlib
 import os
 import shutil
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
+from typing import TYPE_CHECKING
 
 from hvdctr import runtimes
-from hvdctr.cluster import hostfiles, keys, sync
+from hvdctr.cluster import hostfiles, keys
 from hvdctr.cluster.fleet import Fleet, on_each
 from hvdctr.cluster.hosts import LOCAL, Host, merged
 from hvdctr.cluster.transport import connection
 from hvdctr.cluster.workers.login import Login, WorkerAddress, log_in
 from hvdctr.core import report
-from hvdctr.core.errors import HvdctrError, UsageError
+from hvdctr.core.errors import HostErrors, HvdctrError, UsageError, exit_status_of
 from hvdctr.launch import placement, planning
 from hvdctr.launch.elastic import discovery
 from hvdctr.launch.execute import Result, Running, Streams, attempt
 from hvdctr.launch.launchers import LAUNCHERS
-from hvdctr.launch.spec import JobSpec, OwnWorkers
-from hvdctr.launch.workers import Worker, survey, survey_started
+from hvdctr.launch.spec import JobSpec
+from hvdctr.launch.workers import Worker, survey
 from hvdctr.remote.common.facts import in_container
+
+if TYPE_CHECKING:
+    from hvdctr.launch.own_workers import NewWorkers
 
 HERE = replace(LOCAL, slots=0)  # the primary of a job that starts in place, and whose ranks all run elsewhere
 
@@ -62,6 +64,7 @@ def launch(job: JobSpec, started: Callable[[Running], None] = lambda _: None, st
         workers = provider.reach(job.hosts)
 
         def has_started(running: Running) -> None:
+            provider.begin()
             started(replace(running, commit=provider.commit))
 
         try:
@@ -69,16 +72,21 @@ def launch(job: JobSpec, started: Callable[[Running], None] = lambda _: None, st
             result = attempt(plan, workers, provider.key, streams, has_started, provider.joining)
             if result.error:
                 raise result.error
-        except (HvdctrError, OSError, KeyboardInterrupt, SystemExit):
-            # The checkpoints of a job that was cut short may be all that there is, and a copied folder is about to go.
-            provider.collect(may_lose_hosts=True)
+        except BaseException as ending:
+            for error in provider.finish(exit_status_of(ending)):
+                report.warn(str(error), error.fix)
             raise
-        provider.collect(may_lose_hosts=bool(job.elastic))
+        if errors := provider.finish(0):
+            raise HostErrors(errors)
     return result
 
 
 def provider_for(job: JobSpec, fleet: Fleet) -> "RunningWorkers | NewWorkers":
-    return NewWorkers(fleet, job, job.own_workers) if job.own_workers else RunningWorkers(fleet, job)
+    if not job.own_workers:
+        return RunningWorkers(fleet, job)
+    from hvdctr.launch.own_workers import NewWorkers  # only now, since the image libraries are slow to load
+
+    return NewWorkers(fleet, job, job.own_workers)
 
 
 class RunningWorkers:
@@ -112,50 +120,8 @@ class RunningWorkers:
         with self._fleet.on_trial(host):
             yield self._log_in([host])[0]
 
-    def collect(self, may_lose_hosts: bool) -> None:
-        """Nothing: --collect needs --image."""
+    def begin(self) -> None:
+        """Nothing: these workers outlive the job, and so do its files."""
 
-
-class NewWorkers:
-    """Starts workers for this job alone. They end with the fleet's connections."""
-
-    def __init__(self, fleet: Fleet, job: JobSpec, own: OwnWorkers) -> None:
-        # Loaded here, so that a launch on running workers does not wait for the image libraries.
-        from hvdctr.cluster.workers.starter import Started, Starter
-        from hvdctr.images.resolve import resolve
-
-        self._fleet, self._job, self._own = fleet, job, own
-        self._folder = Path(job.folder or ".")
-        copied = sync.Copy(self._folder) if own.sync else None
-        job_keys = keys.Keys.generate()
-        self.key = job_keys.identity
-        self.commit, code = None, None
-        if own.source:
-            clone = Path(fleet.cleanup.enter_context(tempfile.TemporaryDirectory(prefix="hvdctr-clone-")))
-            self.commit = own.source.check_out(clone)
-            code = sync.Copy(clone, f"{own.source.name} at {self.commit[:12]}", f"code/{own.source.name}")
-        self._starter = Starter(fleet, resolve(own.image), job_keys, own.options, True, copied, code)
-        self._started: list[Started] = []
-
-    def reach(self, hosts: Sequence[Host]) -> list[Worker]:
-        started = self._starter.start_all(hosts, self._job.port)
-        self._started += started
-        if lacking := [each.worker.host.label for each in started if not each.folder and not self._job.workdir]:
-            report.warn(f"{', '.join(lacking)}: there is no folder {self._folder}", "pass --sync to copy it there")
-        if not self._own.collect and self._own.sync and any(each.folder != str(self._folder) for each in started):
-            report.note(
-                "what the job writes to a copy of the folder is deleted with it; --collect PATH brings that back"
-            )
-        return survey_started(self._job, started)
-
-    @contextlib.contextmanager
-    def joining(self, host: Host) -> Iterator[Worker]:
-        try:
-            with self._fleet.on_trial(host):
-                yield self.reach([host])[0]
-        except HvdctrError:
-            self._started = [each for each in self._started if each.worker.host.label != host.label]
-            raise
-
-    def collect(self, may_lose_hosts: bool) -> None:
-        sync.collect(self._started, self._own.collect, self._folder, may_lose_hosts)
+    def finish(self, exit_status: int) -> list[HvdctrError]:
+        return []

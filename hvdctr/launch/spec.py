@@ -46,8 +46,9 @@ class OwnWorkers:
     image: str
     options: WorkerOptions
     sync: bool = False
-    collect: tuple[str, ...] = ()  # relative to the current folder
+    collect: tuple[str, ...] = ()  # patterns, relative to the current folder
     source: Source | None = None
+    collect_every: int = 30  # seconds; 0: only at the end
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from pathlib import Path
 from hvdctr.cluster.hosts import MOST_HOSTS, MOST_SLOTS
 from hvdctr.core import report
 from hvdctr.core.errors import UsageError
+from hvdctr.core.names import new_name
 from hvdctr.images.build import recipe
 from hvdctr.images.sources import reference
 from hvdctr.jobs import records
@@ -78,8 +79,9 @@ _IGNORED = _flags(
 )
 # These are about hosts that we reach ourselves.
 _NOT_HERE = (
-    "runtime gpu-ids sync collect network-interfaces port-range skip-check lease launcher gloo min-np max-np "
-    "slots-per-host elastic-timeout reset-limit blacklist-cooldown-range output-filename prefix-output-with-timestamp"
+    "runtime gpu-ids sync collect collect-every network-interfaces port-range skip-check lease launcher gloo min-np "
+    "max-np slots-per-host elastic-timeout reset-limit blacklist-cooldown-range output-filename "
+    "prefix-output-with-timestamp"
 )
 _SHOWN = ("name", "image", "np", "env", "sync-source", "sync-branch", "tensorboard", "job-file", "dry-run")
 TABLE = [*_OWN, *_IGNORED, *submit_line.launch_flags(without=[*(flag.key for flag in _OWN), *_NOT_HERE.split()])]
@@ -114,8 +116,9 @@ def request(given: Parsed) -> Request:
     listed = (given.text("kubeconfig") or os.environ.get("KUBECONFIG") or "").split(os.pathsep)
     resources = {key: amount for key in ("cpu", "memory") if (amount := given.text(key))}
     resources |= ({"nvidia.com/gpu": str(gpus)} if gpus else {}) | ({"rdma/hca": "1"} if given.switch("rdma") else {})
-    return Request(
-        name=records.checked_name(job.name or records.new_name(job.title)),
+    volumes = [*given.each("data", _claim), *given.each("mount", _host_path), *given.each("file", _file)]
+    request = Request(
+        name=records.checked_name(job.name or new_name(job.title)),
         image=given.last("image", _pullable) or "",
         job=job,
         placements=placement.for_job(job, [(f"worker-{at}", slots) for at in range(workers)]),
@@ -125,7 +128,7 @@ def request(given: Parsed) -> Request:
         namespace=given.text("namespace"),
         slots=slots,
         resources=resources | dict(given.each("device", _pair)),
-        volumes=[*given.each("data", _claim), *given.each("mount", _host_path), *given.each("file", _file)],
+        volumes=volumes,
         source=source,
         sync_image=given.text("sync-image"),
         pull_secrets=given.each("image-pull-secret", str),
@@ -141,6 +144,10 @@ def request(given: Parsed) -> Request:
         start_timeout=given.number("start-timeout", 30 * 86400) or Request.start_timeout,
         host_timeout=given.number("host-timeout", 3600, least=4) or Request.host_timeout,
     )
+    if all(each.read_only for each in volumes) and (not job.bench or job.bench.save or job.bench.plot):
+        fact = "the job has no volume to write to, so all that it saves will be deleted with its pods"
+        report.warn(fact, "give it one with --data CLAIM:/PATH, and write checkpoints there")
+    return request
 
 
 def _placement(given: Parsed) -> dict[str, object]:

@@ -22,11 +22,17 @@ OWN_WORKERS = section(
     Flag("gpus", "--gpus", "COUNT", "How many GPUs on each host. Default: all."),
     Flag("gpu-ids", "--gpu-ids", "IDS", "Which GPUs, as in 0,3."),
     Flag(
-        "sync", "--sync", "", "Copy the current folder, less what git ignores, to hosts that lack it.", "", "--no-sync"
+        "sync",
+        "--sync",
+        "",
+        "Copy the current folder, less what git ignores, to hosts that do not share it.",
+        "",
+        "--no-sync",
     ),
     Flag("sync-source", "--sync-source --syncSource", "URL", "Put this git repository at code/ITS-NAME."),
     Flag("sync-branch", "--sync-branch --sync-commit", "REF", "Its branch, tag or commit. Default: its HEAD."),
-    Flag("collect", "--collect", "PATH", "Afterwards, bring this file or folder back from the hosts.", adds_up=True),
+    Flag("collect", "--collect", "PATH", "Bring back what the job writes at this path or pattern.", adds_up=True),
+    Flag("collect-every", "--collect-every", "SECONDS", "How often, while it runs. Default: 30; 0: only at its end."),
 )
 NAMED = section(
     "Following the job later",

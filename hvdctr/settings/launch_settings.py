@@ -13,6 +13,7 @@ from hvdctr.cluster import hostfiles, hosts
 from hvdctr.cluster.gitsource import Source
 from hvdctr.cluster.hosts import Host
 from hvdctr.cluster.network import NetworkOptions
+from hvdctr.cluster.results import names
 from hvdctr.cluster.transport.base import ConnectOptions
 from hvdctr.cluster.workers.workerplan import WorkerOptions
 from hvdctr.core import report
@@ -21,7 +22,6 @@ from hvdctr.launch import bundle
 from hvdctr.launch.checks import quick
 from hvdctr.launch.launchers import LAUNCHERS, mpirun
 from hvdctr.launch.spec import Bench, Elastic, JobSpec, OwnWorkers
-from hvdctr.remote.common.files import is_within
 from hvdctr.runtimes.base import Mount
 from hvdctr.settings import bench_flags, flags, horovod_flags, values
 from hvdctr.settings.flags import Parsed, SchedulerFlags, Use, one_of, whole_number
@@ -278,13 +278,6 @@ def _hosts(given: Parsed) -> Sequence[Host]:
     return hostfiles.read(path) if (path := _path(given, "hostfile")) else []
 
 
-def _collected(text: str, folder: str) -> str:
-    path = os.path.normpath(os.path.join(folder, text))
-    if not text or not is_within(path, os.path.normpath(folder)):
-        raise ValueError("a path inside the current folder")
-    return os.path.relpath(path, folder)
-
-
 def _own_workers(given: Parsed, runtime: str, job: JobSpec) -> OwnWorkers | None:
     image = given.text("image")
     if not image:
@@ -295,9 +288,13 @@ def _own_workers(given: Parsed, runtime: str, job: JobSpec) -> OwnWorkers | None
         return None
     mounts, count = given.each("mount", Mount.parse), given.number("gpus", hosts.MOST_SLOTS, least=0)
     options = worker_options(runtime, image, mounts, [], job.workdir, count, given.text("gpu-ids"))
-    collect = given.each("collect", lambda text: _collected(text, values.current_folder()))
+    collect = given.each("collect", lambda text: names.pattern(text, values.current_folder()))
     options = replace(options, network=job.network, for_one_job=True)
-    return OwnWorkers(image, options, given.switch("sync"), tuple(collect), source_of(given, job))
+    if given.switch("sync") and any(each.target == options.folder != each.source for each in mounts):
+        raise UsageError(f"both --sync and a --mount would fill {options.folder}", "give one of them")
+    own = OwnWorkers(image, options, given.switch("sync"), tuple(collect), source_of(given, job))
+    every = given.number("collect-every", 30 * 86400, least=0)
+    return own if every is None else replace(own, collect_every=every)
 
 
 def worker_options(

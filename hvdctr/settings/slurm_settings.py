@@ -1,13 +1,19 @@
 """The settings of `hvdctr submit slurm`."""
 
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from hvdctr.cluster.hosts import MOST_HOSTS
+from hvdctr.cluster.workers.workerplan import SYSTEM_FOLDER
+from hvdctr.core import report
 from hvdctr.core.errors import UsageError
 from hvdctr.jobs.schedulers import supervised
 from hvdctr.jobs.schedulers.slurm.batch import Request
+from hvdctr.launch.spec import OwnWorkers
+from hvdctr.remote.common.files import is_within
+from hvdctr.remote.common.folders import TEMPORARY
 from hvdctr.settings import bench_flags, flags, launch_settings, submit_line
 from hvdctr.settings.flags import OFF, ON, Flag, Parsed, SchedulerFlags
 
@@ -65,12 +71,23 @@ def help_text() -> str:
     return submit_line.help_text("slurm", _OWN, _SHOWN, "launch's other options apply too, but for its hosts.")
 
 
+def _has_lasting_place(own: OwnWorkers) -> bool:
+    """As far as a login node can tell. A node's temporary folders are its own, and are often emptied after a job."""
+    folder = own.options.folder or "/"
+    places = [each.source for each in own.options.mounts if not each.read_only]
+    places += [folder] if os.access(folder, os.W_OK) and not SYSTEM_FOLDER.fullmatch(folder) else []
+    return own.sync or any(not is_within(os.path.realpath(each), *TEMPORARY) for each in places)
+
+
 def request(typed: Parsed) -> Request:
     given = submit_line.with_files(typed, SchedulerFlags("slurm", _OWN, _sbatch_flag))
     job = launch_settings.read(given)  # so that a mistake shows now, and not after hours in the queue
     assert job.own_workers
     if job.elastic and (given.number("workers", MOST_HOSTS) or 1) == 1:
         raise UsageError("an elastic job needs two hosts or more", "ask for more with --workers")
+    if not job.bench and not _has_lasting_place(job.own_workers):
+        fact = f"the job has nowhere lasting to write: {job.folder} is not a folder that the nodes keep for you"
+        report.warn(fact, "submit from a shared folder that you can write to, --mount one, or pass --sync")
     gpus = job.own_workers.options.gpu_count
     written = flags.written_out(typed, [flag for flag in _LAUNCHS if flag.key not in ("name", "dry-run", "always")])
     if "job-file" in typed and "gpus" in typed:  # or the file's count would hold in the allocation

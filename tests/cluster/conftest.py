@@ -13,6 +13,8 @@ from tests.harness.command import output
 from tests.harness.images import DATA
 from tests.harness.needs import CACHE
 
+RESULTS = ".local/share/hvdctr/results"
+
 
 @pytest.fixture
 def cluster(hosts):
@@ -24,7 +26,7 @@ def cluster(hosts):
         for root in (False, True):
             if any(host.path(f"/tmp/hvdctr-{0 if root else 4242}/workers").glob("*")):
                 host.hvdctr("stop-worker --all", root=root)
-        host.run("rm", "-rf", "work", ".config/hvdctr", ".local/state/hvdctr", "/home/shared/ssh")
+        host.run("rm", "-rf", "work", ".config/hvdctr", ".local/state/hvdctr", RESULTS, "/home/shared/ssh")
     for host in hosts.hosts.values():
         eventually(lambda host=host: not host.running(*OURS), 15)
 

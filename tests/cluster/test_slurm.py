@@ -36,7 +36,7 @@ def image(image, shared):
 @pytest.fixture
 def submit(image, site, login):
     def submit(line, *more, **options):
-        return login.hvdctr(f"submit slurm --image {image} --runtime bwrap {line}", *more, **WHERE, **options)
+        return login.hvdctr(f"submit slurm --image {image} --runtime bwrap {line}", *more, **WHERE | options)
 
     yield submit
     login.run("sh", "-c", "scancel --me; rm -rf /home/shared/state")
@@ -169,3 +169,27 @@ def test_the_walkthrough(login, submit, image, shared):
 
     assert ("EFFICIENCY" in said, said.count("total images/sec: ")) == (True, 1)
     assert len(json.loads(login.path(f"{WHERE['cwd']}/synthetic.json").read_text())["by_rank"]) == 2
+
+
+def test_results_are_collected_while_it_runs_and_after_it_is_killed(cluster, login, submit):
+    """The nodes take no ssh login, so this goes through srun, and then through the shared folder."""
+    where = WHERE | {"env": {"HVDCTR_HOME": "/home/shared/state"}}
+    script = (
+        "echo 1 >~/first.$(hostname); echo weight=; until [ -e go ]; do sleep 0.1; done; echo 2 >~/second; sleep 600"
+    )
+    arrived = cluster.shared / "a job/container-home"
+    submit("--name kept --nodes 2 sh -c", script, env=where["env"])
+    jobs.followed(login, "kept", 2, **where)
+
+    login.hvdctr("collect kept", **where)
+    assert sorted(each.name for each in arrived.iterdir()) == ["first.a", "first.b"]
+    login.write(f"{WHERE['cwd']}/go", "")
+    eventually(lambda: len(list(cluster.shared.glob("state/data/results/*/home/second"))) == 2)
+    cluster["a"].run("kill", "-9", *cluster["a"].running("hvdctr launch"))
+    eventually(lambda: not login.run("squeue", "-h").stdout, 60)
+
+    login.hvdctr("collect kept", **where)
+
+    assert (arrived / "second").read_text() == "2\n"
+    assert list(cluster.shared.glob("state/data/results/*")) == []
+    login.run("rm", "-r", "go", "container-home", cwd=WHERE["cwd"])

@@ -167,7 +167,8 @@ class Host:
             f"tmp/hvdctr-{UID}/workers/*",
             "tmp/hvdctr-login-*",
             "dev/shm/*",
-            "home/*/.cache/hvdctr/jobs/*",
+            "home/*/.local/share/hvdctr/results/*",
+            "home/*/.local/state/hvdctr/results/*",
         ):
             found += self.path("/").glob(pattern)
         return found + (self.run("docker", "ps", "-aq").stdout.split() if self.running("dockerd") else [])

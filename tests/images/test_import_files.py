@@ -4,6 +4,7 @@ import bz2
 import gzip
 import json
 import lzma
+import os
 import secrets
 import subprocess
 
@@ -43,7 +44,7 @@ def files_of(tmp_path):
     def files_of(text, platform=None):
         source = reference.parse(str(text), tmp_path)
         return trees.contents(
-            import_image(source, tmp_path / "out.sqsh", platform=platform and Platform.parse(platform)).path
+            import_image(source, tmp_path / "out.sqsh", platform=platform and Platform.parse(platform), force=True).path
         )
 
     return files_of
@@ -69,6 +70,20 @@ def test_the_command_names_the_file_and_keeps_an_existing_one(tmp_path):
     assert (tmp_path / "my image.sqsh").read_text() == "mine"
     hvdctr("import 'my image.tar' --force", cwd=tmp_path)
     assert trees.contents(tmp_path / "my image.sqsh") == FILES
+
+
+def test_of_two_imports_to_one_file_the_later_is_refused(tmp_path):
+    write_archive(tmp_path / "image.tar", TestImage(LAYERS).docker_files())
+    os.mkfifo(tmp_path / "slow")
+    argv = [*HVDCTR, "import", "docker-archive:slow", "-o", "out.sqsh"]
+    with subprocess.Popen(argv, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as later:
+        with (tmp_path / "slow").open("wb") as stream:  # which opens once that import is past its first check
+            hvdctr("import image.tar -o out.sqsh", cwd=tmp_path)
+            first = (tmp_path / "out.sqsh").stat()
+            stream.write((tmp_path / "image.tar").read_bytes())
+
+        assert "out.sqsh already exists" in later.stderr.read()
+    assert (later.returncode, (tmp_path / "out.sqsh").stat().st_ino) == (1, first.st_ino)
 
 
 def test_an_archive_from_a_pipe(tmp_path):

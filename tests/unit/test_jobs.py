@@ -11,6 +11,7 @@ import yaml
 from hvdctr.cluster.gitsource import Source
 from hvdctr.cluster.transport import srun
 from hvdctr.core.errors import HvdctrError
+from hvdctr.core.names import new_name
 from hvdctr.jobs import logs, records
 from hvdctr.settings import flags, submit_line
 from hvdctr.settings.launch_flags import FLAGS
@@ -48,7 +49,7 @@ def test_a_damaged_record_can_be_deleted(home, text):
 
 def test_a_name_is_no_path():
     refused(hvdctr("delete ../keys", status=2), "cannot name a job")
-    assert records.checked_name(records.new_name("/x/01_Träin model.py")).startswith("tr-in-model-")
+    assert records.checked_name(new_name("/x/01_Träin model.py")).startswith("tr-in-model-")
 
 
 def test_the_tail_of_one_rank_is_that_of_a_plain_filter(tmp_path, monkeypatch):

@@ -134,6 +134,25 @@ def test_a_stored_job_is_listed_with_its_log(stored):
     promises.keys_kept("list", listed)
 
 
+def test_stored_results_are_listed_and_collected(stored):
+    """The job has made `ckpt` and `~/r`, which has arrived before, and has left `train.txt` alone."""
+    shutil.copytree(STORED / "results-1", stored, dirs_exist_ok=True)
+    for path in stored.glob("state/results/*/*.json"):
+        path.write_text(path.read_text().replace("/HOME", str(stored)))
+    next(stored.glob("data/results/*/work/train.txt")).chmod(0o644)
+    shutil.rmtree(stored / "state/jobs")
+    (job,) = printed("list")["jobs"]
+    assert (job["name"], job["status"], job["results"][0]["bytes"]) == ("train-3f9c01", "stopped", 6)
+
+    promises.keys_kept("collect", printed("collect"))
+
+    assert sorted(str(each.relative_to(stored)) for each in stored.glob("project/**/*") if each.is_file()) == [
+        "project/ckpt",
+        "project/container-home/r",
+    ]
+    assert list(stored.glob("data/results/*")) == []
+
+
 def test_a_stored_worker_is_cleaned_up_by_its_record(stored):
     folder = workers.folder_of(12345)
     assert folder.is_relative_to(stored / "run" / socket.gethostname())

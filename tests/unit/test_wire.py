@@ -11,7 +11,7 @@ from hvdctr.cluster.hosts import LOCAL
 from hvdctr.cluster.transport.base import ConnectOptions
 from hvdctr.core.errors import HvdctrError
 from hvdctr.remote.common import network, wire
-from hvdctr.remote.host import transfer
+from hvdctr.remote.host import workers
 
 
 def any_value(chance, depth):
@@ -41,10 +41,10 @@ def test_a_frame_cannot_have_a_function_called(tmp_path):
         wire.take(bytearray(struct.pack(">II", len(text), 0) + text))
 
 
-def test_an_agent_returns_named_results_and_raises_its_errors(tmp_path):
+def test_an_agent_returns_named_results_and_raises_its_errors():
     with Fleet(ConnectOptions()) as fleet:
         agent = fleet.to_host(LOCAL)
 
         assert network.Address("lo", "127.0.0.1/255.0.0.0", 0) in agent.call(network.survey).listed
-        with pytest.raises(HvdctrError, match=r"localhost: .*gone: No such file"):
-            agent.call(transfer.send_file, str(tmp_path / "gone"), size=1)
+        with pytest.raises(HvdctrError, match=r"localhost: .*/1/log: No such file"):
+            agent.call(workers.log, port=1)

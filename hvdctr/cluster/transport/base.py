@@ -15,6 +15,7 @@ class ConnectOptions:
     host_timeout: int = 20  # after which a silent host is lost
     lease: int | None = None  # after which the agents give a silent controller up
     srun: bool = False  # inside a Slurm allocation, reach its nodes with srun
+    allocation: str | None = None  # or from outside: the Slurm job that has all the hosts
 
 
 class Transport(Protocol):

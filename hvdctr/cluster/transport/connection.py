@@ -268,6 +268,11 @@ class Direct(Connection):
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_WR)
 
+    def cut(self) -> None:
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        self._process.terminate()
+
     def close(self, patience: float = CLOSE_SECONDS) -> None:
         if self._complaints.closed:
             return

@@ -61,11 +61,11 @@ def _gpus_of(job: str) -> dict[str, int]:
 
 class Srun(Transport):
     def reaches(self, host: Host, options: ConnectOptions) -> bool:
-        return options.srun and host.name in allocated_nodes()
+        return bool(options.allocation) or (options.srun and host.name in allocated_nodes())
 
     def command(self, host: Host, options: ConnectOptions) -> list[str]:
         """The agent's step has all of the job's processors and GPUs on that node."""
-        job = os.environ["SLURM_JOB_ID"]
+        job = options.allocation or os.environ["SLURM_JOB_ID"]
         dropped = [f"-u{name}" for name in os.environ if _DROPPED.fullmatch(name) and name not in _KEPT]
         step = f"--jobid={job} --nodes=1 --ntasks=1 --nodelist={host.name} --overlap --whole --cpu-bind=none"
         step += " --mpi=none --unbuffered --quiet --export=ALL --chdir=/ --job-name=hvdctr"

@@ -9,7 +9,7 @@ from hvdctr.cluster.fleet import Fleet, on_each
 from hvdctr.cluster.hosts import Host
 from hvdctr.cluster.keys import KeyPair, Keys
 from hvdctr.cluster.staging import Stager, Target
-from hvdctr.cluster.sync import Copy
+from hvdctr.cluster.sync import JobFiles, OnHost
 from hvdctr.cluster.transport.connection import Connection
 from hvdctr.cluster.transport.relayed import Relayed
 from hvdctr.cluster.workers import workerplan
@@ -19,8 +19,10 @@ from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
 from hvdctr.images.store import LocalImage
 from hvdctr.remote.common.containers import TREE
-from hvdctr.remote.host import machine, mountpoints, openssh, transfer, workers
+from hvdctr.remote.host import machine, mountpoints, openssh, results, workers
+from hvdctr.remote.host.jobfolder import HOME, WORK
 from hvdctr.remote.host.keys import AUTHORIZED
+from hvdctr.runtimes.base import ContainerSpec
 
 # What a worker says as it fails under any runtime, what that means, and the fix.
 _FAILURES = {
@@ -39,7 +41,8 @@ class Started:
     runtime: str
     fresh: bool  # False if it was running already
     connection: Connection  # to its host
-    folder: str | None  # where the host has the user's folder, or a copy of it
+    has_folder: bool  # the host has the user's folder, or a copy of it
+    files: OnHost | None
     login: Login | None  # to the worker itself
 
     def host_agent(self) -> Connection:
@@ -55,7 +58,8 @@ class _Surveyed:
     connection: Connection
     found: machine.Survey
     layout: Layout
-    folder: str | None
+    has_folder: bool
+    files: OnHost | None
     settings: dict[str, str]
     target: Target | None
     lent: openssh.LentSsh | None
@@ -71,11 +75,9 @@ class Starter:
         keys: Keys,
         options: WorkerOptions,
         tied: bool,
-        copied: Copy | None = None,
-        code: Copy | None = None,
+        files: JobFiles | None = None,
     ) -> None:
-        self._fleet, self._keys, self._options, self._tied, self._copied = fleet, keys, options, tied, copied
-        self._code = code
+        self._fleet, self._keys, self._options, self._tied, self._files = fleet, keys, options, tied, files
         self._stager = Stager(image, options.network) if image else None
         self._to_lend = self._stager.missing_ssh_programs if self._stager else []
 
@@ -89,21 +91,25 @@ class Starter:
     def _survey(self, host: Host, port: int) -> _Surveyed:
         options, connection = self._options, self._fleet.to_host(host)
         found = connection.call(machine.survey, runtimes.probes(options.runtime), options.host_paths)
-        node, lacking = found.node, options.folder in found.missing
-        copy = self._copied.send(connection) if self._copied and lacking else None
-        if self._code and lacking and not copy:
-            copy = connection.call(transfer.receive_folder, entries=[])
-        layout = workerplan.choose_layout(options, node, found.missing, copy)
-        if self._code:
-            layout, point = workerplan.with_code(layout, self._code.send(connection), self._code.place)
-            if point:
-                connection.call(mountpoints.make, point)
+        node, has_folder, files = found.node, options.folder not in found.missing, None
+        if self._files:
+            files = self._files.put_on(host, connection, has_folder)
+        layout = workerplan.choose_layout(
+            options, node, found.missing, files.path(WORK) if files and files.has_copy else None
+        )
+        if self._files and files:
+            code = self._files.code.place if self._files.code else None
+            layout, points = workerplan.with_job_folder(layout, files.place.path, code)
+            if points:
+                connection.call(mountpoints.make, points)
         settings = workerplan.settings(options, node, layout, self._stager.digest if self._stager else "", self._keys)
         if port and (running := connection.call(workers.look, port)):
             self._require_same(WorkerAddress(host, port), running, settings)
         target = self._stager.look(connection, node) if self._stager else None
         lent = connection.call(openssh.lend, self._to_lend) if self._to_lend else None
-        return _Surveyed(host, connection, found, layout, copy if lacking else options.folder, settings, target, lent)
+        return _Surveyed(
+            host, connection, found, layout, has_folder or bool(files and files.has_copy), files, settings, target, lent
+        )
 
     def _start(self, place: _Surveyed, port: int) -> Started:
         connection, keys, contents = place.connection, self._keys, Contents()
@@ -119,12 +125,16 @@ class Starter:
             # A host that was only sent keys lacks the one that logs in. It tries a worker with one made for that.
             keys = keys if keys.identity else replace(keys, identity=KeyPair.generate())
             self._launch(place, worker.port, contents, keys)
+        if place.files:
+            connection.begin(results.begin, place.files.watched).result()
         relayed = self._options.for_one_job
         login = self._try_login(connection, worker, keys) if keys.identity and not relayed else None
         connection.call(workers.release, worker.port, self._keys.authorized, keep=not self._tied)
         if relayed and keys.host:
             login = Login(Relayed(connection, worker.port, self._fleet.options.timeout), (keys.host.bare_public,))
-        return Started(worker, place.found.node.runtime, not claimed.running, connection, place.folder, login)
+        return Started(
+            worker, place.found.node.runtime, not claimed.running, connection, place.has_folder, place.files, login
+        )
 
     def _require_same(self, worker: WorkerAddress, running: dict[str, str], wanted: dict[str, str]) -> None:
         where = "" if worker.host.is_local else f" -H {worker.host.label}"
@@ -150,7 +160,7 @@ class Starter:
                 )
                 break
             except HvdctrError as error:
-                again = runtime.retry(spec, error.detail)
+                again = runtime.retry(spec, error.detail) or _without_kept_home(place, spec, error.detail)
                 if again is None or (again == spec and time.monotonic() > deadline):
                     raise _explained(error, runtime.failures) from None
                 spec = again
@@ -165,6 +175,17 @@ class Starter:
             said = connection.call(workers.log, worker.port)
             detail = "\n".join(filter(None, (error.detail, said)))
             raise HvdctrError(f"the worker's sshd is up, but {error.fact}", error.fix, detail=detail) from None
+
+
+def _without_kept_home(place: _Surveyed, spec: ContainerSpec, said: str) -> ContainerSpec | None:
+    """Go on with a temporary ~ if ours cannot be mounted, as by Docker from a home on NFS with root_squash."""
+    home = place.files and place.files.path(HOME)
+    mounts = tuple(each for each in spec.mounts if each.source != home)
+    if not home or home not in said or mounts == spec.mounts:
+        return None
+    fact = f"{place.host.label}: {place.found.node.runtime} cannot mount {home}, so files under ~ cannot be collected"
+    report.warn(fact, "write results to the working folder, or set HVDCTR_HOME to a folder on a local disk")
+    return replace(spec, mounts=mounts)
 
 
 def _explained(error: HvdctrError, of_runtime: Mapping[str, tuple[str, str]]) -> HvdctrError:

@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from hvdctr import runtimes
@@ -18,14 +18,15 @@ from hvdctr.remote.common.facts import Gpu
 from hvdctr.remote.common.files import is_within
 from hvdctr.remote.common.folders import SHARED
 from hvdctr.remote.common.shell import exports
-from hvdctr.remote.host import openssh, relay
+from hvdctr.remote.host import jobfolder, openssh, relay
 from hvdctr.remote.host.keys import AUTHORIZED, HOST_KEY
 from hvdctr.runtimes.base import ContainerSpec, Mount
 from hvdctr.runtimes.common import DISABLE_REQUIRE
 
 NO_SSHD = "hvdctr-no-sshd"
+_HOME = f"{SHARED}/home"
 # Mounting the current folder there would hide the image's own.
-_SYSTEM_FOLDER = re.compile(r"/(dev|etc|opt|proc|run|sys|var)?|(/usr(/local)?)?(/s?bin|/lib|/lib64|/share)?")
+SYSTEM_FOLDER = re.compile(r"/(dev|etc|opt|proc|run|sys|var)?|(/usr(/local)?)?(/s?bin|/lib|/lib64|/share)?")
 
 # Under `enroot start --root` there is one user id, and sshd drops each login once it finds that it could not become
 # another. So it gets a view of its own, in which its account and the user's are root too.
@@ -95,30 +96,46 @@ def choose_gpus(options: WorkerOptions, node: Node) -> tuple[Gpu, ...]:
 
 
 def choose_layout(options: WorkerOptions, node: Node, missing: list[str], copy: str | None = None) -> Layout:
-    """Choose the mounts and the working folder. `copy` is where a host that lacks the folder has a copy."""
+    """Choose the mounts and the working folder. `copy` is where a host that does not share the folder has a copy."""
     if lacking := [mount.source for mount in options.mounts if mount.source in missing]:
         raise HvdctrError(f"there is no {lacking[0]} to mount", "make it on this host, or leave that --mount out")
     if copy and options.folder:
-        return Layout((*options.mounts, Mount(copy, options.folder)), options.workdir or options.folder)
+        others = [each for each in options.mounts if each.target != options.folder]
+        return Layout((*others, Mount(copy, options.folder)), options.workdir or options.folder)
     folder = None if options.folder in missing else options.folder
     if not runtimes.starts_image(node.runtime):
         return Layout((), options.workdir or folder)
-    if folder is None or _SYSTEM_FOLDER.fullmatch(folder):
+    if folder is None or SYSTEM_FOLDER.fullmatch(folder):
         return Layout(options.mounts, options.workdir)
     covered = any(is_within(folder, mount.target) and mount.source == mount.target for mount in options.mounts)
     taken = any(mount.target == folder for mount in options.mounts)
     return Layout(options.mounts + (() if covered or taken else (Mount(folder, folder),)), options.workdir or folder)
 
 
-def with_code(layout: Layout, copy: str, place: str) -> tuple[Layout, str | None]:
-    """Mount --sync-source's copy. Also returns a mount point to make on the host, or Docker would, as root."""
-    if not layout.workdir:
-        raise HvdctrError("the job has no working folder to put the code in", "run it from your own, or give --workdir")
-    target = f"{layout.workdir}/{place}"
-    around = [each for each in layout.mounts if is_within(os.path.dirname(target), each.target)]
+def with_job_folder(layout: Layout, folder: str, code: str | None) -> tuple[Layout, list[str]]:
+    """Mount the ~ in a job's own folder, and its clone at `code` in the working folder.
+
+    Also returns the folders to make on the host for mount points, or Docker would make them as root.
+    """
+    mounts, points = list(layout.mounts), []
+    if not any(each.target == _HOME for each in mounts):
+        mounts.append(Mount(f"{folder}/{jobfolder.HOME}", _HOME))
+    if code:
+        if not layout.workdir:
+            fix = "run it from your own, or give --workdir"
+            raise HvdctrError("the job has no working folder to put the code in", fix)
+        mounts.append(Mount(f"{folder}/{jobfolder.CODE}", f"{layout.workdir}/{code}"))
+        points.append(_on_host(mounts[-1].target, mounts))
+    above = [_on_host(each.target, mounts) for each in layout.mounts]
+    points += [os.path.dirname(each) for each in above if each and is_within(each, f"{folder}/{jobfolder.WORK}")]
+    return Layout(tuple(mounts), layout.workdir), [each for each in points if each]
+
+
+def _on_host(target: str, mounts: Sequence[Mount]) -> str | None:
+    """Where on the host a mount point is, if it lies in another mount."""
+    around = [each for each in mounts if is_within(os.path.dirname(target), each.target)]
     outer = max(around, key=lambda each: len(each.target), default=None)
-    point = outer.source + target.removeprefix(outer.target) if outer else None
-    return Layout((*layout.mounts, Mount(copy, target)), layout.workdir), point
+    return outer.source + target.removeprefix(outer.target) if outer else None
 
 
 def settings(options: WorkerOptions, node: Node, layout: Layout, image_digest: str, keys: Keys) -> dict[str, str]:
@@ -171,6 +188,7 @@ def plan(
         "sshd_config": _sshd_config(shared, port),
     }
     if options.for_one_job:
+        files |= {f"downloads/{each}/": "" for each in jobfolder.DOWNLOADS}
         files |= {f"{relay.TO_AGENT}|": "", f"{relay.FROM_AGENT}|": ""}
     return spec, files
 

@@ -116,7 +116,9 @@ def build(plan: BuildPlan) -> Record:
             with opening.opened(base) as source:
                 planned = steps.plan(plan.recipe, source.info.config)
                 built = rootless.build(source, planned, label, plan.node, log, options.fresh)
-                return write_image(_without_host_keys(built), plan.name, options.output, options.compression)
+                return write_image(
+                    _without_host_keys(built), plan.name, options.output, options.compression, options.force
+                )
         with daemon.connected() as api:
             image = dockerbuild.base_image(api, base, log)
             planned = steps.plan(plan.recipe, dockerbuild.config_of(api, image))
@@ -155,7 +157,9 @@ def _from_daemon(image: str, label: str, name: str, options: BuildOptions) -> Re
         dockerbuild.tag(api, image, options.name or f"hvdctr/{name}")
     with opening.opened(DaemonImage(image)) as source:
         labelled = Source(source.info.model_copy(update={"source": label}), source.layers)
-        return write_image(_without_host_keys(labelled), name, options.output, options.compression, docker_id=image)
+        return write_image(
+            _without_host_keys(labelled), name, options.output, options.compression, options.force, docker_id=image
+        )
 
 
 def _without_host_keys(source: Source) -> Source:

@@ -23,8 +23,8 @@ from hvdctr.remote.common.files import atomic_file, require_space
 _TYPICAL_RATIO = 3  # of a layer's tar stream to its compressed form
 
 
-def convert(source: Source, output: Path, compression: str = "zstd") -> None:
-    """Write the image, replacing any file there."""
+def convert(source: Source, output: Path, compression: str = "zstd", replace: bool = True) -> None:
+    """Write the image. Without `replace`, a file that is there by the end raises FileExistsError."""
     if len(source.layers) > limits.LAYERS:
         raise limits.exceeded(f"the image, with {len(source.layers):,} layers,", limits.LAYERS, "layers")
     compressor = COMPRESSORS[compression]
@@ -38,7 +38,7 @@ def convert(source: Source, output: Path, compression: str = "zstd") -> None:
             _check_space(missing, list(cache.segments.values()), output, compression)
             cache.fill(missing)
             try:
-                return _assemble(source, cache, output, compressor)
+                return _assemble(source, cache, output, compressor, replace)
             except DamagedSegment as damage:
                 report.warn("a cached layer was damaged; reading it again")
                 cache.discard(damage.args[0])
@@ -56,7 +56,7 @@ def _check_space(missing: Sequence[Layer], cached: Sequence[Segment], output: Pa
         require_space(layercache.folder(), packed, "the layer cache")
 
 
-def _assemble(source: Source, cache: LayerCache, output: Path, compressor: Compressor) -> None:
+def _assemble(source: Source, cache: LayerCache, output: Path, compressor: Compressor, replace: bool) -> None:
     segments = [cache.segments[layer.key] for layer in source.layers]
     tree = Tree()
     for layer, each in zip(source.layers, segments, strict=True):
@@ -71,5 +71,8 @@ def _assemble(source: Source, cache: LayerCache, output: Path, compressor: Compr
                 tree.make_directory(os.fsencode(source.info.config.workdir))
                 tree.apply(segments[-1].load_index(), segments[-1])
         total = sum(each.size for each in set(segments))
-        with atomic_file(output) as stream, report.progress(f"writing {output.name}", total) as advance:
+        with (
+            atomic_file(output, replace=replace) as stream,
+            report.progress(f"writing {output.name}", total) as advance,
+        ):
             writer.write(tree.root, segments, stream, compressor, advance)

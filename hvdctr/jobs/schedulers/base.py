@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
+from hvdctr.cluster.results.records import HostResults
 from hvdctr.jobs.records import Record
 
 Request = TypeVar("Request", contravariant=True)
@@ -24,13 +25,20 @@ class Status:
     record: Record  # brought up to date
     instances: tuple[Instance, ...] = ()
     reason: str | None = None  # why it waits
+    results: tuple[HostResults, ...] = ()  # the hosts that have results of it, or may have
 
     def as_json(self) -> dict[str, Any]:
         fields = dataclasses.asdict(self.record)
         for own in ("details", "format"):
             del fields[own]
         instances = [dataclasses.asdict(each) for each in self.instances]
-        return {"status": fields.pop("state"), **fields, "reason": self.reason, "instances": instances}
+        results = [
+            {"host": each.host, "path": each.path}
+            | {"files": each.waiting and each.waiting.files, "bytes": each.waiting and each.waiting.bytes}
+            for each in self.results
+        ]
+        more = {"reason": self.reason, "instances": instances, "results": results}
+        return {"status": fields.pop("state"), **fields, **more}
 
 
 class Scheduler(Protocol[Request]):

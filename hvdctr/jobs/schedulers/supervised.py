@@ -17,20 +17,17 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from hvdctr.cluster.transport import srun
-from hvdctr.core import report
-from hvdctr.core.errors import HvdctrError
-from hvdctr.jobs.records import ENDED, Record, checked_name, new_name
+from hvdctr.core import pulse, report
+from hvdctr.core.errors import HvdctrError, exit_status_of
+from hvdctr.core.names import new_name
+from hvdctr.jobs.records import ENDED, Record, checked_name
 from hvdctr.jobs.schedulers.base import Instance, Request, Scheduler
-from hvdctr.remote.common import reaper
-from hvdctr.remote.common.files import write_file
 
 if TYPE_CHECKING:  # `list` and `logs` need not load all that launches a job
     from hvdctr.launch.execute import Running
     from hvdctr.launch.spec import JobSpec
 
 _PULSE, STOP = "pulse", "stop"
-_PULSE_SECONDS = 0.5
-_STALE_SECONDS = 180  # NFS caches a file's time for a minute, and clocks differ
 _TENSORBOARD_SECONDS = 60  # for it to start
 
 
@@ -48,17 +45,12 @@ def new_record(job: "JobSpec", backend: str, again: list[str]) -> Record:
     )
 
 
-def _signature() -> str:
-    return f"{socket.gethostname()}\n{reaper.identity(os.getpid())}"
-
-
 @contextlib.contextmanager
 def recording(record: Record) -> Iterator[Callable[["Running"], None]]:
     """Keep the record up to date while the block runs the job. Yields what to call once that has started."""
-    pulse = record.folder / _PULSE
-    write_file(pulse, _signature().encode())
-    atexit.register(pulse.unlink, missing_ok=True)  # only then are the last lines in the log
-    threading.Thread(target=_stay_in_touch, args=(record,), daemon=True).start()
+    until_exit = contextlib.ExitStack()
+    until_exit.enter_context(pulse.beating(record.folder / _PULSE, _stop_when_asked(record)))
+    atexit.register(until_exit.close)  # only then are the last lines in the log
     record = record.save(state="starting", launcher=socket.gethostname(), ended=None, exit_status=None, error=None)
 
     def started(running: "Running") -> None:
@@ -76,39 +68,32 @@ def recording(record: Record) -> Iterator[Callable[["Running"], None]]:
         status, error = failure.exit_status, str(failure)
         raise
     except (KeyboardInterrupt, SystemExit) as ending:
-        state, status = "stopped", getattr(ending, "code", 128 + signal.SIGINT)
+        state, status = "stopped", exit_status_of(ending)
         raise
     finally:
         if record.folder.exists():
             record.save(state=state, exit_status=status, error=error, ended=time.time())
 
 
-def _stay_in_touch(record: Record) -> None:
-    asked = False
-    while True:
-        time.sleep(_PULSE_SECONDS)
-        with contextlib.suppress(OSError):
-            os.utime(record.folder / _PULSE)
-            if not asked and STOP in os.listdir(record.folder):  # a listing gets past NFS's memory of a missing file
-                asked = True
-                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+def _stop_when_asked(record: Record) -> Callable[[], None]:
+    asked = threading.Event()
+
+    def look() -> None:
+        if not asked.is_set() and STOP in os.listdir(record.folder):  # a listing gets past NFS's memory of no such file
+            asked.set()
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+
+    return look
 
 
 def is_live(record: Record) -> bool:
-    pulse = record.folder / _PULSE
-    try:
-        machine, _, identity = pulse.read_text().partition("\n")
-        age = time.time() - pulse.stat().st_mtime
-    except FileNotFoundError:
-        return record.launcher is None and record.state not in ENDED and time.time() < record.created + 10
-    here = machine == socket.gethostname() and identity.split()[3:] == _signature().split()[4:]
-    return bool(reaper.live_pid(identity)) if here else age < _STALE_SECONDS
+    if (record.folder / _PULSE).exists():
+        return pulse.is_live(record.folder / _PULSE)
+    return record.launcher is None and record.state not in ENDED and time.time() < record.created + 10
 
 
 def has_fresh_pulse(record: Record) -> bool:
-    with contextlib.suppress(FileNotFoundError):
-        return abs(time.time() - (record.folder / _PULSE).stat().st_mtime) < 10 * _PULSE_SECONDS
-    return False
+    return pulse.is_fresh(record.folder / _PULSE)
 
 
 def instances(record: Record) -> tuple[Instance, ...]:

@@ -14,8 +14,8 @@ _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 
 @contextlib.contextmanager
-def atomic_file(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
-    """Write a file that takes its name only if the block ends well.
+def atomic_file(path: Path, mode: int = 0o666, replace: bool = True) -> Iterator[BinaryIO]:
+    """Write a file that takes its name only if the block ends well. Without `replace`, that name must be free then.
 
     Where the file system allows it the file has no name until then, so even SIGKILL leaves nothing behind.
     """
@@ -31,7 +31,10 @@ def atomic_file(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
             if not named:
                 # The unused src_dir_fd makes Python call linkat, which alone can follow the /proc link.
                 os.link(f"/proc/self/fd/{fd}", str(temporary), src_dir_fd=fd, follow_symlinks=True)
-        os.replace(str(temporary), str(path))
+        if replace:
+            temporary.replace(path)
+        else:
+            rename_new(temporary, path)
     except BaseException as error:
         with contextlib.suppress(OSError):
             temporary.unlink()
@@ -40,10 +43,39 @@ def atomic_file(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
         raise
 
 
-def write_file(path: Path, content: bytes, mode: int = 0o600) -> None:
+def rename_new(source: Path, path: Path) -> None:
+    """Rename, or raise FileExistsError if the name is taken."""
+    try:
+        os.link(str(source), str(path), follow_symlinks=False)
+    except OSError:  # the name is taken, or this file system has no hard links
+        if os.path.lexists(str(path)):
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(path)) from None
+        source.rename(path)
+    else:
+        source.unlink()
+
+
+def sync_to_disk(*paths: Path) -> None:
+    """Wait until these files and folders would survive a power cut."""
+    for path in paths:
+        fd = os.open(str(path), os.O_RDONLY)
+        try:
+            os.fsync(fd)
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # which some file systems answer for a folder
+                raise
+        finally:
+            os.close(fd)
+
+
+def write_file(path: Path, content: bytes, mode: int = 0o600, durable: bool = False) -> None:
+    """Replace a file. After a power cut, a `durable` one has its old content or its new."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with atomic_file(path, mode) as stream:
         stream.write(content)
+        if durable:
+            stream.flush()
+            os.fsync(stream.fileno())
 
 
 def write_private(folder: Path, files: Mapping[str, str]) -> None:

@@ -10,6 +10,7 @@ from .errors import HvdctrError
 from .session import Session
 
 HOME_VARIABLE = "HVDCTR_HOME"
+TEMPORARY = ("/tmp", "/var/tmp", "/dev/shm")
 SHARED = "/run/hvdctr"  # where a container sees its worker's files
 
 

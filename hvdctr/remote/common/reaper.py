@@ -12,6 +12,7 @@ Settings: argv, env and cwd of the command, and optionally
   stop      a command that ends what is no descendant: a Docker container
   record    a file that is to hold the command's process identity
   remove    folders to remove if the lifeline was cut, since their owner may be dead
+  unless    a folder of the user's files among those; they all stay if it is not empty
 """
 
 import contextlib
@@ -82,6 +83,10 @@ def signal_all(pids: List[int], number: int) -> None:
     for pid in pids:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.kill(pid, number)
+
+
+def _holds_anything(folder: Optional[str]) -> bool:
+    return bool(folder and os.path.isdir(folder) and os.listdir(folder))
 
 
 class _Reaper:
@@ -163,7 +168,7 @@ class _Reaper:
             if settings.get("stop"):
                 quiet = subprocess.DEVNULL
                 subprocess.call(settings["stop"], env=settings["env"], cwd="/", stdout=quiet, stderr=quiet)
-            if self._lifeline_cut():
+            if self._lifeline_cut() and not _holds_anything(settings.get("unless")):
                 for folder in settings.get("remove", []):
                     shutil.rmtree(folder, ignore_errors=True)
         return 128 + signal.SIGKILL if self.exit_status is None else self.exit_status

@@ -39,6 +39,13 @@ class Mailbox(Generic[Item]):
         return self._items.get()
 
 
+class Holdings:
+    """The locks that operations have taken for a worker. Its reaper holds them too, in case the agent is killed."""
+
+    def __init__(self) -> None:
+        self.locks: List[int] = []
+
+
 class Session:
     def __init__(self, incoming: int, outgoing: int) -> None:
         self._source, self._outgoing = incoming, outgoing

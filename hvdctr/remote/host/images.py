@@ -13,12 +13,11 @@ from ..common.containers import DOCKER_IMAGE
 from ..common.errors import HvdctrError
 from ..common.facts import find_program
 from ..common.files import locked, remove_tree, write_file
-from ..common.session import Session
+from ..common.session import Holdings, Session
 from ..squashfs import unpack
 from ..squashfs.decompress import decompressor
 from ..squashfs.reader import Image
 from .sharing import copy_path
-from .workers import Holdings
 
 DOCKER_REPOSITORY = "hvdctr-staged"
 

@@ -92,7 +92,11 @@ def node(probes: Dict[str, Probe]) -> Node:
 
 def survey(session: Session, probes: Dict[str, Probe], paths: List[str]) -> Survey:
     """What the controller needs in order to start a worker here."""
-    return Survey(node(probes), str(folders.run()), [path for path in paths if not os.path.exists(path)])
+    return Survey(node(probes), str(folders.run()), missing(session, paths))
+
+
+def missing(session: Session, paths: List[str]) -> List[str]:
+    return [path for path in paths if not os.path.exists(path)]
 
 
 def examine(session: Session, probes: Dict[str, Probe]) -> Health:

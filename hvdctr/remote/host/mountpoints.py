@@ -9,9 +9,10 @@ from ..common.files import is_within
 from ..common.session import Session
 
 
-def make(session: Session, path: str) -> None:
-    """Make a mount point. It is never removed, which would take the mount from another job that has it too."""
-    os.makedirs(path, exist_ok=True)
+def make(session: Session, paths: List[str]) -> None:
+    """Make mount points. They are never removed, which would take the mount from another job that has it too."""
+    for path in paths:
+        os.makedirs(path, exist_ok=True)
 
 
 def clear_the_way(tree: str, mounts: List[Tuple[str, str]]) -> None:

@@ -18,8 +18,7 @@ from ..common import folders
 from ..common.errors import HvdctrError
 from ..common.facts import SYSTEM_PATH
 from ..common.files import atomic_file, hold_folder, locked, write_file
-from ..common.session import Session
-from .workers import Holdings
+from ..common.session import Holdings, Session
 
 MOUNT_POINT = "/run/hvdctr-openssh"
 _PACKAGES = {"sshd": "openssh-server", "ssh": "openssh-client"}

@@ -1,5 +1,6 @@
 """Emptying this machine's cache of all that nothing is using."""
 
+import contextlib
 import os
 from pathlib import Path
 from typing import List, NamedTuple
@@ -7,16 +8,27 @@ from typing import List, NamedTuple
 from ..common import folders
 from ..common.files import remove_tree, unless_locked
 from ..common.session import Session
+from . import jobfolder
 from .images import DOCKER_REPOSITORY, docker, use_lock
+from .jobfolder import JobFolder
 
 BUILD_REPOSITORY = "hvdctr-cache"
 _BUILD_FOLDERS = ("layers", "steps", "bases", "builds")
+
+
+class Results(NamedTuple):
+    """What a job has left here, and nobody has collected."""
+
+    path: str
+    files: int
+    bytes: int
 
 
 class Pruned(NamedTuple):
     removed: List[str]
     in_use: List[str]
     bytes: int
+    results: List[Results]  # kept, or with `force` removed
 
 
 def build_lock() -> Path:
@@ -24,7 +36,7 @@ def build_lock() -> Path:
     return folders.cache() / "building.lock"
 
 
-def prune(session: Session, dry_run: bool) -> Pruned:
+def prune(session: Session, dry_run: bool, force: bool) -> Pruned:
     cache = folders.cache()
     removed: List[str] = []
     kept: List[str] = []
@@ -47,7 +59,24 @@ def prune(session: Session, dry_run: bool) -> Pruned:
             # Docker itself refuses to remove an image that a container uses.
             gone = dry_run or docker("rmi", name) is not None
             (removed if gone else kept).append(f"the Docker image {name}")
-    return Pruned(removed, kept, freed)
+    results = _results(dry_run, force)
+    return Pruned(removed, kept, freed + sum(each.bytes for each in results if force), results)
+
+
+def _results(dry_run: bool, force: bool) -> List[Results]:
+    """List the results of ended jobs. Only `force` touches their folders: some file systems cannot show one in use."""
+    found = []
+    for folder in (JobFolder(path) for path in sorted(jobfolder.parent().glob("*")) if path.is_dir()):
+        with contextlib.suppress(FileNotFoundError):  # another host with the same home was first
+            if folder.is_in_use():
+                continue
+            changes = folder.changes()
+            if changes:
+                sizes = [each.size or 0 for each, _ in changes if not each.is_folder]
+                found.append(Results(str(folder.path), len(sizes), sum(sizes)))
+            if force and not dry_run:
+                folder.remove()
+    return found
 
 
 def _remove(path: Path, dry_run: bool) -> int:

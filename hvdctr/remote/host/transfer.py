@@ -1,19 +1,17 @@
-"""A job's folder, to and from a node: --sync and --collect. Both ends use this."""
+"""Describing and reading the files that travel between the controller and a host. Both ends use this."""
 
 import hashlib
 import os
 import stat
-import tempfile
 from pathlib import Path
-from typing import Iterator, List, NamedTuple, Optional
+from typing import Any, BinaryIO, Callable, Iterator, NamedTuple, Optional, Sequence, Tuple
 
-from ..common import folders
-from ..common.errors import HvdctrError
-from ..common.files import remove_tree, require_space
-from ..common.session import Session
-from .workers import Holdings
+from ..common.files import is_within
+from ..common.patterns import is_named, leads_to, matches
 
 CHUNK = 1 << 20
+
+Stamp = Tuple[int, int, int, int]
 
 
 class Entry(NamedTuple):
@@ -22,84 +20,98 @@ class Entry(NamedTuple):
     name: str
     size: Optional[int] = None
     mode: int = 0
-    mtime: float = 0
+    mtime: int = 0  # in nanoseconds
+    ctime: int = 0
+    inode: int = 0
     target: Optional[str] = None
-    digest: str = ""
+    digest: str = ""  # of a file's content, once that has been read; for a link, its target
+    problem: str = ""  # why it cannot be read
+
+    @property
+    def is_folder(self) -> bool:
+        return self.size is None and self.target is None
+
+    @property
+    def stamp(self) -> Stamp:
+        """What any change to the file alters, even one that puts its modification time back."""
+        return self.size or 0, self.mtime, self.ctime, self.inode
 
 
-def describe(root: Path, name: str) -> Optional[Entry]:
-    """The entry for a path; None for what cannot be copied, such as a socket."""
-    found = (root / name).lstat()
-    if stat.S_ISLNK(found.st_mode):
-        return Entry(name, target=os.readlink(str(root / name)))
-    if stat.S_ISREG(found.st_mode):
-        return Entry(name, found.st_size, found.st_mode & 0o777, found.st_mtime)
-    return Entry(name) if stat.S_ISDIR(found.st_mode) else None
+def from_status(name: str, found: os.stat_result) -> Entry:
+    size = found.st_size if stat.S_ISREG(found.st_mode) else None
+    return Entry(name, size, found.st_mode & 0o777, found.st_mtime_ns, found.st_ctime_ns, found.st_ino)
 
 
-def walk(root: Path, name: str) -> Iterator[str]:
-    """A path and all below it. Links are not followed."""
-    pending = [name]
+def describe(path: Path, name: str = "") -> Optional[Entry]:
+    """The entry for a path. None if there is nothing, or only what holds no data, such as a socket."""
+    try:
+        found = path.lstat()
+        if stat.S_ISLNK(found.st_mode):
+            target = os.readlink(str(path))
+            return from_status(name, found)._replace(target=target, digest=f"-> {target}")
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return from_status(name, found) if stat.S_ISREG(found.st_mode) or stat.S_ISDIR(found.st_mode) else None
+
+
+def scan(root: Path, wanted: Callable[[str], bool] = bool, named: Sequence[str] = ()) -> Iterator[Entry]:
+    """The wanted entries below a folder, each folder before its contents.
+
+    A link is followed only on the way to one of the `named` paths, or if it is one and leads to a folder elsewhere.
+    """
+    pending = sorted(os.listdir(str(root)), reverse=True)
     while pending:
-        name = pending.pop()
-        yield name
-        if (root / name).is_dir() and not (root / name).is_symlink():
-            pending += [os.path.normpath(f"{name}/{child}") for child in sorted(os.listdir(str(root / name)))[::-1]]
+        name, entry = pending.pop(), None
+        try:
+            entry = describe(root / name, name) if wanted(name) else None
+            if entry and entry.target and _is_followed(root, name, named):
+                entry = from_status(name, (root / name).stat())
+            if entry and entry.is_folder:
+                pending += [f"{name}/{each}" for each in sorted(os.listdir(str(root / name)), reverse=True)]
+        except FileNotFoundError:
+            continue
+        except OSError as error:
+            entry = (entry or Entry(name))._replace(problem=error.strerror or str(error))
+        if entry:
+            yield entry
 
 
-def chunks(path: Path, size: int) -> Iterator[bytes]:
-    with path.open("rb") as stream:
-        while size:
-            chunk = stream.read(min(size, CHUNK))
-            if not chunk:
-                raise HvdctrError(f"{path} shrank while it was being copied", "try again once nothing writes to it")
-            size -= len(chunk)
-            yield chunk
+def _is_followed(root: Path, name: str, named: Sequence[str]) -> bool:
+    if not is_named(name, named) or not (root / name).is_dir():
+        return False
+    return name not in named or not is_within(os.path.realpath(str(root / name)), os.path.realpath(str(root)))
 
 
-def content_digest(path: Path) -> str:
+def find(root: Path, patterns: Sequence[str]) -> Iterator[Entry]:
+    """The entries that match, and the folders in which others could."""
+    entries = scan(root, lambda name: leads_to(name, patterns), patterns)
+    return (each for each in entries if each.is_folder or matches(each.name, patterns))
+
+
+def chunks(stream: BinaryIO, size: int) -> Iterator[bytes]:
+    """The next `size` bytes, or fewer if the file ends first."""
+    while size > 0:
+        chunk = stream.read(min(size, CHUNK))
+        if not chunk:
+            return
+        size -= len(chunk)
+        yield chunk
+
+
+def hashed(stream: BinaryIO, size: int) -> Any:
+    """A SHA-256 object that has taken in the next `size` bytes."""
     digest = hashlib.sha256()
-    for chunk in chunks(path, path.stat().st_size):
+    for chunk in chunks(stream, size):
         digest.update(chunk)
-    return digest.hexdigest()
+    return digest
 
 
-def receive_folder(session: Session, entries: List[Entry]) -> str:
-    """Make a private copy that lasts as long as the connection. The files' chunks are uploaded in their order."""
-    parent = folders.cache() / "jobs"
-    parent.mkdir(parents=True, exist_ok=True)
-    require_space(parent, sum(entry.size or 0 for entry in entries), "the copy of your folder")
-    root = Path(tempfile.mkdtemp(dir=str(parent)))
-    session.cleanup.callback(remove_tree, root)
-    session.kept(Holdings).copies.append(str(root))
-    incoming = session.upload()
-    for entry in entries:
-        path = root / entry.name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if entry.target:
-            path.symlink_to(entry.target)
-        elif entry.size is not None:
-            with path.open("xb") as stream:
-                while stream.tell() < entry.size:
-                    stream.write(next(incoming))
-            path.chmod(entry.mode)
-            os.utime(str(path), (entry.mtime, entry.mtime))
-        else:
-            path.mkdir(exist_ok=True)
-    for _ in incoming:  # up to the mark of its end
-        pass
-    return str(root)
-
-
-def list_files(session: Session, root: str, paths: List[str]) -> List[Entry]:
-    """The plain files at and below these paths, each with its digest."""
-    base = Path(root)
-    names = dict.fromkeys(name for path in paths if (base / path).exists() for name in walk(base, path))
-    entries = (describe(base, name) for name in names)
-    files = (each for each in entries if each and each.size is not None)
-    return [each._replace(digest=content_digest(base / each.name)) for each in files]
-
-
-def send_file(session: Session, path: str, size: int) -> None:
-    for chunk in chunks(Path(path), size):
-        session.send(None, chunk)
+def with_digest(path: Path, entry: Entry) -> Entry:
+    """A file's entry with its digest filled in, or else its problem."""
+    if entry.size is None or entry.digest:
+        return entry
+    try:
+        with path.open("rb") as stream:
+            return entry._replace(digest=hashed(stream, entry.size).hexdigest())
+    except OSError as error:
+        return entry._replace(problem=error.strerror or str(error))

@@ -20,8 +20,8 @@ from ..common.containers import Command
 from ..common.errors import HvdctrError
 from ..common.files import hold_folder, locked, remove_tree, write_private
 from ..common.reaping import STOP_SECONDS, hold_lifeline, reaper_command
-from ..common.session import Session
-from . import mountpoints
+from ..common.session import Holdings, Session
+from . import mountpoints, results
 
 RECORD_FORMAT = 1
 _LOG_LINES = 15
@@ -32,12 +32,10 @@ class Port(NamedTuple):
     running: Optional[Dict[str, str]]  # the settings of the worker that has it
 
 
-class Holdings:
-    """What earlier operations have made for a worker. Its reaper takes them over, in case the agent is killed."""
-
-    def __init__(self) -> None:
-        self.locks: List[int] = []  # descriptors that stay open while it runs
-        self.copies: List[str] = []  # folders to remove when it ends
+class Stopped(NamedTuple):
+    port: int
+    was_running: bool
+    home: Optional[results.Place]  # where the files under its ~ are kept, if there were any
 
 
 class _Claim:
@@ -160,7 +158,8 @@ def _spawn(session: Session, folder: Path, command: Command, tied: bool) -> "sub
         stop=command.stop,
         record=str(folder / "child"),
         lifeline=str(folder / "lifeline") if tied else None,
-        remove=[str(folder), *holdings.copies],
+        remove=[str(folder)],
+        unless=str(folder / "shared" / "home"),
     )
     guard = hold_folder(folder)
     try:
@@ -207,14 +206,13 @@ def follow(session: Session, port: int) -> None:
             raise HvdctrError(f"the worker on port {port} has died", "see its log above")
 
 
-def stop(session: Session, port: Optional[int]) -> List[int]:
-    """Stop the worker on a port, or with None all of this user's. Returns the ports that had one."""
+def stop(session: Session, port: Optional[int]) -> List[Stopped]:
+    """Stop the worker on a port, or with None all of this user's."""
     known = sorted(int(path.name) for path in (folders.run() / "workers").glob("[0-9]*"))
     stopped = []
     for each in known if port is None else [port]:
         with _lock(each):
-            if _stop(each):
-                stopped.append(each)
+            stopped.append(_stop(each))
     return stopped
 
 
@@ -227,8 +225,8 @@ def _stop_if_ours(port: int, name: str, process: "subprocess.Popen[bytes]") -> N
         _stop(port)
 
 
-def _stop(port: int) -> bool:
-    """End a worker, or what a dead one left, and say whether anything was running."""
+def _stop(port: int) -> Stopped:
+    """End a worker, or what a dead one left."""
     folder, record = folder_of(port), _record(port)
     pid = reaper.live_pid(record["keeper"]) if record else None
     if pid:
@@ -244,8 +242,9 @@ def _stop(port: int) -> bool:
         with contextlib.suppress(OSError):
             if path.lstat().st_uid == os.getuid():
                 remove_tree(path)
+    home = results.rescue(folder / "shared" / "home", f"worker-{port}")
     remove_tree(folder)
-    return bool(pid or orphan)
+    return Stopped(port, bool(pid or orphan), home)
 
 
 def _end(port: int, pids: List[int], number: int) -> None:

@@ -1,0 +1,116 @@
+"""What is sent to a host: the user's folder or a clone, and the results that a job is to go on from."""
+
+import os
+import shutil
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from hvdctr.cluster.results import staging
+from hvdctr.core import programs
+from hvdctr.core.errors import HvdctrError
+from hvdctr.remote.common import patterns
+from hvdctr.remote.host import transfer
+from hvdctr.remote.host.transfer import Entry
+
+MOST_FILES = 100_000
+MOST_BYTES = 10 << 30
+MARK = ".hvdctr-shared-"  # starts the name of the file by which a shared folder is recognised
+
+Files = dict[str, tuple[Path, Entry]]  # by the name to send each under
+
+
+class Copy:
+    """A folder, less what git ignores. What matches `uncounted` is sent even beyond the limits."""
+
+    def __init__(self, folder: Path, title: str | None = None, place: str = "", uncounted: Sequence[str] = ()) -> None:
+        self._folder, self.title = folder, title or str(folder)
+        self.place = place  # within the working folder
+        self._names = [name for name in dict.fromkeys(_unignored(folder)) if not _is_ours(name)]
+        size, uncounted = 0, _particular(uncounted)
+        for count, name in enumerate((each for each in self._names if not patterns.matches(each, uncounted)), 1):
+            size += (transfer.describe(folder / name) or Entry(name)).size or 0
+            if count > MOST_FILES or size > MOST_BYTES:
+                raise _too_much(folder)
+
+    def files(self) -> Files:
+        """As they are now: a host may join an elastic job long after its start."""
+        entries = (transfer.describe(self._folder / name, name) for name in self._names)
+        return {each.name: (self._folder / each.name, each) for each in entries if each}
+
+
+def _too_much(folder: Path) -> HvdctrError:
+    return HvdctrError(
+        f"{folder} holds more than the {MOST_FILES:,} files or 10 GiB that --sync copies",
+        "launch from your code's own folder, list data in .gitignore, and --mount it",
+    )
+
+
+def _particular(collect: Sequence[str]) -> list[str]:
+    """The patterns less those for everything, which would send each ignored dataset and secret."""
+    return [each for each in collect if each.strip("*/.")]
+
+
+def to_resume_from(folder: Path, collect: Sequence[str]) -> Files:
+    """What is here of the paths that will be collected, with the folders above them and what their links lead to."""
+    wanted, real = _particular(collect), folder.resolve()
+    if not wanted:
+        return {}
+    targets = [Path(os.path.realpath(folder / each.name)) for each in transfer.find(folder, wanted) if each.target]
+    wanted = _particular([*wanted, *(str(each.relative_to(real)) for each in targets if each.is_relative_to(real))])
+    found = [
+        each for each in transfer.find(folder, wanted) if not _is_ours(each.name) and ".git" not in each.name.split("/")
+    ]
+    matching = {each.name for each in found if patterns.matches(each.name, wanted)}
+    needed = matching | {str(above) for name in matching for above in Path(name).parents}
+    return {each.name: (folder / each.name, _readable(folder, each)) for each in found if each.name in needed}
+
+
+def chunks(path: Path, entry: Entry) -> Iterator[bytes]:
+    """A file's bytes. It may grow meanwhile, as the launch's own log does, but a mix of two versions is refused."""
+    size, sent, now = entry.size or 0, 0, 0
+    with path.open("rb") as stream:
+        for chunk in transfer.chunks(stream, size):
+            sent = zlib.crc32(chunk, sent)
+            yield chunk
+        after, was_read = os.fstat(stream.fileno()), stream.tell()
+        if (after.st_size, after.st_mtime_ns) == (size, entry.mtime):
+            return
+        stream.seek(0)
+        for chunk in transfer.chunks(stream, size):
+            now = zlib.crc32(chunk, now)
+    if (was_read, after.st_ino, now) != (size, entry.inode, sent):
+        fix = "try again once nothing writes to it, or list it in .gitignore"
+        raise HvdctrError(f"{path} changed while it was being copied", fix)
+
+
+def _readable(folder: Path, entry: Entry) -> Entry:
+    if entry.problem:
+        raise HvdctrError(f"{folder / entry.name}: {entry.problem}", "make it readable, or move it elsewhere")
+    return entry
+
+
+def _is_ours(name: str) -> bool:
+    return name.startswith(MARK) or staging.FOLDER in name.split("/")
+
+
+def _unignored(folder: Path) -> Iterator[str]:
+    """What git tracks or would track; outside a repository, everything."""
+    argv = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
+    listed = programs.run(argv, cwd=folder) if shutil.which("git") else programs.Finished(1, "", "git is not installed")
+    if listed.status and any((each / ".git").exists() for each in (folder, *folder.parents)):
+        fix = "make `git status` work there, so that --sync can leave out what git ignores"
+        raise HvdctrError(
+            f"{folder} is in a git repository, whose files git cannot list", fix, detail=listed.stderr.strip()
+        )
+    if listed.status or not listed.stdout:
+        for count, entry in enumerate(transfer.scan(folder)):
+            if count > 2 * MOST_FILES:  # so that a home directory is refused quickly
+                raise _too_much(folder)
+            yield _readable(folder, entry).name
+        return
+    for name in filter(None, listed.stdout.split("\0")):
+        name = name.rstrip("/")
+        yield name
+        if not (folder / name).is_symlink() and (folder / name / ".git").exists():  # a submodule
+            yield from (f"{name}/{inner}" for inner in _unignored(folder / name))

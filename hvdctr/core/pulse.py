@@ -1,0 +1,54 @@
+"""A file by which a process shows that it lives, also to other machines that share the folder."""
+
+import contextlib
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from hvdctr.remote.common import reaper
+from hvdctr.remote.common.files import write_file
+
+_SECONDS = 0.5
+_STALE_SECONDS = 180  # NFS caches a file's time for a minute, and clocks differ
+
+
+def _signature() -> str:
+    return f"{socket.gethostname()}\n{reaper.identity(os.getpid())}"
+
+
+@contextlib.contextmanager
+def beating(path: Path, on_beat: Callable[[], None] = lambda: None) -> Iterator[None]:
+    over = threading.Event()
+
+    def beat() -> None:
+        while not over.wait(_SECONDS):
+            with contextlib.suppress(OSError):
+                os.utime(path)
+                on_beat()
+
+    write_file(path, _signature().encode())
+    threading.Thread(target=beat, daemon=True).start()
+    try:
+        yield
+    finally:
+        over.set()
+        path.unlink(missing_ok=True)
+
+
+def is_live(path: Path) -> bool:
+    try:
+        machine, _, identity = path.read_text().partition("\n")
+        age = time.time() - path.stat().st_mtime
+    except FileNotFoundError:
+        return False
+    here = machine == socket.gethostname() and identity.split()[3:] == _signature().split()[4:]
+    return bool(reaper.live_pid(identity)) if here else age < _STALE_SECONDS
+
+
+def is_fresh(path: Path) -> bool:
+    with contextlib.suppress(FileNotFoundError):
+        return abs(time.time() - path.stat().st_mtime) < 10 * _SECONDS
+    return False
