@@ -11,21 +11,18 @@ from hvdctr.core.errors import HvdctrError
 from hvdctr.core.parallel import run_all
 from hvdctr.jobs.records import UNNAMED, Record, load_all
 from hvdctr.jobs.schedulers.base import Scheduler, Status
+from hvdctr.jobs.schedulers.unnamed import Unnamed
 
 # By the name that records hold. Each is loaded on use, since the Kubernetes client is optional and slow to load.
-SCHEDULERS = {
-    "ssh": "ssh:Ssh",
-    "slurm": "slurm.scheduler:Slurm",
-    "k8s": "k8s.scheduler:Kubernetes",
-    UNNAMED: "unnamed:Unnamed",
-}
+SCHEDULERS = {"ssh": "ssh:Ssh", "slurm": "slurm.scheduler:Slurm", "k8s": "k8s.scheduler:Kubernetes"}
 _loading = threading.Lock()  # two threads that import the same package at once may see it half made
 
 
 def of(record: Record) -> Scheduler[Any]:
-    kind = UNNAMED if UNNAMED in record.details else record.backend
+    if UNNAMED in record.details:
+        return Unnamed()
     with _loading:
-        scheduler: Scheduler[Any] = pkgutil.resolve_name(f"{__name__}.{SCHEDULERS[kind]}")()
+        scheduler: Scheduler[Any] = pkgutil.resolve_name(f"{__name__}.{SCHEDULERS[record.backend]}")()
     return scheduler
 
 
