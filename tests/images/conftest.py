@@ -25,7 +25,7 @@ def squash(tmp_path):
         image = layers[0] if layers and isinstance(layers[0], TestImage) else TestImage(list(layers), **settings)
         folder = tmp_path / f"image{next(numbers)}"
         source = reference.parse(str(image.to_folder(folder / "oci")))
-        return import_image(source, folder / "out.sqsh", compression).path
+        return import_image(source, folder / "out.sqsh", compression, force=True).path
 
     return squash
 
@@ -51,7 +51,9 @@ def pauses(monkeypatch):
 @pytest.fixture
 def pull(tmp_path, pauses):
     def pull(name, plain_http=True):
-        return trees.contents(import_image(reference.parse(name), tmp_path / "out.sqsh", plain_http=plain_http).path)
+        return trees.contents(
+            import_image(reference.parse(name), tmp_path / "out.sqsh", plain_http=plain_http, force=True).path
+        )
 
     return pull
 
