@@ -133,6 +133,8 @@ def random_faults(made, image, given):
             except subprocess.TimeoutExpired:
                 said, hung = "", True
             ended = time.monotonic()
+            if name == "kill -9 of a host's agents":  # its folder for results then waits until somebody has looked
+                login.hvdctr("collect", status=None)
             while (left := made.leftovers()) and time.monotonic() < ended + CLEAN_SECONDS:
                 time.sleep(0.1)
             unexplained = job.returncode in (1, 2) and not ("error: " in said and "  fix: " in said)
@@ -142,6 +144,7 @@ def random_faults(made, image, given):
                     f"launch {number}: {name}, {victim.name}, after {delay:.2f} s: {hung=}\n{str(left)[:500]}\n{said}",
                     flush=True,
                 )
+            login.run("rm", "-rf", ".local/state/hvdctr/results")
             results[name].append((job.returncode == 0, ended - began, time.monotonic() - ended, hung, bool(left)))
     rows = []
     for name, each in sorted(results.items()):

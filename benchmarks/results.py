@@ -17,7 +17,6 @@ import signal
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 from benchmarks.launches import HERE, SMALL, build, hosts
 from benchmarks.measure import print_table
@@ -135,7 +134,7 @@ def one_job(made, image, seed):
     problems += [f"collect exited with {done.returncode}"] if done.returncode else []
     problems += ["a traceback"] if 'hvdctr/cli/main.py", line' in said + done.stderr else []
     deadline = time.monotonic() + CLEAN_SECONDS
-    while (left := _left(made)) and time.monotonic() < deadline:
+    while (left := made.leftovers()) and time.monotonic() < deadline:
         time.sleep(0.1)
     problems += [f"left: {str(left)[:300]}"] if left else []
     if problems:
@@ -144,13 +143,9 @@ def one_job(made, image, seed):
     return fault, len(allowed) + len(local), not has_ended, left_some, problems
 
 
-def _left(made):
-    """Processes and files. The record of a job that has been collected is kept on purpose."""
-    return [each for each in made.leftovers() if "/.local/state/" not in str(each) or not isinstance(each, Path)]
-
-
 def _reset(made):
     shutil.rmtree(made["login"].path(".local/state"), ignore_errors=True)
+    made["login"].hvdctr("stop-worker -H a,b --all", status=None)
     for name in "ab":
         made[name].run("sh", "-c", f"find {RESULTS} -mindepth 1 -delete", status=None)
 

@@ -56,6 +56,7 @@ class User:
 
     def assert_hosts_are_clean(self):
         eventually(lambda: not [each for name in "abc" for each in self.cluster[name].leftovers()], 15)
+        assert [job for job in self.listed() if job["results"]] == []
 
 
 @pytest.fixture
@@ -266,7 +267,7 @@ def test_a_shared_folder_is_not_copied(cluster, user):
     done = user.login.hvdctr(f"{user.line} -H a --sync --collect made touch made", cwd="/home/shared/both")
 
     assert (done.stderr.count("copying"), os.listdir(cluster.shared / "both")) == (0, ["made"])
-    assert cluster.leftovers() == []
+    assert (cluster.leftovers(), list(user.login.path(".local/state/hvdctr/results").iterdir())) == ([], [])
 
 
 def test_a_host_that_dies_takes_only_the_last_interval(cluster, user):

@@ -168,7 +168,6 @@ class Host:
             "tmp/hvdctr-login-*",
             "dev/shm/*",
             "home/*/.local/share/hvdctr/results/*",
-            "home/*/.local/state/hvdctr/results/*",
         ):
             found += self.path("/").glob(pattern)
         return found + (self.run("docker", "ps", "-aq").stdout.split() if self.running("dockerd") else [])

@@ -69,7 +69,9 @@ class Tracker:
         self._job.ended, lines = time.time(), summary.kept(self._job)
         with self._until_the_end, contextlib.suppress(OSError):
             if lines:
-                report.at_the_end("\n".join(lines))
+                # After the job's error, unless all that can be said is that a lost host may have something.
+                say = report.at_the_end if any(each.waiting for each in self._job.pending()) else report.note
+                say("\n".join(lines))
                 self._job.save()
         if not lines:
             self._job.remove()

@@ -18,7 +18,7 @@ from typing import Any, ContextManager, Dict, List, NamedTuple, Optional, Tuple
 from ..common import etc_hosts, folders, network, reaper
 from ..common.containers import Command
 from ..common.errors import HvdctrError
-from ..common.files import hold_folder, locked, remove_tree, write_private
+from ..common.files import hold_folder, locked, remove_tree, unless_locked, write_private
 from ..common.reaping import STOP_SECONDS, hold_lifeline, reaper_command
 from ..common.session import Holdings, Session
 from . import mountpoints, results
@@ -49,7 +49,11 @@ def folder_of(port: int) -> Path:
 
 
 def _lock(port: int) -> ContextManager[int]:
-    return locked(folders.run() / "locks" / str(port))
+    return locked(_lock_file(port))
+
+
+def _lock_file(port: int) -> Path:
+    return folders.run() / "locks" / str(port)
 
 
 def _record(port: int) -> Optional[Dict[str, Any]]:
@@ -133,11 +137,12 @@ def start(
         write_private(folder, command.files)
         if tree:
             mountpoints.clear_the_way(tree, mounts)
-        if tied:
-            undo.enter_context(hold_lifeline(folder / "lifeline"))
+        lifeline = undo.enter_context(hold_lifeline(folder / "lifeline")) if tied else None
         process = _spawn(session, folder, command, tied)
         name = reaper.identity(process.pid) or ""
         undo.callback(_stop_if_ours, port, name, process)
+        if lifeline:  # cut first, so that the reaper removes the folder even if we are killed while it ends
+            undo.callback(lifeline.close)
         record = {"format": RECORD_FORMAT, "keeper": name, "stop": command.stop, "settings": settings}
         write_private(folder, {"record.json": json.dumps(record)})
         _await_sshd(session, port, process, timeout)
@@ -223,6 +228,10 @@ def _stop_if_ours(port: int, name: str, process: "subprocess.Popen[bytes]") -> N
     record = _record(port)
     if record and record["keeper"] == name:  # else it was stopped, and the port may be another worker's by now
         _stop(port)
+    elif not record:  # its reaper has removed the folder, but knows nothing of /dev/shm
+        with unless_locked(_lock_file(port)) as free:
+            if free and not _record(port):
+                _stop(port)
 
 
 def _stop(port: int) -> Stopped:
