@@ -27,6 +27,7 @@ class Host:
     slots: int | None = None  # None: one for each of its GPUs
     user: str | None = None
     slots_without_gpus: int = 1
+    port: int | None = None  # of the sshd to log in to: the host's, or else that of a worker that is up
 
     @property
     def label(self) -> str:
@@ -36,7 +37,7 @@ class Host:
     def is_local(self) -> bool:
         """Whether this is plainly the user, on this machine. No name server is asked."""
         own = socket.gethostname().lower()
-        if self.user and self.user != user_name():
+        if self.port or (self.user and self.user != user_name()):
             return False
         return self.name.lower() in ("localhost", own, own.partition(".")[0]) or _is_own_address(self.name)
 
@@ -60,6 +61,9 @@ def parse(text: str) -> list[Host]:
     if len(text) > 1 << 18:
         raise UsageError("the host list is longer than 256 KiB", "use ranges, as in gpu[001-512]:8")
     items = [item.strip() for item in re.findall(r"(?:\[[^\[\]]*\]|[^,])+", text)]
+    for name, item in itertools.pairwise(items):
+        if item.isdigit() and ":" not in name and not name.isdigit():
+            raise UsageError(f"{item!r} stands where a host should", f"for {item} slots, write {name}:{item}")
     hosts = merged(host for item in items if item for host in parse_item(item))
     if not hosts:
         raise UsageError("the host list is empty", _SPELLING)
@@ -71,6 +75,8 @@ def merged(hosts: Iterable[Host]) -> list[Host]:
     found: dict[tuple[str | None, str], Host] = {}
     for mentions, host in enumerate(hosts, 1):
         key = (host.user, host.name.lower())
+        if key in found and found[key].port != host.port:
+            raise UsageError(f"{host.label} is named with two ports", "give each its own name in ~/.ssh/config")
         if key in found:
             host = replace(found[key], slots=(found[key].slots or 1) + (host.slots or 1))
         found[key] = host

@@ -14,6 +14,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from hvdctr.core.errors import HvdctrError
 from hvdctr.core.textfiles import read_text
 
+VERSION_1 = r"(?i)v?1(\.0)*"
 _MOST_VALUES = 20_000  # aliases can make a small file stand for a huge one
 _DEEPEST = 20
 _WORDINGS = {
@@ -144,6 +145,8 @@ def read(path: Path, what: str, fix: str) -> Value:
     def value_of(node: yaml.Node, name: str, line: int, depth: int) -> Value:
         if next(visited) > _MOST_VALUES or depth > _DEEPEST:
             raise refuse(_line(node), f"this {what} is too large or too deeply nested")
+        if node.tag.startswith("!"):
+            raise refuse(_line(node), f"YAML takes {node.tag!r} for a tag; put quotes around the value that holds it")
         where = f"{path}, line {line}"
         if isinstance(node, yaml.SequenceNode):
             return Value([value_of(item, name, _line(item), depth + 1) for item in node.value], name, where, fix)
@@ -163,6 +166,8 @@ def read(path: Path, what: str, fix: str) -> Value:
         if tab := re.search(r"(?m)^ *\t", text):
             fix = f"indent with spaces alone: line {text.count(chr(10), 0, tab.end()) + 1} has a tab"
         raise refuse(error.problem_mark.line + 1 if error.problem_mark else 1, f"not YAML: {error.problem}") from None
+    except _TooLarge:
+        raise HvdctrError(f"the {what} {path} is too large: it has over {_MOST_VALUES:,} values", fix) from None
     except (ValueError, OverflowError):  # PyYAML hands an escape's number to chr() unchecked
         raise HvdctrError(f"{path} has a \\U escape that is no character", fix) from None
     except (yaml.YAMLError, RecursionError):
@@ -176,12 +181,28 @@ def _line(node: yaml.Node) -> int:
     return node.start_mark.line + 1
 
 
+class _TooLarge(Exception):
+    pass
+
+
+class _Loader(yaml.BaseLoader):
+    """Gives up at the limit, since reading all of a long list would take many seconds."""
+
+    _count = 0
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
+        self._count += 1
+        if self._count > _MOST_VALUES:
+            raise _TooLarge
+        return super().compose_node(parent, index)
+
+
 def _compose(text: str) -> yaml.Node | None:
     try:
-        return yaml.compose(text, yaml.BaseLoader)
+        return yaml.compose(text, _Loader)
     except yaml.MarkedYAMLError:
         # Tabs and no-break spaces are mended only in a file that fails as it is, so a script keeps its own.
         text = text.replace("\N{NO-BREAK SPACE}", " ")
         indented = re.sub(r"(?m)^[ \t]+", lambda blank: blank[0].replace("\t", "  "), text)
         spaced = re.sub(r"(?m)(?<=[:-])\t+|(?<!\t)\t+(?=#|$)", " ", indented)
-        return yaml.compose(spaced, yaml.BaseLoader)
+        return yaml.compose(spaced, _Loader)

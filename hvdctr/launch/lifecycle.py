@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from hvdctr import runtimes
-from hvdctr.cluster import hostfiles, keys
+from hvdctr.cluster import allocations, keys
 from hvdctr.cluster.fleet import Fleet, on_each
 from hvdctr.cluster.hosts import LOCAL, Host, merged
 from hvdctr.cluster.transport import connection
@@ -30,16 +30,23 @@ HERE = replace(LOCAL, slots=0)  # the primary of a job that starts in place, and
 
 
 def located(job: JobSpec) -> JobSpec:
-    """Fill in the hosts and `in_place` from Slurm, DNS and the PATH. No host is contacted."""
+    """Fill in the hosts and `in_place` from an allocation, DNS and the PATH. No host is contacted."""
     hosts = list(job.hosts)
     if not hosts and not (job.elastic and job.elastic.script):
-        hosts = hostfiles.slurm_allocation(os.environ) or merged([replace(LOCAL, slots=job.ranks)])
+        hosts = allocations.slurm(os.environ) or _allocated_or_local(job)
     if job.elastic and len(hosts) == 1:
         raise UsageError("an elastic job needs two hosts or more", "name more, or give --host-discovery-script")
     could_run_here = job.runtime == runtimes.AUTO and not job.own_workers and hosts and in_container()
     if could_run_here and shutil.which(LAUNCHERS[job.launcher].needs(job).program) and hosts[0].resolves_here():
         job = replace(job, in_place=True)
     return replace(job, hosts=tuple(hosts[:1] if job.first_host_only else hosts))
+
+
+def _allocated_or_local(job: JobSpec) -> list[Host]:
+    """On this machine alone, -np is not bound by slots."""
+    found = allocations.without_slurm(os.environ)
+    is_just_here = not found or (job.ranks and len(found) == 1 and found[0].is_local)
+    return merged([replace(LOCAL, slots=job.ranks)]) if is_just_here else found
 
 
 def discovered(job: JobSpec) -> JobSpec:
@@ -111,7 +118,8 @@ class RunningWorkers:
         self.key = login_keys.identity
 
         def enter(host: Host) -> Worker:
-            return survey(job, host, job.port, log_in(self._fleet, WorkerAddress(host, job.port), login_keys))
+            port = host.port or job.port
+            return survey(job, host, port, log_in(self._fleet, WorkerAddress(host, port), login_keys))
 
         return on_each(hosts, enter)
 

@@ -83,10 +83,10 @@ class NewWorkers:
         self._tracker.collect_meanwhile(log_in_now=self._job.detach)
 
     def _track(self, started: Started) -> None:
-        files = started.files
+        files, host = started.files, started.worker.host
         assert files
-        host = HostResults(started.worker.host.label, *files.place, watched=bool(files.watched), shares=files.shares)
-        self._tracker.add(host, started.host_agent)
+        record = HostResults(host.label, *files.place, host.port, watched=bool(files.watched), shares=files.shares)
+        self._tracker.add(record, started.host_agent)
 
     def finish(self, exit_status: int) -> list[HvdctrError]:
         return self._tracker.finish(exit_status)

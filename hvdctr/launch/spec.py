@@ -78,7 +78,7 @@ class JobSpec:
     name: str | None = None  # None: no record is kept; empty: a name is made up
     detach: bool = False
     # Where it runs. Kubernetes has other means for these.
-    hosts: tuple[Host, ...] = ()  # none: the discovery script's, the Slurm allocation's, or else this machine
+    hosts: tuple[Host, ...] = ()  # none: the discovery script's, the allocation's, or else this machine
     first_host_only: bool = False
     port: int = 0  # the workers'; 0: any free one
     runtime: str = "auto"

@@ -1,20 +1,21 @@
 """`launch`'s settings from files: our job file, and horovodrun's --config-file."""
 
-import shlex
+import re
 from dataclasses import replace
 from pathlib import Path
 
 from hvdctr.core import yamlfiles
 from hvdctr.core.yamlfiles import Value, plain_key
 from hvdctr.jobs.schedulers import SCHEDULERS
+from hvdctr.settings import shell_lines
 from hvdctr.settings.flags import OFF, ON, Flag, Parsed, SchedulerFlags, Use
 from hvdctr.settings.horovod_flags import KNOBS
 from hvdctr.settings.launch_flags import SETTINGS
 
-JOB_FILE_FORMAT = "1"
 _STATES = {**dict.fromkeys(("true", "yes", "on", "1"), ON), **dict.fromkeys(("false", "no", "off", "0"), OFF)}
 _FLAGS = {flag.key: flag for flag in SETTINGS}
 _SCHEDULERS = [name for name in SCHEDULERS if name != "ssh"]  # those of `submit`, each of which may have a section
+_JOINTS = {"hosts": ":", "mount": ":", "env": "="}
 _LISTS = ("gpu-ids", "network-interfaces")
 
 
@@ -24,8 +25,8 @@ def job_file(path: Path, scheduler: SchedulerFlags | None = None) -> Parsed:
     command: tuple[str, ...] = ()
     for key, value in root.entries([*_FLAGS, "version", "command", *_SCHEDULERS]).items():
         if key == "version":
-            if value.content != JOB_FILE_FORMAT:
-                raise value.mistake(f"this hvdctr reads version {JOB_FILE_FORMAT} only; upgrade hvdctr")
+            if not re.fullmatch(yamlfiles.VERSION_1, value.text()):
+                raise value.mistake("this hvdctr reads version 1 only; upgrade hvdctr")
         elif key == "command":
             command = _command(value)
         elif key not in _SCHEDULERS:
@@ -75,9 +76,9 @@ def _command(value: Value) -> tuple[str, ...]:
     if isinstance(value.content, list):
         return tuple(item.text() for item in value.content)
     try:
-        return tuple(shlex.split(value.text().replace("\N{NO-BREAK SPACE}", " ")))
+        return shell_lines.command(value.text().replace("\N{NO-BREAK SPACE}", " "))
     except ValueError as problem:
-        raise value.mistake(f"the command cannot be split into words: {str(problem).lower()}") from None
+        raise value.mistake(f"the command is not one that a shell can read: {str(problem).lower()}") from None
 
 
 def _uses(flag: Flag, value: Value) -> list[Use]:
@@ -88,12 +89,12 @@ def _uses(flag: Flag, value: Value) -> list[Use]:
 
     if flag.key == "mca":
         if not isinstance(value.content, dict):
-            raise value.mistake("mca must be a mapping of parameters to values")
+            raise value.mistake("mca must be a mapping of parameters to values, as in mca: {pml: ob1, btl: ^openib}")
         return [use(each, name, _one_text(each)) for name, each in value.content.items()]
     if isinstance(value.content, dict) and "=" in flag.values:
         return [use(each, f"{name}={_one_text(each)}") for name, each in value.content.items()]
     if flag.adds_up or flag.key == "hosts":
-        return [use(item, item.text()) for item in value.items()]
+        return [use(item, text) for item in value.items() for text in _texts(flag, item, item is value)]
     if len(flag.values.split()) == 2:
         words = [word for item in value.items() for word in item.text().split()]
         if len(words) != 2:
@@ -105,6 +106,21 @@ def _uses(flag: Flag, value: Value) -> list[Use]:
     if not flag.values and text.lower() not in _STATES:
         raise value.mistake(f"{value.name} must be true or false")
     return [use(value, text if flag.values else _STATES[text.lower()])]
+
+
+def _texts(flag: Flag, item: Value, is_whole: bool) -> list[str]:
+    """What one item of a list stands for. YAML makes a mapping of `a: 4`, and one text of `a, b`."""
+    if isinstance(item.content, dict) and (joint := _JOINTS.get(flag.key)):
+        pairs = ((key, _one_text(each)) for key, each in item.content.items())
+        return [f"{key}{joint}{text}" if text or joint == "=" else key for key, text in pairs]
+    text = item.text()
+    if is_whole and flag.key in ("collect", "mount"):
+        return re.split(r",\s+", text)
+    words = re.split(r",?\s+", text)
+    are_variables = (
+        is_whole and flag.key == "env" and all(re.fullmatch(r"[A-Z_][A-Z0-9_]*=\S*", each) for each in words)
+    )
+    return words if are_variables else [text]
 
 
 def _one_text(value: Value) -> str:

@@ -8,8 +8,13 @@ from hvdctr.settings.values import DEFAULT_PORT
 PLACE = section(
     "Where the job runs",
     Flag("np", "-np -n --np --num-proc", "N", "How many ranks. Default: one for each slot."),
-    Flag("hosts", "-H --hosts -host --host", "HOSTS", "As in a:4,b:4. Default: the Slurm allocation, or this machine."),
-    Flag("hostfile", "-hostfile --hostfile -machinefile --machinefile", "FILE", "In Open MPI, MPICH or PBS style."),
+    Flag("hosts", "-H --hosts -host --host", "HOSTS", "As in a:4,b:4. Default: the allocation's, or this machine."),
+    Flag(
+        "hostfile",
+        "-hostfile --hostfile -machinefile --machinefile",
+        "FILE",
+        "As for Open MPI, MPICH, PBS or Grid Engine.",
+    ),
     Flag("port", "-p --port --ssh-port", "PORT", f"The workers' ssh port. Default: {DEFAULT_PORT}; with --image, any."),
     Flag("workdir", "--workdir -wdir --wdir", "FOLDER", "Where ranks run. Default: the current folder."),
     Flag("env", "-x --env", "NAME[=VALUE]", "Give the ranks a variable.", adds_up=True),

@@ -271,8 +271,6 @@ def _hosts(given: Parsed) -> Sequence[Host]:
         if "hosts" in given or "hostfile" in given:
             raise UsageError("both a list and a discovery script name the hosts", "give one of them")
         return []
-    if "jsrun" in given and "hosts" not in given and "hostfile" not in given:
-        raise UsageError("with --jsrun, the hosts are not taken from LSF", 'add -hostfile "$LSB_DJOB_HOSTFILE"')
     if "hosts" in given:
         return hosts.merged(host for each in given.each("hosts", hosts.parse) for host in each)
     return hostfiles.read(path) if (path := _path(given, "hostfile")) else []

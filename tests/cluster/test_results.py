@@ -12,7 +12,7 @@ import pytest
 
 from tests.cluster.conftest import RESULTS, need_runtime
 from tests.harness import jobs, needs
-from tests.harness.cluster import HOME, UID, eventually
+from tests.harness.cluster import HOME, UID, eventually, find
 from tests.harness.command import refused
 
 HERE = "work/mine"
@@ -334,3 +334,15 @@ def test_a_home_that_docker_cannot_mount(cluster, user):
 
     assert "warning: a: docker cannot mount" in done.stderr
     assert [each.read_text() for each in a.path("work/aside").glob("*/home/results.csv")] == ["1,2\n"]
+
+
+def test_a_host_whose_sshd_has_another_port(cluster, user):
+    user.write("hosts", "a slots=1 port=2222")
+    a, sshd = cluster["a"], f"{find('sshd')} -De -f /run/host/sshd_config -p 2222"
+    with a.started(*sshd.split(), root=True) as daemon, a.filtering("tcp dport 22 reject with tcp reset"):
+        assert "Server listening" in daemon.stderr.readline()
+
+        user.launch("--hostfile hosts --sync", SAVE)
+        user.hvdctr("collect")
+
+    assert user.files()["ckpt/last"] == "saved\n"

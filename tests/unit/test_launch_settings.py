@@ -170,7 +170,7 @@ def test_flags_override_a_job_file(read):
         ("LEVEL", "LE-VEL", "line 8: 'LE-VEL' cannot name a variable"),
         ("yes", "maybe", "line 12: sync must be true or false"),
         ("collect: out", "collect: ../out", "line 13: collect is '../out'"),
-        ("'a b'", "'a b", "line 14: the command cannot be split"),
+        ("'a b'", "'a b", "line 14: the command is not one that a shell can read"),
         ("version: 1", "version: 2", "line 1: this hvdctr reads version 1 only"),
     ],
     ids=range(10),
@@ -203,7 +203,6 @@ def test_mangled_job_files_are_read_or_refused(read):
         ("-H a,b --min-np 3 -np 2 true", "--min-np is 3, which is more than -np 2"),
         ("-H a,b --min-np 1 --blacklist-cooldown-range 9 1 true", "--blacklist-cooldown-range is '9 1'"),
         ("-H a --host-discovery-script d true", "both a list and a discovery script"),
-        ("--jsrun true", "the hosts are not taken from LSF"),
         ("--mount /data true", "--mount is for workers that launch starts itself"),
         ("-H a --hostfile f true", "both -H and a hostfile"),
         ("--port-range 80-90 true", "--port-range is '80-90'"),
@@ -213,3 +212,27 @@ def test_mangled_job_files_are_read_or_refused(read):
 def test_refusals(read, line, words):
     with pytest.raises(HvdctrError, match=words):
         read(line)
+
+
+@pytest.mark.parametrize(
+    ("typed", "same"),
+    [
+        ("collect: checkpoints, logs", "collect: [checkpoints, logs]"),
+        ("collect: lr=1,bs=2", "collect: ['lr=1,bs=2']"),
+        ("mount: /a, /b:ro", "mount: [/a, '/b:ro']"),
+        ("mount: {/a: /b}", "mount: ['/a:/b']"),
+        ("hosts: {a: 4, b: }", "hosts: 'a:4,b'"),
+        ("hosts:\n  - a: 4\n  - b", "hosts: 'a:4,b'"),
+        ("env: A=1, B=2", "env: {A: 1, B: 2}"),
+        ("env:\n  - A: 1", "env: {A: 1}"),
+        ("env: FLAGS=--a=1 --b=2", "env: {FLAGS: --a=1 --b=2}"),
+        ("version: 1.0", "version: 1"),
+    ],
+)
+def test_a_job_file_as_people_type_it(read, typed, same):
+    assert read("--image x --job-file file true", typed) == read("--image x --job-file file true", same)
+
+
+def test_a_huge_list_is_refused_before_all_of_it_is_read(read):
+    with pytest.raises(HvdctrError, match="too large"):
+        read("--job-file file true", "collect: [" + "a," * 400_000 + "}")

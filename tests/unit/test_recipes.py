@@ -147,3 +147,34 @@ def test_tabs_among_spaces_are_named_as_the_cause(load):
         load(SAMPLE.replace("      LEVEL", "\tLEVEL"))
 
     assert "line 10 has a tab" in raised.value.fix
+
+
+@pytest.mark.parametrize(
+    ("typed", "packages"),
+    [
+        ("[numpy>=1.20,<2, pandas]", ["numpy>=1.20,<2", "pandas"]),
+        ("numpy >= 1.20, < 2, pandas scipy!=1.9", ["numpy>=1.20,<2", "pandas", "scipy!=1.9"]),
+        ("ray[tune, rllib],torch", ["ray[tune,rllib]", "torch"]),
+        ("[numpy pandas]", ["numpy", "pandas"]),
+        (
+            "-r /opt/requirements.txt git+https://example.test/a@b",
+            ["-r", "/opt/requirements.txt", "git+https://example.test/a@b"],
+        ),
+        (
+            "['a; python_version < \"3.9\"', /opt/my wheels/b.whl]",
+            ['a; python_version < "3.9"', "/opt/my wheels/b.whl"],
+        ),
+    ],
+)
+def test_requirements_as_people_type_them(load, typed, packages):
+    assert list(load(f"version: 1.0\nsteps:\n  - pip: {typed}").steps[0].pip.packages) == packages
+
+
+@pytest.mark.parametrize("typed", ["curl, git", "curl,git", "[curl git]"])
+def test_apt_packages_as_people_type_them(load, typed):
+    assert load(f"steps:\n  - apt: {typed}").steps[0].apt == ("curl", "git")
+
+
+def test_a_version_that_yaml_takes_for_a_tag_is_refused(load):
+    with pytest.raises(HvdctrError, match="put quotes around"):
+        load("steps:\n  - pip: [numpy>=1.20, !=1.21 , scipy]")

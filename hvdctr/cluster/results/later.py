@@ -7,7 +7,6 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from hvdctr.cluster import hosts
 from hvdctr.cluster.fleet import Fleet, on_each
 from hvdctr.cluster.hosts import LOCAL, Host
 from hvdctr.cluster.results import collector, records
@@ -35,7 +34,7 @@ def _reach(fleet: Fleet, job: JobResults, host: HostResults, running: bool) -> t
     is_here = host.visible and not host.watched and os.path.isdir(os.path.dirname(host.path))
     if is_here and not running and not JobFolder(Path(host.path)).is_in_use():
         return fleet.to_host(LOCAL), Place(socket.gethostname(), host.path)
-    target = Host(job.controller) if host.host == LOCAL.name else hosts.parse_item(host.host)[0]
+    target = Host(job.controller) if host.login == LOCAL else host.login
     return fleet.to_host(target), Place(host.machine, host.path)
 
 

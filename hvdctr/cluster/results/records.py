@@ -9,10 +9,11 @@ import json
 import secrets
 import socket
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from hvdctr.cluster.hosts import Host, parse_item
 from hvdctr.core import pulse, report
 from hvdctr.remote.common import folders
 from hvdctr.remote.common.files import remove_tree, write_file
@@ -58,6 +59,7 @@ class HostResults:
     host: str
     machine: str  # the host's own name for itself
     path: str  # the job's own folder there
+    port: int | None = None  # of its sshd, if a hostfile gave one
     watched: bool = False  # the job runs in a folder of the host's, and not in a copy
     shares: bool = False  # its ranks write straight into the user's folder
     visible: bool = False  # the controller sees `path` too, as in a shared home
@@ -65,6 +67,10 @@ class HostResults:
     waiting: Waiting | None = None  # None until the host has been asked, after the job's end
     arrivals: dict[str, dict[str, Arrival]] = field(default_factory=dict)  # by the folder here, then by the name there
     staging: list[str] = field(default_factory=list)  # folders here, with files that are not whole
+
+    @property
+    def login(self) -> Host:
+        return replace(parse_item(self.host)[0], port=self.port)
 
     @property
     def is_done(self) -> bool:

@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from hvdctr.cluster import hosts
 from hvdctr.cluster.fleet import FAN_OUT, Fleet
 from hvdctr.cluster.results import collector, names, summary
 from hvdctr.cluster.results.records import HostResults, JobResults
@@ -111,7 +110,7 @@ class _Periodic:
     def _reach(self, host: HostResults) -> tuple[Connection, Place]:
         key = f"{host.host} {host.path}"
         if key not in self._connections:
-            self._connections[key] = self._fleet.to_host(hosts.parse_item(host.host)[0])
+            self._connections[key] = self._fleet.to_host(host.login)
         return self._connections[key], Place(host.machine, host.path)
 
     def _run(self) -> None:

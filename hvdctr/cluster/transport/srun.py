@@ -6,7 +6,7 @@ import re
 import shutil
 import threading
 
-from hvdctr.cluster import hostfiles, hosts
+from hvdctr.cluster import allocations, hosts
 from hvdctr.cluster.hosts import Host
 from hvdctr.cluster.transport import connection
 from hvdctr.cluster.transport.base import ConnectOptions, Transport
@@ -50,7 +50,7 @@ def gpu_counts(described: str) -> dict[str, int]:
 @functools.cache
 def allocated_nodes() -> frozenset[str]:
     """The nodes of the allocation that we are in, if srun can be run here."""
-    nodes = hostfiles.slurm_allocation(os.environ) if os.environ.get("SLURM_JOB_ID") and shutil.which("srun") else []
+    nodes = allocations.slurm(os.environ) if os.environ.get("SLURM_JOB_ID") and shutil.which("srun") else []
     return frozenset(each.name for each in nodes)
 
 

@@ -36,7 +36,12 @@ class Ssh(Transport):
         if config and not config.exists():
             raise HvdctrError(f"there is no ssh configuration at {config}", "check the path after --ssh-config")
         patience = max(1, round(min(options.timeout, max(_CONNECT_SECONDS, options.timeout / 4))))
-        settings = {**(more or {}), **_OURS, "ConnectTimeout": str(patience)}
+        settings = {
+            **({"Port": str(host.port)} if host.port else {}),
+            **(more or {}),
+            **_OURS,
+            "ConnectTimeout": str(patience),
+        }
         if _version(program) >= (7, 6):  # the first with this option, which would clash with our command
             settings["RemoteCommand"] = "none"
         argv = [program, "-T", *(["-F", str(config)] if config else []), *(["-l", host.user] if host.user else [])]

@@ -14,8 +14,9 @@ from hvdctr.core.errors import HvdctrError, UsageError
 from hvdctr.core.yamlfiles import Section
 from hvdctr.remote.common.shell import VARIABLE_NAME
 
-FORMAT = 1
 _MOST_STEPS = 100
+_COMPARISON = r"[<>]=?|[=!~]==?"
+_NAMES_AND_VERSIONS = re.compile(r"\w[\w\s.,*+<>=!~\[\]-]*")
 _PARAMETER = re.compile(r"\$\{(\w+)\}")
 
 
@@ -28,9 +29,33 @@ def _matching(pattern: str | re.Pattern[str], problem: str) -> AfterValidator:
     return AfterValidator(check)
 
 
-def _listed(given: Any) -> Any:
-    """`apt: curl git` means `apt: [curl, git]`."""
+def _words(given: Any) -> Any:
     return given.split() if isinstance(given, str) else given
+
+
+def _apt_packages(given: Any) -> Any:
+    """`curl git`, `curl, git` and `[curl git]` all mean `[curl, git]`."""
+    items = [given] if isinstance(given, str) else given
+    if not isinstance(items, list) or not all(isinstance(each, str) for each in items):
+        return given
+    return " ".join(items).replace(",", " ").split()
+
+
+def _requirements(given: Any) -> Any:
+    """Split a text into pip's requirements, and join again what YAML has split at the comma of `numpy>=1.20,<2`."""
+    items = [given] if isinstance(given, str) else given
+    if not isinstance(items, list) or not all(isinstance(each, str) for each in items):
+        return given
+    found: list[str] = []
+    for item in items:
+        if found and re.match(_COMPARISON, item):
+            found[-1] += f",{item}"
+        elif re.search(r";|\s@\s", item) or (item is not given and not _NAMES_AND_VERSIONS.fullmatch(item)):
+            found.append(item)  # a marker, a path or a URL may hold spaces and commas
+        else:
+            tight = re.sub(rf"\s*({_COMPARISON})\s*|(,)\s+(?=[^\[\]]*\])", r"\1\2", item)
+            found += re.findall(rf"(?:\S*/\S*[^\s,]|\[[^\]]*\]|,(?={_COMPARISON})|[^\s,])+", tight)
+    return found
 
 
 Text = Annotated[str, _matching(r"[^\0]*", "holds a NUL character")]
@@ -40,8 +65,8 @@ Package = Annotated[str, _matching(r"[a-zA-Z0-9][^\s\0]*", "holds {}, which is n
 
 
 class Pip(Section):
-    packages: Annotated[tuple[Line, ...], BeforeValidator(_listed), Field(min_length=1)]
-    options: Annotated[tuple[Line, ...], BeforeValidator(_listed)] = ()
+    packages: Annotated[tuple[Line, ...], BeforeValidator(_requirements), Field(min_length=1)]
+    options: Annotated[tuple[Line, ...], BeforeValidator(_words)] = ()
     env: Variables = Field(default_factory=dict)  # for this step alone
 
 
@@ -51,7 +76,7 @@ class Copy(Section):
 
 
 class Step(Section):
-    apt: Annotated[tuple[Package, ...], BeforeValidator(_listed)] = ()
+    apt: Annotated[tuple[Package, ...], BeforeValidator(_apt_packages)] = ()
     pip: Pip | None = None
     run: Text = ""
     files: Copy | None = Field(None, alias="copy")
@@ -70,7 +95,9 @@ class Step(Section):
 
 
 class RecipeFile(Section):
-    version: Annotated[str, _matching(str(FORMAT), "is {}, but this hvdctr reads version 1; upgrade hvdctr")] = "1"
+    version: Annotated[
+        str, _matching(yamlfiles.VERSION_1, "is {}, but this hvdctr reads version 1; upgrade hvdctr")
+    ] = "1"
     description: Line = ""
     parameters: Variables = Field(default_factory=dict)
     base: Line = ""
