@@ -5,7 +5,7 @@ import io
 import os
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO, cast, get_args
 
@@ -89,7 +89,8 @@ def launch(
     """As `hvdctr launch`. Settings are named as in a job file, with `_` for `-`. A job that fails raises its cause."""
     job = lifecycle.located(keywords.job_spec(command, settings))
     streams = {"stdout": _as_binary(stdout or sys.stdout), "stderr": _as_binary(stderr or sys.stderr)}
-    lifecycle.launch(job, streams=streams)
+    terminal = isinstance(shown := stdout or sys.stdout, io.IOBase) and shown.isatty()
+    lifecycle.launch(replace(job, terminal=terminal), streams=streams)
 
 
 def _image(record: Record) -> Image:

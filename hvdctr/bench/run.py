@@ -47,5 +47,7 @@ def _smaller(job: JobSpec, first: Sequence[Placement], ranks: int) -> JobSpec:
     """The same job with fewer ranks, on the first of the hosts that the full job ran on."""
     slots = [(each.host, each.slots) for each in first if each.slots]
     needed = [each for each in placement.place(slots, ranks, job.map_by) if each.ranks]
-    hosts = job.hosts[: len(needed)] if placement.is_foreseeable(job.map_by) else job.hosts
+    counts = {each.host: each.slots for each in first}
+    hosts = tuple(replace(host, slots=counts.get(host.label, host.slots)) for host in job.hosts)
+    hosts = hosts[: len(needed)] if placement.is_foreseeable(job.map_by) else hosts
     return replace(job, hosts=hosts, ranks=ranks, output_folder=None, tensorboard=False)

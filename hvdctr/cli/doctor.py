@@ -26,7 +26,9 @@ _CELLS = {"ok": "ok", "warning": "warn", "refused": "FAIL"}
 
 def doctor(context: typer.Context) -> None:
     """Check this machine, or the hosts of a job. It takes all of launch's options; the command is not run."""
-    given = flags.parse(TABLE, context.args)
+    from hvdctr.settings import mpirun_flags
+
+    given = flags.parse(TABLE, context.args, mpirun_flags.flag)
     if "help" in given:
         shown = [*_OWN, *flags.section("Options", *(flag for flag in FLAGS if flag.key in _SHOWN))]
         print(f"Usage: hvdctr doctor [OPTIONS] [COMMAND...]\n\n  {doctor.__doc__}\n{flags.help_text(shown)}")

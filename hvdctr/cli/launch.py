@@ -1,6 +1,7 @@
 """hvdctr launch"""
 
 import shlex
+import sys
 from dataclasses import asdict, replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -11,7 +12,7 @@ from hvdctr import __version__
 from hvdctr.cli import options
 from hvdctr.core.errors import UsageError
 from hvdctr.settings import flags
-from hvdctr.settings.launch_flags import FLAGS, launch_help
+from hvdctr.settings.launch_flags import launch_help
 
 if TYPE_CHECKING:
     from hvdctr.launch.plan import Plan
@@ -19,7 +20,9 @@ if TYPE_CHECKING:
 
 def launch(context: typer.Context) -> None:
     """Run a command as an MPI job: on workers that are up, or with --image on workers of its own."""
-    given = flags.parse(FLAGS, context.args)
+    from hvdctr.settings import mpirun_flags
+
+    given = mpirun_flags.parse(context.args)
     if "help" in given:
         print(f"Usage: hvdctr launch [OPTIONS] COMMAND...\n\n  {launch.__doc__}\n\n{launch_help()}")
     else:
@@ -38,6 +41,7 @@ def carry_out(given: flags.Parsed) -> None:
 
     given = launch_settings.with_files(given)
     job = lifecycle.located(launch_settings.read(given))
+    job = replace(job, terminal=sys.stdout.isatty() and not job.detach)
     run = bench.launch if job.bench else lifecycle.launch
     if "dry-run" in given:
         job = replace(job, hosts=tuple(lifecycle.with_primary(job, job.hosts)))

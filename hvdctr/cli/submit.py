@@ -16,7 +16,7 @@ app = typer.Typer(help="Submit a job to Slurm or Kubernetes.", no_args_is_help=T
 def slurm(context: typer.Context) -> None:
     """Write a batch script that launches the job, and submit it."""
     from hvdctr.jobs.schedulers.slurm import batch, scheduler
-    from hvdctr.settings import slurm_settings
+    from hvdctr.settings.submit import slurm as slurm_settings
 
     given = slurm_settings.parse(context.args)
     if "help" in given:
@@ -33,7 +33,7 @@ def slurm(context: typer.Context) -> None:
 def k8s(context: typer.Context) -> None:
     """Create an MPIJob or, where there is no MPI Operator, an Indexed Job."""
     from hvdctr.jobs.schedulers.k8s import manifests
-    from hvdctr.settings import k8s_settings
+    from hvdctr.settings.submit import k8s as k8s_settings
 
     given = k8s_settings.parse(context.args)
     if "help" in given:
@@ -52,7 +52,7 @@ def k8s(context: typer.Context) -> None:
 
 
 def _table(command: Callable[[typer.Context], None]) -> Sequence[Flag]:
-    return list(importlib.import_module(f"hvdctr.settings.{command.__name__}_settings").TABLE)
+    return list(importlib.import_module(f"hvdctr.settings.submit.{command.__name__}").TABLE)
 
 
 for _name, _command in {"slurm": slurm, "k8s": k8s, "mpi": k8s, "mpijob": k8s}.items():  # the last two are Arena's

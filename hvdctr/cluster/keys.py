@@ -129,8 +129,8 @@ def for_login(ssh_dir: Path | None, identity_file: Path | None) -> Keys:
         found = Keys(identity, identity.public, found.host if found else None, chosen=True)
     if found is None or found.identity is None:
         raise HvdctrError(
-            f"there is no private key in {ssh_dir or default_folder()}",
-            "launch from the machine that started the workers, or name the key with --ssh-dir or -i",
+            f"no --image is named, and {ssh_dir or default_folder()} has no private key for workers that are up",
+            "name an --image; or launch from the machine that started the workers, or give their key with -i",
         )
     if found.host is None and ssh_dir and (ours := find(None)):
         return replace(found, host=ours.host)

@@ -46,7 +46,7 @@ class DoctorRun:
         with Fleet(job.connect) as fleet:
             connections = machines.examine(outcome, fleet, job.hosts, job.runtime, gpus=True)
             if all(host.slots for host in job.hosts):
-                self._lay_out(job, [(host.label, host.slots or 0) for host in job.hosts])
+                self._lay_out(job, placement.slots_of(job, job.hosts))
             if len(connections) > 1 and job.network.tried:
                 with outcome.trying("network", [each.host for each in connections]):
                     chosen = network.choose(on_each(connections, network.member_at), connections, job.network)
@@ -81,7 +81,7 @@ class DoctorRun:
 
     def _lay_out(self, job: JobSpec, slots: Sequence[tuple[str, int]]) -> list[Placement]:
         try:
-            placements = placement.place(slots, job.ranks, job.map_by)
+            placements = placement.place(slots, job.ranks, job.map_by, job.rank_by)
         except UsageError as error:
             self._outcome.fail("slots", error, [label for label, _ in slots])
             return []
@@ -91,9 +91,9 @@ class DoctorRun:
 
     def _examine(self, found: Sequence[Worker], key: KeyPair | None, whole: bool) -> None:
         outcome, job = self._outcome, self._job if whole else replace(self._job, ranks=None)
-        if not (placements := self._lay_out(job, [(worker.label, worker.slots) for worker in found])):
+        if not (placements := self._lay_out(job, planning.slots_of(job, found))):
             job = replace(job, ranks=None)
-            placements = self._lay_out(job, [(worker.label, worker.slots) for worker in found])
+            placements = self._lay_out(job, planning.slots_of(job, found))
         labels = [worker.label for worker in found]
         findings = quick.judge(quick.CheckContext.of(job, found, placements))
         for check in (name for name in quick.CHECKS if name not in job.skipped_checks):

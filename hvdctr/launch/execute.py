@@ -126,6 +126,7 @@ class _Attempt:
             daemon=self._needs.open_mpi,
             workloads=self._workloads,
             look_every=self._look_every,
+            terminal=self._job.terminal,
         )
         self._watch_peers(worker, index)
         peer = rsh.Peer(index, address, worker.port or 0, worker.facts.user, worker.host_keys, command)

@@ -65,7 +65,7 @@ def launch(job: JobSpec, started: Callable[[Running], None] = lambda _: None, st
     """Run a job that has been `located`. One that fails raises its first cause, whose `exit_status` is the job's."""
     job = discovered(job)
     if all(host.slots for host in job.hosts):  # then too high an -np can be refused before any login
-        placement.place([(host.label, host.slots or 0) for host in job.hosts], job.ranks, job.map_by)
+        placement.place(placement.slots_of(job, job.hosts), job.ranks, job.map_by)
     with Fleet(job.connect) as fleet:
         provider = provider_for(job, fleet)
         workers = provider.reach(job.hosts)

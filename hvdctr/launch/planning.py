@@ -1,6 +1,7 @@
 """From workers that are up to a Plan: placing the ranks, the quick checks, and the choice of network."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from ipaddress import IPv4Network
 
 from hvdctr.cluster import network
@@ -9,6 +10,7 @@ from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
 from hvdctr.launch import findings, placement, rdma
 from hvdctr.launch.checks import quick
+from hvdctr.launch.launchers import mpirun_options
 from hvdctr.launch.placement import Placement
 from hvdctr.launch.plan import HostPlan, Plan, make_plan, plan_host
 from hvdctr.launch.spec import JobSpec
@@ -18,7 +20,8 @@ from hvdctr.launch.workers import Worker
 
 def for_workers(job: JobSpec, workers: Sequence[Worker]) -> Plan:
     """Check the workers, choose their network, and make the plan. What the checks refuse is raised."""
-    slots = [(worker.label, worker.slots) for worker in workers]
+    job = replace(job, mpirun_options=mpirun_options.for_version(job.mpirun_options, workers[0].facts.open_mpi))
+    slots = slots_of(job, workers)
     placements, idle = _place(job, slots)
     if job.elastic:
         placement.place(slots, job.elastic.least, flag="--min-np")
@@ -45,13 +48,7 @@ def for_workers(job: JobSpec, workers: Sequence[Worker]) -> Plan:
 
 def for_dry_run(job: JobSpec) -> Plan:
     """The same plan without a look at any host, and so with marks for what only a host could tell."""
-    # A host without slots has one for each GPU. Here it gets an even share of -np.
-    unknown = [host for host in job.hosts if host.slots is None]
-    left = (job.ranks or 0) - sum(host.slots or 0 for host in job.hosts)
-    share = -(-left // len(unknown)) if unknown else 0
-    slots = [
-        (host.label, max(share, host.slots_without_gpus) if host.slots is None else host.slots) for host in job.hosts
-    ]
+    slots = placement.slots_of(job, job.hosts)
     placements, idle = _place(job, slots) if slots else ([Placement("<host>", 0, ())], ())
     hosts = tuple(JobHost(each, job.workdir or job.folder or "/") for each in placements)
     return make_plan(job, Topology(hosts, job.ranks or _rank_count(job, placements), idle=idle))
@@ -65,6 +62,10 @@ def for_newcomer(plan: Plan, primary: Worker, worker: Worker) -> HostPlan:
     interface = network.place_in(IPv4Network(topology.subnet), worker.member)
     slots, workdir = Placement(worker.label, worker.slots, ()), _workdirs(job, [worker])[0]
     return plan_host(job, topology, _job_host(job, bool(topology.rdma), worker, slots, workdir, interface))
+
+
+def slots_of(job: JobSpec, workers: Sequence[Worker]) -> list[tuple[str, int]]:
+    return placement.slots_of(job, [each.host for each in workers], [len(each.facts.gpus) for each in workers])
 
 
 def choose_network(job: JobSpec, workers: Sequence[Worker]) -> Network:

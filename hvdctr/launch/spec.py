@@ -56,6 +56,7 @@ class JobSpec:
     command: tuple[str, ...]
     ranks: int | None = None  # None: one for each slot
     env: Mapping[str, str] = field(default_factory=dict)
+    python_path: tuple[str, ...] = ()  # folders to put before those of the container's PYTHONPATH
     folder: str | None = None  # the user's current folder, in which the job runs if the workers see it
     workdir: str | None = None  # a folder that it must run in
     launcher: str = "mpirun"
@@ -64,10 +65,13 @@ class JobSpec:
     mca: Mapping[str, str] = field(default_factory=dict)
     bind_to: str = "none"
     map_by: str = "slot"
+    rank_by: str | None = None  # None: as they are mapped
+    oversubscribe: bool = False
     mpirun_options: tuple[str, ...] = ()
     network: NetworkOptions = field(default_factory=NetworkOptions)
     output_folder: Path | None = None
     timestamps: bool = False
+    terminal: bool = False  # the ranks' stdout is one, as the user's is
     verbose: bool = False
     skipped_checks: frozenset[str] = frozenset()
     stall_timeout: int | None = None  # None: a stall is named, and the job is left to go on

@@ -63,9 +63,11 @@ def beside(name: str, table: Sequence[Flag]) -> list[Flag]:
 
 def parse(name: str, words: Sequence[str], table: Sequence[Flag]) -> Parsed:
     """Parse a benchmark's line. Its name is kept as `bench`, and tf_cnn_benchmarks' options as `parameters`."""
+    from hvdctr.settings import mpirun_flags  # which is slow to load
+
     table = beside(name, table)
     words, theirs = _without_theirs(words, table) if name == "cnn" else (words, [])
-    given = flags.parse(table, words)
+    given = flags.parse(table, words, mpirun_flags.flag)
     if given.command and name != "cnn":
         raise UsageError(f"bench {name} runs no command of yours, such as {given.command[0]!r}", "leave it out")
     more = {"bench": [Use("bench", (name,))], "parameters": [Use("parameters", (*theirs, *given.command))]}

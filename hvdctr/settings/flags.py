@@ -23,6 +23,12 @@ class Flag:
     section: str = ""
     negations: str = ""  # the spellings that turn a switch off
     adds_up: bool = False  # a later use adds to earlier ones, even to a file's
+    rewrite: Callable[..., list[str]] | None = None  # from its values to the words that are read in its place
+
+    @classmethod
+    def standing_for(cls, values: int, rewrite: Callable[..., list[str]]) -> "Flag":
+        """Another program's option, which has this many values."""
+        return cls("", "", "VALUE " * values, "", rewrite=rewrite)
 
     @property
     def words(self) -> list[str]:
@@ -107,34 +113,47 @@ def one_of(*choices: str) -> Callable[[str], str]:
 
 
 def parse(
-    table: Sequence[Flag], words: Sequence[str], place: str = "", other: Callable[[str], Flag | None] = lambda _: None
+    table: Sequence[Flag],
+    words: Sequence[str],
+    other: Callable[[str], Flag | None] = lambda _: None,
+    getopt: bool = False,
 ) -> Parsed:
     """Parse options up to the first other word, or `--`. The rest is the user's command.
 
-    `other` may know a flag that the table does not.
+    `other` may know a flag that the table does not. With `getopt`, a value may be joined to its letter, as in -N2, and
+    a switch may be followed by `true` or `false`.
     """
     flags = {spelling: flag for flag in table for spelling in flag.words}
     given: dict[str, list[Use]] = {}
     rest = list(words)
     while rest and rest[0].startswith("-"):
-        spelling, equals, attached = rest.pop(0).partition("=")
+        word = rest.pop(0)
+        spelling, equals, attached = word.partition("=")
         if spelling == "--":
             break
         flag = flags.get(spelling) or other(spelling + equals)
+        if not flag and getopt and word[2:] and word[1] != "-":
+            flag = flags.get(word[:2]) or other(word[:2])
+            spelling, equals, attached = (word[:2], "=", word[2:]) if flag else (spelling, equals, attached)
         if not flag:
             near = difflib.get_close_matches(spelling, flags, 1)
             fix = f"did you mean {near[0]}?" if near else "--help lists them; your program's own go after its name"
             raise UsageError(f"there is no option {spelling}", fix)
         names = flag.values.split()
-        if equals and not names and attached not in (ON, OFF):
+        if getopt and not names and not equals and rest[1:] and rest[0].lower() in (ON, OFF):
+            equals, attached = "=", rest.pop(0)
+        if equals and not names and attached.lower() not in (ON, OFF):
             raise UsageError(f"{spelling} takes no value", f"write just {spelling}")
-        values = [attached] if equals else []
+        values = [attached] if equals and names else []
         while len(values) < len(names):
             if not rest or rest[0] in flags or rest[0] == "--":
                 raise UsageError(f"{spelling} lacks a value", f"write {spelling} {' '.join(names)}")
             values.append(rest.pop(0))
-        state = OFF if (spelling in flag.negations.split()) != (attached == OFF) else ON
-        given.setdefault(flag.key, []).append(Use(spelling, tuple(values) if names else (state,), place))
+        state = OFF if (spelling in flag.negations.split()) != (attached.lower() == OFF) else ON
+        if not flag.rewrite:
+            given.setdefault(flag.key, []).append(Use(spelling, tuple(values) if names else (state,)))
+        elif names or state == ON:
+            rest[:0] = flag.rewrite(*values)
     return Parsed(given, tuple(rest))
 
 

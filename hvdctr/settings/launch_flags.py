@@ -15,6 +15,14 @@ PLACE = section(
         "FILE",
         "As for Open MPI, MPICH, PBS or Grid Engine.",
     ),
+    Flag("npernode", "-N -npernode --npernode", "N", "How many ranks on each host. Default: one for each slot."),
+    Flag(
+        "oversubscribe",
+        "--oversubscribe -oversubscribe",
+        "",
+        "Share out the ranks for which the slots do not suffice.",
+        negations="--nooversubscribe -nooversubscribe",
+    ),
     Flag("port", "-p --port --ssh-port", "PORT", f"The workers' ssh port. Default: {DEFAULT_PORT}; with --image, any."),
     Flag("workdir", "--workdir -wdir --wdir", "FOLDER", "Where ranks run. Default: the current folder."),
     Flag("env", "-x --env", "NAME[=VALUE]", "Give the ranks a variable.", adds_up=True),
@@ -68,7 +76,8 @@ MPIRUN = section(
     Flag("mca", "-mca --mca", "KEY VALUE", "Set an Open MPI parameter. Yours win over ours.", adds_up=True),
     Flag("bind-to", "-bind-to --bind-to", "WHAT", "Default: none."),
     Flag("map-by", "-map-by --map-by", "WHAT", "Default: slot."),
-    Flag("mpi-args", "--mpi-args --binding-args", "WORDS", "More of mpirun's options, as one word.", adds_up=True),
+    Flag("rank-by", "-rank-by --rank-by", "WHAT", "Default: as they are mapped."),
+    Flag("mpi-args", "--mpi-args --binding-args", "WORDS", "Options for mpirun itself, as one word.", adds_up=True),
 )
 LAUNCHER = section(
     "The launcher",
@@ -121,7 +130,7 @@ COMMAND_LINE_ONLY = section(
     ),
     Flag("dry-run", "--dry-run", "", "Print the plan, and touch no host."),
     Flag("json", "--json", "", "With --dry-run: print the plan as JSON."),
-    Flag("version", "-v --version", "", "Print hvdctr's version."),
+    Flag("version", "-v --version", "", "Print hvdctr's version. Before a command, -v is --verbose."),
     Flag("help", "-h --help", "", "Show this message and exit."),
 )
 SETTINGS = [*PLACE, *OWN_WORKERS, *NAMED, *REACH, *FAULTS, *MPIRUN, *LAUNCHER, *ELASTIC, *OUTPUT, *HOROVODRUN]

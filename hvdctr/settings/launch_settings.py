@@ -3,8 +3,7 @@
 import itertools
 import os
 import re
-import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,22 +19,17 @@ from hvdctr.core import report
 from hvdctr.core.errors import UsageError
 from hvdctr.launch import bundle
 from hvdctr.launch.checks import quick
-from hvdctr.launch.launchers import LAUNCHERS, mpirun
+from hvdctr.launch.launchers import LAUNCHERS
 from hvdctr.launch.spec import Bench, Elastic, JobSpec, OwnWorkers
 from hvdctr.runtimes.base import Mount
-from hvdctr.settings import bench_flags, flags, horovod_flags, values
+from hvdctr.settings import bench_flags, flags, horovod_flags, mpirun_flags, mpirun_settings, rank_variables, values
 from hvdctr.settings.flags import Parsed, SchedulerFlags, Use, one_of, whole_number
-from hvdctr.settings.launch_flags import ELASTIC, FLAGS, MPIRUN, OWN_WORKERS, PLACE
+from hvdctr.settings.launch_flags import ELASTIC, FLAGS, OWN_WORKERS
 
-# Bare, these mean the container's own values, which every rank has anyway.
-_CONTAINER_VARIABLES = ("PATH", "LD_LIBRARY_PATH")
-# Ranks get these without their being named. The controller's other variables may be secrets, or wrong over there.
-_FORWARDED = ("HOROVOD_", "NCCL_", "TF_", "UCX_")
 _TO_GET_BACK_IN = ("image", "runtime", "mount", "workdir", "ssh-config", "ssh-dir", "ssh-identity-file", "port-range")
 _LEASE_SECONDS = 600
 _MOST = 1_000_000
 _FOR_GLOO = "horovodrun"
-_OURS_ALONE = ("plm_rsh_agent", "plm_ssh_agent", "orte_rsh_agent", "plm")
 
 
 def with_files(given: Parsed, scheduler: SchedulerFlags | None = None) -> Parsed:
@@ -92,9 +86,7 @@ def flags_to_get_back_in(given: Parsed) -> list[str]:
 
 def job_of(given: Parsed) -> tuple[Parsed, JobSpec]:
     """The settings, with those that were inside mpirun's own options; and a JobSpec that says nothing of hosts."""
-    given, passed_on = _with_mpi_args(given)
-    mca = _mca_variables(os.environ) | dict(given.each("mca", _mca_pair))
-    given = _with_rsh_args(given, mca)
+    given, mca, passed_on = mpirun_settings.unpacked(given)
     if not (name := given.text("bench")):
         return given, _job(given, mca, passed_on)
     if "plot" in given and not (given.switch("scaling") and (given.text("plot") or "").lower().endswith(".svg")):
@@ -106,58 +98,9 @@ def job_of(given: Parsed) -> tuple[Parsed, JobSpec]:
     return given, replace(_job(replace(given, command=command), mca, passed_on), audit=False, bench=bench)
 
 
-def _mca_variables(environment: Mapping[str, str]) -> dict[str, str]:
-    """Open MPI's parameters among these variables. mpirun itself must have them, not just the ranks."""
-    return {
-        name.removeprefix("OMPI_MCA_"): value for name, value in environment.items() if name.startswith("OMPI_MCA_")
-    }
-
-
 def _path(given: Parsed, key: str) -> Path | None:
     text = given.text(key)
     return Path(os.path.expanduser(text)) if text else None
-
-
-def _words(text: str) -> list[str]:
-    try:
-        return shlex.split(text)
-    except ValueError:
-        raise ValueError("words whose quotes are closed") from None
-
-
-def _with_mpi_args(given: Parsed) -> tuple[Parsed, tuple[str, ...]]:
-    """Merge the options in --mpi-args that we know, since mpirun refuses repeats. Also returns the rest."""
-    known = [flag for flag in (*MPIRUN, *PLACE) if flag.key in ("mca", "bind-to", "map-by", "env", "workdir")]
-    counts = {spelling: len(flag.values.split()) for flag in known for spelling in flag.spellings.split()}
-    words = [word for each in given.each("mpi-args", _words) for word in each]
-    ours, passed_on = [], []
-    while words:
-        word = words.pop(0)
-        if word in counts:
-            ours += [word, *words[: counts[word]]]
-            del words[: counts[word]]
-        elif word in ("-N", "-npernode", "--npernode") and words:
-            ours += ["-map-by", f"ppr:{words.pop(0)}:node"]
-        elif word.lstrip("-") not in ("allow-run-as-root", "tag-output"):
-            passed_on.append(word)
-    return given.over(flags.parse(known, ours), FLAGS), tuple(passed_on)
-
-
-def _mca_pair(key: str, value: str) -> tuple[str, str]:
-    if not re.fullmatch(r"\w+", key, re.ASCII):
-        raise ValueError("a parameter's name and then its value, as in: -mca pml ob1")
-    return key, value
-
-
-def _with_rsh_args(given: Parsed, mca: dict[str, str]) -> Parsed:
-    """Take the port and the key from mpirun's ssh settings, and drop those: we do its logins ourselves."""
-    for key in _OURS_ALONE:
-        mca.pop(key, None)
-    line = " ".join(mca.pop(key, "") for key in ("plm_rsh_args", "plm_ssh_args"))
-    for key, letter in (("port", "p"), ("ssh-identity-file", "i")):
-        if found := re.search(rf"(?<!\S)-{letter}\s*(\S+)", line):
-            given = given.over(Parsed({key: [Use("plm_rsh_args", (found[1],))]}), FLAGS)
-    return given
 
 
 def _job(given: Parsed, mca: dict[str, str], passed_on: tuple[str, ...]) -> JobSpec:
@@ -168,27 +111,22 @@ def _job(given: Parsed, mca: dict[str, str], passed_on: tuple[str, ...]) -> JobS
     if "hosts" in given and re.fullmatch(r",?[\w.@\[\]-]+:\d+(,.*)?", command[0]):
         joined = ",".join(part.strip(",") for part in (*given.each("hosts", str), command[0]))
         raise UsageError(f"{command[0]!r} stands where the command should", f"join hosts with commas: -H {joined}")
-    env = {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)}
-    env |= horovod_flags.variables(given)
-    for each in given.each("env", lambda entry: values.variables([] if entry in _CONTAINER_VARIABLES else [entry])):
+    mpirun_flags.check_one_program(command)
+    env = rank_variables.from_the_shell() | horovod_flags.variables(given)
+    for each in given.each("env", rank_variables.named):
         env |= each
     names = " ".join(given.each("network-interfaces", str))
     listed = given.each("skip-check", _check_names)
     skipped = frozenset(name for each in listed for name in each)
     ports = given.last("port-range", values.port_range)
-    mca = _mca_variables(env) | mca
-    if unsafe := [key for key, value in mca.items() if mpirun.reads(key) and re.search(r'["$`\\\n]', value)]:
-        fact = f"the value of {unsafe[0]} holds a quote, a backslash, a $ or a line break"
-        raise UsageError(fact, "leave it out: mpirun hands this parameter to a shell on the other hosts")
-    return JobSpec(
+    job = JobSpec(
         command=command,
         ranks=1 if checking else given.number("np", _MOST),
         env=env,
+        python_path=rank_variables.python_path(values.current_folder()),
         folder=values.current_folder(),
         workdir=values.container_path(given.text("workdir")),
-        mca=mca,
-        bind_to=given.text("bind-to") or JobSpec.bind_to,
-        map_by=given.text("map-by") or JobSpec.map_by,
+        mca=mpirun_settings.with_variables(mca, env),
         mpirun_options=passed_on,
         network=NetworkOptions(values.listed(names), ports, "network" not in skipped),
         output_folder=_path(given, "output-filename"),
@@ -202,6 +140,7 @@ def _job(given: Parsed, mca: dict[str, str], passed_on: tuple[str, ...]) -> JobS
         detach=given.switch("detach"),
         stall_timeout=given.number("stall-timeout", 30 * 86400),
     )
+    return mpirun_settings.with_mapping(given, job)
 
 
 def _with_launcher(given: Parsed, job: JobSpec) -> JobSpec:
@@ -220,9 +159,10 @@ def _with_launcher(given: Parsed, job: JobSpec) -> JobSpec:
         raise UsageError(f"{what} does not run on MPI", "leave out --mpi and --jsrun")
     if job.network.port_range:
         raise UsageError(f"{what} cannot be kept to a range of ports", "leave out --port-range, or use MPI")
-    if unused := [f"--{key}" for key in ("mca", "bind-to", "map-by", "mpi-args") if key in given]:
+    if unused := [f"--{key}" for key in ("mca", "bind-to", "map-by", "rank-by", "mpi-args") if key in given]:
         report.warn(f"{what} does not use {', '.join(unused)}")
-    return replace(job, launcher=_FOR_GLOO, gloo=True, elastic=elastic, map_by=JobSpec.map_by)
+    map_by = job.map_by if "npernode" in given else JobSpec.map_by
+    return replace(job, launcher=_FOR_GLOO, gloo=True, elastic=elastic, map_by=map_by, rank_by=None)
 
 
 def _cooldown(low: str, high: str) -> tuple[int, int]:
@@ -238,6 +178,9 @@ def _elastic(given: Parsed, ranks: int | None) -> Elastic | None:
         if unused := [f"--{flag.key}" for flag in ELASTIC if flag.key in given]:
             report.warn(f"only an elastic job uses {', '.join(unused)}", "add --min-np or --host-discovery-script")
         return None
+    if "npernode" in given or given.switch("oversubscribe"):
+        fix = "give the hosts slots, as in -H a:4,b:4, or use --slots-per-host"
+        raise UsageError("an elastic job uses every slot, so it takes neither -N nor --oversubscribe", fix)
     least, most = given.number("min-np", _MOST), given.number("max-np", _MOST)
     named = [(name, count) for name, count in (("--min-np", least), ("-np", ranks), ("--max-np", most)) if count]
     for (low, small), (high, large) in itertools.pairwise(named):

@@ -71,7 +71,7 @@ def test_a_node_starts_its_own_worker_with_keys_that_it_was_sent(cluster, login,
         "ssh_host_ed25519_key",
     ]
     assert login.hvdctr("launch -H b hostname", cwd="work").stdout == "[0] b\n"
-    refused(node.hvdctr("launch true", status=1), "there is no private key")
+    refused(node.hvdctr("launch true", status=1), "no --image is named", "has no private key")
 
 
 def test_distribute_does_not_overwrite_keys_that_a_host_made(cluster, login):

@@ -13,8 +13,9 @@ from hvdctr.cluster.transport import srun
 from hvdctr.core.errors import HvdctrError
 from hvdctr.core.names import new_name
 from hvdctr.jobs import logs, records
-from hvdctr.settings import flags, submit_line
+from hvdctr.settings import flags
 from hvdctr.settings.launch_flags import FLAGS
+from hvdctr.settings.submit import line as submit_line
 from tests.harness import needs
 from tests.harness.command import hvdctr, output, refused
 
@@ -148,7 +149,7 @@ def test_printed_manifests_withhold_secrets_and_name_a_pullable_image():
     ("line", "words"),
     [
         ("slurm true", "needs an image"),
-        ("slurm --image x -p gpu true", "there is no option -p"),
+        ("slurm --image x -Z gpu true", "there is no option -Z"),
         ("slurm --image x --array 1-3 true", "cannot be passed on"),
         ("slurm --image x --dry-run --comment 'a\nb' true", "line break"),
         ("k8s --image cpu true", "cannot pull"),

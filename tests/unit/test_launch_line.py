@@ -35,7 +35,7 @@ def test_the_plan_names_variables_without_their_values():
         ("-np four true", "-np is 'four'"),
         ("-np -H a true", "-np lacks a value"),
         ("-H a", "there is no command"),
-        ("-x NOT_SET_ANYWHERE true", "is not set here"),
+        ("-x NO-NAME true", "cannot name a variable"),
     ],
 )
 @pytest.mark.fault(16)

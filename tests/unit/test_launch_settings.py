@@ -7,9 +7,9 @@ import pytest
 
 from hvdctr.cluster.hosts import Host
 from hvdctr.core.errors import HvdctrError
-from hvdctr.launch import lifecycle, placement, planning
+from hvdctr.launch import lifecycle, planning
 from hvdctr.launch.spec import Elastic
-from hvdctr.settings import flags, keywords, launch_settings
+from hvdctr.settings import flags, keywords, launch_settings, mpirun_flags
 from hvdctr.settings.launch_flags import FLAGS
 
 JOB = """\
@@ -41,7 +41,7 @@ def read(tmp_path, monkeypatch):
     def read(line, file=None):
         if file is not None:
             (tmp_path / "file").write_bytes(file.encode())
-        given = flags.parse(FLAGS, shlex.split(line))
+        given = mpirun_flags.parse(shlex.split(line))
         return lifecycle.located(launch_settings.read(launch_settings.with_files(given)))
 
     return read
@@ -128,13 +128,6 @@ def test_the_controller_of_a_config_file_yields_to_a_flag(read):
 
 def test_mpiruns_way_of_naming_the_port(read):
     assert read("-mca plm_rsh_args '-p 6655 -i key' true") == read("-p 6655 -i key true")
-
-
-@pytest.mark.parametrize(
-    ("map_by", "expected"), [("slot", [(0, 1, 2), (3,)]), ("node", [(0, 2), (1, 3)]), ("ppr:2:node", [(0, 1), (2, 3)])]
-)
-def test_mappings(map_by, expected):
-    assert [each.ranks for each in placement.place([("a", 3), ("b", 3)], 4, map_by)] == expected
 
 
 @pytest.mark.parametrize(

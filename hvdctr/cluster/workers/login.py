@@ -100,7 +100,7 @@ def _explain(worker: WorkerAddress, said: str, pin: Path | None) -> HvdctrError:
         return HvdctrError(f"the host key of the sshd on port {port} has changed since its first use", fix, host.label)
     known = {
         "python": ("the worker's image has no Python 3.6 or later", "use an image with python3 on its PATH"),
-        "refused": (f"no worker listens on port {port}", f"start one with {start}, or give the right port with -p"),
+        "refused": (f"no worker listens on port {port}", f"name an --image, start one with {start}, or correct -p"),
         "host key": (
             f"the sshd on port {port} is not a worker with your keys: it is the host's own, or has other keys",
             f"check the port, or run {stop} and start it again from here; for a stock sshd, pass -i or --ssh-dir",

@@ -12,7 +12,7 @@ _NEARLY_FULL = 0.75
 _LEAST_CPUS = 2  # for each rank: Horovod's own thread keeps one busy
 
 
-def judge(workers: Sequence[Worker], ranks: Mapping[str, int]) -> Iterator[Finding]:
+def judge(workers: Sequence[Worker], ranks: Mapping[str, int], oversubscribe: bool) -> Iterator[Finding]:
     for worker in (worker for worker in workers if worker.facts.gpu_problem):
         fix = "start the worker again; if nvidia-smi fails on the host too, have the driver mended"
         yield Finding((worker.label,), "nvidia-smi fails in the container", fix, True, worker.facts.gpu_problem or "")
@@ -26,9 +26,8 @@ def judge(workers: Sequence[Worker], ranks: Mapping[str, int]) -> Iterator[Findi
         host, cards = worker.label, used[worker.label]
         if len(cards) < ranks[host]:
             fact = f"it is to run {counted(ranks[host], 'rank')}, and its container sees {counted(len(cards), 'GPU')}"
-            yield refusal(
-                host, fact, "give it no more slots than GPUs; for a job on CPUs, pass -x CUDA_VISIBLE_DEVICES="
-            )
+            fix = "give it no more slots than GPUs; for a job on CPUs, pass -x CUDA_VISIBLE_DEVICES="
+            yield Finding((host,), fact, fix, refusal=not (oversubscribe and cards))
         for other in {owners.setdefault(card.uuid, host) for card in cards} - {host}:
             yield refusal(host, f"it has the same GPUs as {other}", "name each machine once")
         for card in cards:

@@ -232,7 +232,7 @@ CHECKS: Mapping[str, Callable[[CheckContext], Iterator[Finding]]] = {
     "image": _image,
     "mounts": _mounts,
     "script": _script,
-    "gpus": lambda context: gpus.judge(context.working, context.ranks),
+    "gpus": lambda context: gpus.judge(context.working, context.ranks, context.job.oversubscribe),
     "shm": _shared_memory,
     "rdma": _rdma,
     "nccl": _nccl,

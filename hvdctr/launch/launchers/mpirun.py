@@ -46,7 +46,10 @@ def host_list(slots: Sequence[int]) -> str:
 
 
 def placing(job: JobSpec) -> list[str]:
-    return ["--bind-to", job.bind_to, "--map-by", job.map_by, "--wdir", "/"]
+    ranking = ["--rank-by", job.rank_by] if job.rank_by else []
+    # The slots that mpirun is given always suffice. With this, it also lets ranks that are bound share a processor.
+    sharing = ["--oversubscribe"] if job.oversubscribe and "oversubscribe" not in job.map_by.lower() else []
+    return ["--bind-to", job.bind_to, "--map-by", job.map_by, *ranking, *sharing, "--wdir", "/"]
 
 
 def settings(job: JobSpec, topology: Topology) -> dict[str, str]:

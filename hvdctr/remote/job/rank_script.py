@@ -44,9 +44,11 @@ def script(
     variables: Mapping[str, str],
     fallbacks: Mapping[str, str],
     with_workloads: bool,
+    python_path: Sequence[str] = (),
 ) -> str:
     """The script's text. `variables` override the container's own, and `fallbacks` do not."""
     unless_set = "".join(f'[ -n "${name}" ] || {exports({name: value})}' for name, value in fallbacks.items())
+    in_front = f'export PYTHONPATH={shlex.quote(":".join(python_path))}"${{PYTHONPATH:+:$PYTHONPATH}}"\n'
     return f"""\
 {setup.prologue}\
 printf '%-31s\\n' "${setup.rank} $$" 1<>"$HVDCTR_JOB/rank.${setup.local_rank}"
@@ -61,6 +63,7 @@ export TMPDIR="$HVDCTR_JOB_TMPDIR" PYTHONUNBUFFERED=1
 export OMPI_MCA_btl_vader_backing_directory="$HVDCTR_JOB_SHM"
 {unless_set}\
 {exports(variables)}\
+{in_front if python_path else ""}\
 {_WITH_WORKLOADS if with_workloads else ""}\
 cd {shlex.quote(workdir)} || exit
 exec {" ".join(map(shlex.quote, command))}

@@ -44,7 +44,9 @@ class State(NamedTuple):
 class LocalRanks:
     """Turns what happens to the ranks into Output, Exit and State events."""
 
-    def __init__(self, folder: Path, send: Callable[[Any, bytes], None], look_every: float) -> None:
+    def __init__(self, folder: Path, send: Callable[[Any, bytes], None], look_every: float, terminal: bool) -> None:
+        """`terminal`: each rank's stdout is one, and not a pipe."""
+        self._open_stdout = _open_terminal if terminal else _open_fifo
         self._folder, self._send, self._look_every = folder, send, look_every
         self._streams: Dict[int, Tuple[str, Optional[int]]] = {}  # by descriptor: its name, and its slot's rank file
         self._exits = _open_fifo(folder / "exits")
@@ -56,16 +58,15 @@ class LocalRanks:
         os.set_blocking(self._exits, False)
         self.add_stream(_open_fifo(folder / "notes"), "notes")  # see hvdctr.workloads.notes
 
-    def open(self, count: int, terminal: bool = True) -> None:
-        """Get ready for this many local ranks, whose stdout is a terminal or else a pipe."""
-        open_stdout = _open_terminal if terminal else _open_fifo
+    def open(self, count: int) -> None:
+        """Get ready for this many local ranks."""
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(max(soft, 1024 + _FILES_PER_RANK * count), hard), hard))
         for slot in range(len(self._rank_files), count):
             # We hold the writing ends too, so a stream never ends: it is drained when the job has.
             rank_file = os.open(str(self._folder / f"rank.{slot}"), os.O_CREAT | os.O_RDONLY, 0o600)
             self._rank_files.append(rank_file)
-            self.add_stream(open_stdout(self._folder / f"stdout.{slot}"), "stdout", rank_file)
+            self.add_stream(self._open_stdout(self._folder / f"stdout.{slot}"), "stdout", rank_file)
             self.add_stream(_open_fifo(self._folder / f"stderr.{slot}"), "stderr", rank_file)
 
     def add_stream(self, fd: int, name: str, rank_file: Optional[int] = None) -> None:
@@ -170,7 +171,7 @@ def _memory_kills() -> int:
 
 
 def _open_terminal(link: Path) -> int:
-    """Like mpirun, give a rank a terminal for its stdout: C programs then write line by line."""
+    """Give a rank a terminal for its stdout: C programs then write line by line, and progress bars are drawn."""
     try:
         ours, theirs = os.openpty()
         link.symlink_to(os.ttyname(theirs))

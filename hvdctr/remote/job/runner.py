@@ -47,12 +47,12 @@ class Change(NamedTuple):
 
 
 class _Job:
-    def __init__(self, session: Session, in_place: bool, look_every: float) -> None:
+    def __init__(self, session: Session, in_place: bool, look_every: float, terminal: bool) -> None:
         self._session, self._look_every = session, look_every
         self.folder = self._private_folder(None)
         self._shared_memory = self._private_folder("/dev/shm" if os.access("/dev/shm", os.W_OK) else None)
         self._lifeline = session.cleanup.enter_context(hold_lifeline(self.folder / "lifeline"))
-        self.ranks = LocalRanks(self.folder, session.send, look_every)
+        self.ranks = LocalRanks(self.folder, session.send, look_every, terminal)
         hidden = _SCHEDULER_PREFIXES + _EXCLUDE_LISTS
         self.environment = {
             **{key: value for key, value in container.started_with(in_place).items() if not key.startswith(hidden)},
@@ -135,10 +135,17 @@ def _has_reader(fifo: str) -> bool:
 
 
 def prepare(
-    session: Session, in_place: bool, slots: int, script: str, daemon: bool, workloads: str, look_every: float
+    session: Session,
+    in_place: bool,
+    slots: int,
+    script: str,
+    daemon: bool,
+    workloads: str,
+    look_every: float,
+    terminal: bool,
 ) -> str:
     """Get ready for ranks. Returns a command that runs the line on its stdin: Open MPI's daemon, or else one rank."""
-    job = session.keep(_Job(session, in_place, look_every))
+    job = session.keep(_Job(session, in_place, look_every, terminal))
     saved = {name: value for name, value in job.environment.items() if not name.startswith(_NOT_SAVED)}
     write_private(job.folder, {rank_script.FILE: script, "environment": exports(saved)})
     job.ranks.open(slots)

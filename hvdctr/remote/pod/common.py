@@ -62,8 +62,8 @@ def prepare(settings: Settings, command: List[str]) -> None:
 
 
 def local_ranks(settings: Settings, send: Callable[[Any, bytes], None]) -> LocalRanks:
-    ranks = LocalRanks(OWN, send, stalls.look_seconds(settings.stall_timeout))
-    ranks.open(settings.slots, terminal=False)
+    ranks = LocalRanks(OWN, send, stalls.look_seconds(settings.stall_timeout), terminal=False)
+    ranks.open(settings.slots)
     return ranks
 
 

@@ -53,7 +53,7 @@ class Slurm(supervised.Supervised[Request]):
             # The options are given again, since SBATCH_ variables would beat the script's.
             said = ask("sbatch", "--parsable", *request.all_options, str(record.folder / SCRIPT))
             if not (found := re.search(r"(?m)^(\d+)(;.*)?$", said)):
-                raise HvdctrError("sbatch has queued no job", "leave out --test-only; --dry-run prints the script")
+                raise HvdctrError("sbatch has queued no job", "see its words above", detail=said.strip())
         except Unanswered as error:
             error.fix = f"it may be queued even so: see `hvdctr get {record.name}`"
             raise

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from hvdctr.cluster.hosts import MOST_HOSTS, MOST_SLOTS
+from hvdctr.cluster.hosts import MOST_HOSTS, MOST_SLOTS, Host
 from hvdctr.core import report
 from hvdctr.core.errors import UsageError
 from hvdctr.core.names import new_name
@@ -17,8 +17,9 @@ from hvdctr.jobs import records
 from hvdctr.jobs.schedulers.k8s.manifests import Request, Volume
 from hvdctr.launch import placement
 from hvdctr.runtimes.base import Mount
-from hvdctr.settings import flags, launch_settings, submit_line
+from hvdctr.settings import flags, launch_settings
 from hvdctr.settings.flags import Flag, Parsed, SchedulerFlags, one_of
+from hvdctr.settings.submit import line as submit_line
 
 _MOST_FILE_BYTES = 512 << 10  # a Secret holds 1 MiB
 
@@ -40,7 +41,7 @@ _OWN = [
         ("--memory", "AMOUNT", "For each worker, as in 32Gi."),
         ("--device", "NAME=COUNT...", "Another resource for each worker."),
         ("--workdir --working-dir --workingDir", "FOLDER", "Default: the image's; /workspace with --sync-source."),
-        ("--data --volume", "CLAIM:PATH[:ro]...", "Mount a PersistentVolumeClaim."),
+        ("--data --volume -d", "CLAIM:PATH[:ro]...", "Mount a PersistentVolumeClaim."),
         ("--mount --data-dir --dataDir", "SRC[:DST[:ro]]...", "Mount a path of the node."),
         ("--sync-mode --syncMode", "git", "The only mode."),
         ("--sync-image --syncImage", "IMAGE", "Clones --sync-source. Default: the job's, which then needs git."),
@@ -49,7 +50,7 @@ _OWN = [
     ),
     *_flags(
         "The cluster",
-        ("--namespace", "NAME", "Default: the context's."),
+        ("--namespace -n", "NAME", "Default: the context's."),
         ("--kubeconfig --config", "FILE", "Default: as for kubectl."),
         ("--context", "NAME", "Default: the current one."),
         ("--kind", "KIND", "auto, mpijob, or job: an Indexed Job, which needs no operator."),
@@ -57,9 +58,9 @@ _OWN = [
         ("--image-pull-policy", "POLICY", "Always, IfNotPresent or Never."),
         ("--selector", "KEY=VALUE...", "Use only nodes with this label."),
         ("--toleration", "KEY[=VALUE][:EFFECT]...", "Tolerate this taint, or `all`."),
-        ("--label", "KEY=VALUE...", "Label what is created."),
-        ("--annotation", "KEY=VALUE...", "Annotate the pods."),
-        ("--priority", "CLASS", "The pods' priority class."),
+        ("--label -l", "KEY=VALUE...", "Label what is created."),
+        ("--annotation -a", "KEY=VALUE...", "Annotate the pods."),
+        ("--priority -p", "CLASS", "The pods' priority class."),
         ("--scheduler", "NAME", "The pods' scheduler."),
         ("--queue", "NAME", "Kueue's local queue."),
         ("--gang", "", "Have the MPI Operator schedule all pods, or none."),
@@ -73,24 +74,41 @@ _OWN = [
 ]
 _IGNORED = _flags(
     "",
-    *((f"--{name}", "VALUE", "") for name in ("tensorboard-image", "model-name", "model-source", "loglevel")),
-    ("--arena-namespace", "VALUE", ""),
-    *((f"--{name}", "", "") for name in ("gputopology", "mounts-on-launcher")),
+    ("--tensorboard-image --tensorboardImage", "VALUE", ""),
+    *((f"--{name}", "VALUE", "") for name in ("model-name", "model-source", "loglevel", "arena-namespace")),
+    *((f"--{name}", "", "") for name in ("gputopology", "mounts-on-launcher", "helm-binary", "pprof", "trace")),
 )
-# These are about hosts that we reach ourselves.
-_NOT_HERE = (
-    "runtime gpu-ids sync collect collect-every network-interfaces port-range skip-check lease launcher gloo min-np "
-    "max-np slots-per-host elastic-timeout reset-limit blacklist-cooldown-range output-filename "
-    "prefix-output-with-timestamp"
-)
+_WHY_NOT = {  # launch's flags that are about hosts that we reach ourselves
+    "runtime writable": "leave it out: the cluster's own runtime starts the pods, whose root is writable",
+    "gpu-ids": "ask for a number with --gpus, and choose nodes with --selector",
+    "sync": "put the code in the image or on a --data volume, or use --sync-source",
+    "collect collect-every output-filename": "write to a volume, which --data mounts",
+    "network-interfaces port-range skip-check lease": "leave it out: the pods use the cluster's network",
+    "prefix-output-with-timestamp": "read the log with `kubectl logs --timestamps`",
+    "launcher gloo min-np max-np slots-per-host elastic-timeout reset-limit blacklist-cooldown-range": (
+        "leave it out: pods run mpirun, and --retry runs a failed job again"
+    ),
+}
+_NOT_HERE = {key: fix for keys, fix in _WHY_NOT.items() for key in keys.split()}
 _SHOWN = ("name", "image", "np", "env", "sync-source", "sync-branch", "tensorboard", "job-file", "dry-run")
-TABLE = [*_OWN, *_IGNORED, *submit_line.launch_flags(without=[*(flag.key for flag in _OWN), *_NOT_HERE.split()])]
+TABLE = [*_OWN, *_IGNORED, *submit_line.launch_flags(without=[*(flag.key for flag in _OWN), *_NOT_HERE])]
+
+
+def _other_flag(spelling: str) -> Flag | None:
+    if spelling.rstrip("=") == "-e":
+        return next(flag for flag in TABLE if flag.key == "env")
+    return submit_line.other_flag(spelling)
 
 
 def parse(words: Sequence[str]) -> Parsed:
-    given = flags.parse(TABLE, words)
+    given = flags.parse(TABLE, words, _other_flag, getopt=True)
     if "help" in given:
         return given
+    given.last("queue", _queue)
+    if given.command and given.command[0].split()[1:]:
+        late = [word for word in given.command[1:] if any(word.partition("=")[0] in flag.words for flag in TABLE)]
+        if late := [word for word in late if word.startswith("--")]:
+            report.warn(f"{late[0]} follows the command, so it is an argument of that", "put hvdctr's options first")
     files = [use for use in given.given.get("config-file", []) if ":/" in use.values[0]]  # Arena's, not horovodrun's
     others = [use for use in given.given.get("config-file", []) if use not in files]
     rest = {key: uses for key, uses in (given.given | {"config-file": others, "file": files}).items() if uses}
@@ -102,17 +120,19 @@ def help_text() -> str:
 
 
 def request(given: Parsed) -> Request:
-    if keys := [key for key in _NOT_HERE.split() if key in given]:
-        raise UsageError(f"{given.given[keys[0]][0].name} does not apply on Kubernetes", "leave it out")
+    for key, fix in _NOT_HERE.items():
+        if key in given and given.given[key][-1].values not in ((flags.OFF,), ("mpirun",), ("auto",)):
+            raise UsageError(f"{given.given[key][-1].name} does not apply on Kubernetes", fix)
     if ignored := [f"--{flag.key}" for flag in _IGNORED if flag.key in given]:
         report.warn(f"{', '.join(ignored)}: accepted for Arena's sake, to no effect")
     given.last("sync-mode", one_of("git"))
     _, job = launch_settings.job_of(given)
     source = launch_settings.source_of(given, job)
     workdir = given.last("workdir", _absolute) or ("/workspace" if source else None)
-    job = replace(job, workdir=workdir, folder=None, logdir=given.text("logdir") or "/training_logs")
+    job = replace(job, workdir=workdir, folder=None, python_path=(), logdir=given.text("logdir") or "/training_logs")
     workers, gpus = given.number("workers", MOST_HOSTS) or 1, given.number("gpus", MOST_SLOTS, least=0)
-    slots = gpus or min(-(-(job.ranks or 1) // workers), MOST_SLOTS)
+    shares = placement.slots_of(job, [Host(f"worker-{at}", gpus or None) for at in range(workers)])
+    slots = max(count for _, count in shares)  # all pods have the same
     listed = (given.text("kubeconfig") or os.environ.get("KUBECONFIG") or "").split(os.pathsep)
     resources = {key: amount for key in ("cpu", "memory") if (amount := given.text(key))}
     resources |= ({"nvidia.com/gpu": str(gpus)} if gpus else {}) | ({"rdma/hca": "1"} if given.switch("rdma") else {})
@@ -121,7 +141,7 @@ def request(given: Parsed) -> Request:
         name=records.checked_name(job.name or new_name(job.title)),
         image=given.last("image", _pullable) or "",
         job=job,
-        placements=placement.for_job(job, [(f"worker-{at}", slots) for at in range(workers)]),
+        placements=placement.for_job(job, [(name, slots) for name, _ in shares]),
         kind=given.last("kind", one_of("auto", "mpijob", "job")) or "auto",
         kubeconfig=os.pathsep.join(os.path.abspath(os.path.expanduser(each)) for each in listed if each) or None,
         context=given.text("context"),
@@ -163,6 +183,13 @@ def _pullable(text: str) -> str:
     if text in recipe.bundled() or not isinstance(found := reference.parse(text), reference.RegistryImage):
         raise UsageError(f"Kubernetes cannot pull {text}", "push the image to a registry, and name it there")
     return str(found) if "://" in text or "#" in text or text.lower().startswith("ngc:") else text
+
+
+def _queue(text: str) -> str:
+    """Arena's --queue is a switch, so what follows it may be the command."""
+    if not re.fullmatch(r"(?!(true|false|python[0-9.]*|(ba)?sh|mpirun|horovodrun)$)[a-z0-9][a-z0-9.-]*", text):
+        raise ValueError("the name of a Kueue queue; Arena's kube-queue is not used")
+    return text
 
 
 def _absolute(text: str) -> str:

@@ -8,26 +8,43 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from hvdctr.core.errors import UsageError
-from hvdctr.settings import bench_flags, flags, launch_settings
+from hvdctr.settings import bench_flags, flags, launch_settings, mpirun_flags
 from hvdctr.settings.flags import Flag, Parsed, SchedulerFlags, Use
 from hvdctr.settings.launch_flags import FLAGS
 
 _PLACE = ("hosts", "hostfile", "port", "ssh-identity-file", "ssh-dir", "ssh-config", "host-discovery-script")
-_NEVER = (*_PLACE, "detach", "check-build", "jsrun", "version", "json")
-_SCHEDULERS_LETTERS = ("-n", "-p", "-i", "-v")
-_MPIRUNS_OWN = dict.fromkeys(("oversubscribe", "display-map", "display-allocation", "report-bindings", "quiet"), "")
-_MPIRUNS_OWN |= dict.fromkeys(("N", "npernode", "rank-by", "timeout"), "VALUE")
+_INSTEAD = {  # launch's flags that a submitted job cannot have
+    **dict.fromkeys(_PLACE, "leave it out: the scheduler chooses the hosts, and --workers says how many"),
+    "check-build": "run `hvdctr launch --image IMAGE --check-build`",
+    "jsrun": "leave it out",
+    "version": "run `hvdctr --version`",
+    "json": "leave it out, and follow the job with `hvdctr get NAME --json`",
+}
+_SCHEDULERS_LETTERS = ("-N", "-n", "-p", "-i", "-v")
+_LAUNCHERS = ("mpirun", "mpiexec", "orterun", "horovodrun")
+_INTERPRETER = re.compile(r"python.*|(ba|da|z)?sh|env|.*\.\w+")
 _SHELL_MARKS = re.compile(r"[|&;<>()$`*?\n]|^\s*\w+=")
 
 WORKERS = Flag("workers", "--workers --nodes", "N", "How many nodes, or pods. Default: 1.", "The job")
 
 
 def launch_flags(without: Collection[str] = ()) -> list[Flag]:
-    kept = (flag for flag in FLAGS if flag.key not in (*_NEVER, *without))
+    kept = (flag for flag in FLAGS if flag.key not in (*_INSTEAD, *without))
     return [
         replace(flag, spellings=" ".join(each for each in flag.spellings.split() if each not in _SCHEDULERS_LETTERS))
         for flag in kept
     ]
+
+
+def other_flag(spelling: str) -> Flag | None:
+    """One of mpirun's options; or one of launch's that does not apply, which is refused by name."""
+    typed = spelling.rstrip("=")
+    if len(typed) == 2:  # a single letter is the scheduler's
+        return None
+    found = next((flag for flag in FLAGS if typed in flag.words), None) or mpirun_flags.flag(spelling)
+    if found and found.key in _INSTEAD:
+        raise UsageError(f"a submitted job cannot have {typed}", _INSTEAD[found.key])
+    return found
 
 
 def help_text(usage: str, own: Sequence[Flag], shown: Collection[str], more: str) -> str:
@@ -36,44 +53,44 @@ def help_text(usage: str, own: Sequence[Flag], shown: Collection[str], more: str
     return f"Usage: {head} COMMAND...\n       {head} bench NAME [OPTIONS]\n{flags.help_text(table)}\n\n{more}"
 
 
-def unwrapped(given: Parsed) -> Parsed:
+def unwrapped(given: Parsed, is_a_line: bool = False) -> Parsed:
     """Take a benchmark's or mpirun's flags out of the command, which may be one string, as for Arena."""
     command, text = given.command, None
     words = command[1:] if command[:1] == ("hvdctr",) else command
     if words[:1] == ("bench",) and words[1:2] and words[1] in bench_flags.ABOUT:
         return bench_flags.parse(words[1], words[2:], launch_flags()).over(replace(given, command=()), FLAGS)
-    if command and command[0].split()[1:] and not os.path.exists(command[0]):
+    if is_a_line or (command and _is_a_line(command[0])):
         text = f"{command[0]} {shlex.join(command[1:])}".replace("\\\n", "")
         try:
             command = tuple(shlex.split(text))
         except ValueError:
             raise UsageError("a quote in the command is not closed", "close it") from None
     count = len(command)
-    if command and os.path.basename(command[0]) in ("mpirun", "mpiexec", "horovodrun"):
-        inner = flags.parse(FLAGS, command[1:], other=_other_mpirun_flag)
+    if command and os.path.basename(command[0]) in _LAUNCHERS:
+        inner = mpirun_flags.parse(command[1:])
         command, given = inner.command, given.over(replace(inner, given=_as_ours(inner)), FLAGS)
     if text and _SHELL_MARKS.search(rest := _after_words(text, count - len(command))):
-        if {"mpirun", "mpiexec", "horovodrun"} & set(command):
+        if set(_LAUNCHERS) & set(command):
             raise UsageError("mpirun is not the first word of the command", "write \"mpirun sh -c 'cd code && ...'\"")
         command = (given.text("shell") or "sh", "-c", rest)
     return replace(given, command=command)
 
 
-def _other_mpirun_flag(spelling: str) -> Flag | None:
-    name = spelling.strip("-=")
-    return Flag(f"mpirun {name}", spelling, _MPIRUNS_OWN[name], "") if name in _MPIRUNS_OWN else None
+def _is_a_line(word: str) -> bool:
+    """Whether this is a whole command, and not the path of a program that has a space in it."""
+    first, *others = word.split() or [""]
+    if not others or os.path.exists(word):
+        return False
+    is_program = os.path.isfile(first) or _INTERPRETER.fullmatch(name := os.path.basename(first)) or name in _LAUNCHERS
+    is_path = first.startswith(("/", "./")) and "/" in others[-1] and not any(each[0] in "-/." for each in others)
+    return bool(is_program or not is_path or _SHELL_MARKS.search(word))
 
 
 def _as_ours(inner: Parsed) -> dict[str, list[Use]]:
     """Our settings for those on an inner mpirun line. A bare -x is dropped: ranks have the container's variables."""
-    found: dict[str, list[Use]] = {}
-    for key, use in ((key, use) for key, uses in inner.given.items() for use in uses):
-        if key.startswith("mpirun "):
-            words = [use.name, *use.values] if _MPIRUNS_OWN[key.split()[1]] else [use.name]
-            found.setdefault("mpi-args", []).append(Use(use.name, (shlex.join(words),)))
-        elif key not in _PLACE and (key != "env" or "=" in use.values[0]):
-            found.setdefault(key, []).append(use)
-    return found
+    found = {key: uses for key, uses in inner.given.items() if key not in _PLACE}
+    found["env"] = [use for use in found.get("env", []) if "=" in use.values[0]]
+    return {key: uses for key, uses in found.items() if uses}
 
 
 def _after_words(text: str, count: int) -> str:
@@ -89,6 +106,7 @@ def with_files(given: Parsed, scheduler: SchedulerFlags | None = None) -> Parsed
     given = launch_settings.with_files(given, scheduler)
     if "image" not in given:
         raise UsageError("a submitted job needs an image", "name one with --image")
-    if keys := [key for key in _NEVER if key in given and key not in ("detach", "json")]:
-        raise UsageError(f"{given.given[keys[0]][0].place}: a submitted job cannot have {keys[0]}", "leave it out")
+    if keys := [key for key in _INSTEAD if key in given and key != "json" and given.text(key) != flags.OFF]:
+        use = given.given[keys[0]][0]
+        raise UsageError(f"{use.place or use.name}: a submitted job cannot have {keys[0]}", _INSTEAD[keys[0]])
     return given
