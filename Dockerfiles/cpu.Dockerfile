@@ -11,3 +11,5 @@ RUN apt-get update \
 RUN PIP_BREAK_SYSTEM_PACKAGES=1 PIP_ROOT_USER_ACTION=ignore python3 -m pip install --no-cache-dir tensorflow-cpu==2.15.1 wheel
 
 RUN PIP_BREAK_SYSTEM_PACKAGES=1 PIP_ROOT_USER_ACTION=ignore HOROVOD_WITH_TENSORFLOW=1 HOROVOD_WITH_MPI=1 HOROVOD_WITH_GLOO=1 HOROVOD_WITHOUT_PYTORCH=1 HOROVOD_WITHOUT_MXNET=1 python3 -m pip install --no-cache-dir --no-build-isolation horovod==0.28.1
+
+ENV PIP_BREAK_SYSTEM_PACKAGES="1"

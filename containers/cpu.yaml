@@ -26,3 +26,5 @@ steps:
         HOROVOD_WITH_GLOO: 1
         HOROVOD_WITHOUT_PYTORCH: 1
         HOROVOD_WITHOUT_MXNET: 1
+  # Debian's pip would otherwise refuse to install anything in a job.
+  - env: {PIP_BREAK_SYSTEM_PACKAGES: 1}

@@ -12,7 +12,7 @@ import typer
 from hvdctr import __version__
 from hvdctr.cli import bench, build, collect, demo, doctor, images, jobs, keys, launch, submit, unparsed, workers
 from hvdctr.core import report
-from hvdctr.core.errors import HostErrors, HvdctrError, from_os_error
+from hvdctr.core.errors import HostErrors, HvdctrError, from_os_error, out_of_processes
 from hvdctr.settings import launch_flags
 
 app = typer.Typer(
@@ -93,5 +93,10 @@ def _run() -> None:
     except (HvdctrError, OSError) as raised:
         error = from_os_error(raised) if isinstance(raised, OSError) else raised
         for each in error.errors if isinstance(error, HostErrors) else [error]:
-            report.show(each)
+            report.show(out_of_processes(each.detail, each.host) or each)
         sys.exit(error.exit_status)
+    except RuntimeError as raised:  # from a thread that did not start, here or in an agent
+        if not (limit := out_of_processes(str(raised))):
+            raise
+        report.show(limit)
+        sys.exit(1)

@@ -28,6 +28,9 @@ def start_worker(
     workdir: Annotated[str | None, typer.Option(metavar="FOLDER", help="Default: the current folder.")] = None,
     gpus: Annotated[int | None, typer.Option(min=0, metavar="COUNT", help="How many GPUs. Default: all.")] = None,
     gpu_ids: Annotated[str | None, typer.Option(metavar="IDS", help="Which GPUs, as in 0,3.")] = None,
+    writable: Annotated[
+        bool, typer.Option("--writable", "--rw", help="Let jobs change the image's files, until it stops.")
+    ] = False,
     foreground: Annotated[bool, typer.Option("--foreground", help="Show sshd's log, and stop on Ctrl-C.")] = False,
     start_timeout: Annotated[
         int, typer.Option(min=1, max=86400, metavar="SECONDS", help="How long a start may take.")
@@ -52,7 +55,7 @@ def start_worker(
         runtime = runtimes.IN_PLACE
         report.note(f"this is a container, so sshd runs in it (--runtime {runtime})")
     mounts = [Mount.parse(each) for each in mount or []]
-    wanted = worker_options(runtime, image, mounts, env or [], workdir, gpus, gpu_ids)
+    wanted = worker_options(runtime, image, mounts, env or [], workdir, gpus, gpu_ids, writable)
     image = (image or resolve.default_name()) if runtimes.starts_image(runtime) else None
     if dry_run:
         fields = {"hosts": [host.label for host in targets], "port": port, "image": image, "runtime": runtime}
@@ -65,6 +68,8 @@ def start_worker(
         _print_started(started, as_json)
         if foreground:
             run_all(_follow, started, len(started))
+        else:
+            starter.leave_running(started)
 
 
 def _print_started(started: Sequence["Started"], as_json: bool) -> None:

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from hvdctr.cluster.hosts import MOST_HOSTS, Host
 from hvdctr.cluster.transport import TRANSPORTS, connection
-from hvdctr.cluster.transport.base import ConnectOptions
+from hvdctr.cluster.transport.base import ConnectOptions, Transport
 from hvdctr.cluster.transport.connection import Arguments, Connection, Direct, Operation, Unreachable
 from hvdctr.core.errors import HostErrors, HvdctrError
 from hvdctr.core.parallel import run_all
@@ -99,9 +99,16 @@ class Fleet:
         for each in list(self._connections):
             each.cut()
 
+    def leave_open(self, opened: Connection) -> None:
+        """Let a connection outlive this process, until its agent exits."""
+        self._connections.pop(next(at for at, each in enumerate(self._connections) if each is opened)).leave_open()
+
+    def transport(self, host: Host) -> Transport:
+        return next(each for each in TRANSPORTS.values() if each.reaches(host, self.options))
+
     def to_host(self, host: Host) -> Connection:
         """Connect to an agent on the host itself, outside any container."""
-        transport = next(each for each in TRANSPORTS.values() if each.reaches(host, self.options))
+        transport = self.transport(host)
         try:
             opened = self.open(host.label, transport.command(host, self.options))
         except Unreachable as failure:

@@ -14,11 +14,12 @@ from hvdctr.cluster.transport.base import ConnectOptions
 from hvdctr.cluster.transport.connection import Connection, Pending
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
+from hvdctr.images import startup
 from hvdctr.images.config import oci_architecture
 from hvdctr.images.software import missing_ssh_programs
 from hvdctr.images.source import file_chunks
 from hvdctr.images.store import LocalImage
-from hvdctr.remote.common.containers import Node
+from hvdctr.remote.common.containers import DOCKER_IMAGE, Node
 from hvdctr.remote.common.network import Endpoint, stop_serving
 from hvdctr.remote.host import images, machine, sharing
 from hvdctr.remote.host.images import digest_of
@@ -38,7 +39,7 @@ class Target:
 
 
 class Stager:
-    def __init__(self, image: LocalImage, between: NetworkOptions) -> None:
+    def __init__(self, image: LocalImage, between: NetworkOptions, writable: bool = False) -> None:
         self.image = image
         self.digest = digest_of(str(image.path))
         self._size = image.path.stat().st_size
@@ -46,13 +47,20 @@ class Stager:
         with Image(str(image.path)) as opened:
             self._compression = opened.compression
             self.missing_ssh_programs = missing_ssh_programs(opened, image.info.config)
+            self.startup = startup.survey(opened, image.info.config)
+        self._needs_owner = writable or self.startup.has_closed_files
+
+    def form(self, node: Node) -> images.Form:
+        runtime = runtimes.RUNTIMES[node.runtime]
+        owned = self._needs_owner and runtime.image_form == DOCKER_IMAGE and not runtime.runs_as_root(node)
+        return images.Form(runtime.image_form or "", owned)
 
     def look(self, connection: Connection, node: Node) -> Target:
         image, here = self.image, oci_architecture(node.architecture)
         if image.info.config.architecture not in ("", here):
             fact = f"{image.name} is for {image.info.config.architecture} processors, and this host has {here}"
             raise HvdctrError(fact, f"import the image with --platform linux/{here}", connection.host)
-        form, path = _image_form(node), str(image.path)
+        form, path = self.form(node), str(image.path)
         found = connection.call(images.look, form, self.digest, path, self._size, self._compression, image.docker_id)
         return Target(connection, node, found.root, found.file, None if found.root else "file")
 
@@ -107,13 +115,9 @@ class Stager:
         """Unpack the image on a host, or load it into Docker. Returns what its runtime starts from."""
         if not target.root:
             link = target.connection
-            installing = link.begin(images.install, _image_form(target.node), self.digest, target.file or "")
+            installing = link.begin(images.install, self.form(target.node), self.digest, target.file or "")
             target.root = installing.result(on_data=lambda step: report.note(f"{link.host}: {step.decode()}"))
         return target.root
-
-
-def _image_form(node: Node) -> str:
-    return runtimes.RUNTIMES[node.runtime].image_form or ""
 
 
 def stage(

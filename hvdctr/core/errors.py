@@ -3,9 +3,9 @@
 import signal
 from collections.abc import Sequence
 
-from hvdctr.remote.common.errors import HvdctrError, from_os_error
+from hvdctr.remote.common.errors import HvdctrError, from_os_error, out_of_processes
 
-__all__ = ["HostErrors", "HvdctrError", "UsageError", "exit_status_of", "from_os_error"]
+__all__ = ["HostErrors", "HvdctrError", "UsageError", "exit_status_of", "from_os_error", "out_of_processes"]
 
 
 class UsageError(HvdctrError):
@@ -28,6 +28,9 @@ class HostErrors(HvdctrError):
         ]
         first = self.errors[0]
         super().__init__(first.fact, first.fix, first.host, first.detail)
+
+    def __str__(self) -> str:
+        return "; ".join(map(str, self.errors))
 
 
 def exit_status_of(ending: BaseException) -> int:

@@ -50,7 +50,7 @@ class DoctorRun:
             if len(connections) > 1 and job.network.tried:
                 with outcome.trying("network", [each.host for each in connections]):
                     chosen = network.choose(on_each(connections, network.member_at), connections, job.network)
-                    outcome.record("network", [each.host for each in connections], note=str(chosen.subnet))
+                    outcome.record("network", [each.host for each in connections], note=str(chosen))
                     if self._thorough:
                         deep.measure_links(outcome, connections, chosen, job.network)
         if self._thorough:
@@ -101,7 +101,7 @@ class DoctorRun:
                 outcome.record(check, labels, [each for each in findings if each.check == check])
         with outcome.trying("network", labels):
             chosen = planning.choose_network(job, found)
-            outcome.record("network", labels, note=str(chosen.subnet))
+            outcome.record("network", labels, note=str(chosen))
             if self._thorough and len(found) > 1:
                 deep.measure_links(outcome, [worker.connection for worker in found], chosen, job.network)
         if self._thorough and not any(map(outcome.is_refused, labels)):

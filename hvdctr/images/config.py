@@ -26,6 +26,7 @@ class ImageConfig(BaseModel, frozen=True):
     workdir: str = ""
     volumes: tuple[str, ...] = ()
     labels: dict[str, str] = {}
+    user: str = ""
 
     @classmethod
     def from_oci(cls, settings: Mapping[str, Any] | None, architecture: str) -> "ImageConfig":
@@ -42,6 +43,7 @@ class ImageConfig(BaseModel, frozen=True):
                 workdir=workdir,
                 volumes=tuple(sorted(given.get("Volumes", ()))),
                 labels=given.get("Labels", {}),
+                user=given.get("User", ""),
             )
         except (TypeError, AttributeError) as error:
             raise ValueError(error) from None

@@ -19,6 +19,8 @@ from hvdctr.remote.common.files import remove_tree, write_file
 FORMAT = 1
 UNNAMED = "unnamed"
 ENDED = ("succeeded", "failed", "stopped", "lost")
+_KINDS: dict[str, Any] = {"backend": str, "state": str, "created": int | float}  # of the fields that `list` reads
+_KINDS |= {"command": list, "hosts": list, "details": dict}
 # Kubernetes wants a DNS label, and adds to it.
 _NAME = re.compile(r"[a-z](?:[a-z0-9-]{0,38}[a-z0-9])?")
 
@@ -101,7 +103,13 @@ def load(name: str) -> Record:
         fields = json.loads(path.read_bytes())
         if fields["format"] > FORMAT:
             raise HvdctrError(f"the job {name} was started by a newer hvdctr", "upgrade hvdctr")
-        return Record(**fields | {"name": name})
+        if unknown := sorted(fields.keys() - {each.name for each in dataclasses.fields(Record)}):
+            fact = f"the record of the job {name} has the unknown key {unknown[0]!r}"
+            raise HvdctrError(fact, f"upgrade hvdctr, or take that key out of {path}")
+        record = Record(**fields | {"name": name})
+        if not all(isinstance(getattr(record, key), kind) for key, kind in _KINDS.items()):
+            raise TypeError
+        return record
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         return Record(name, "ssh", [], path.parent.stat().st_mtime, "lost", error=f"{path} is missing or damaged")
 
@@ -133,7 +141,7 @@ def load_all() -> list[Record]:
         try:
             found.append(load(folder.name))
         except (HvdctrError, FileNotFoundError) as error:
-            report.warn(str(error))
+            report.warn(str(error), getattr(error, "fix", None))
     ended = {each.name: each for each in result_records.load_all() if not each.is_running and each.pending()}
     found += [_unnamed(each) for each in ended.values() if not exists(each.name)]
     return sorted(found, key=lambda record: -record.created)

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from ipaddress import IPv4Address, IPv4Network
+from ipaddress import IPv4Address
 from typing import BinaryIO
 
 from hvdctr.cluster.fleet import on_each
@@ -38,7 +38,12 @@ from hvdctr.workloads.notes import Note
 Streams = Mapping[str, BinaryIO]  # where the ranks' stdout and stderr go
 Reach = Callable[[Host], AbstractContextManager[Worker]]
 _ALIAS = re.compile(rsh.ALIAS.encode() + rb"\d+")
-_NOISE = re.compile(rb"(?m)^.*Warning: setpgid\(\d+,\d+\) failed in parent.*\n")  # a harmless race within mpirun
+_NOISE = re.compile(
+    rb"(?m)^.*Warning: setpgid\(\d+,\d+\) failed in parent.*\n"  # a harmless race within mpirun
+    # On a routed network each host lacks the others' subnets.
+    rb"|^-+\nWARNING: An invalid value was given for (?:.*\n){1,8}.*Did not find interface matching this subnet\n-+\n"
+    rb"|^.* more process(?:es)? ha\w+ sent help message \S+ / invalid if_inexclude\n(?:.*to see all help.*\n)?"
+)
 
 
 @dataclass(frozen=True)
@@ -145,7 +150,7 @@ class _Attempt:
             return liveness.Peer(index, worker.label, Endpoint(topology.hosts[index].address, port, token))
 
         listeners = 1 if job.elastic else len(self._workers) - 1
-        return [] if IPv4Network(topology.subnet).is_loopback else on_each(range(listeners), listen)
+        return [] if topology.is_loopback else on_each(range(listeners), listen)
 
     def _watch_peers(self, worker: Worker, index: int) -> None:
         """Connect a worker to those of its peers that come before it."""

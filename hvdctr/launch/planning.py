@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from ipaddress import IPv4Network
 
 from hvdctr.cluster import network
 from hvdctr.cluster.network import Interface, Network
@@ -29,13 +28,13 @@ def for_workers(job: JobSpec, workers: Sequence[Worker]) -> Plan:
     workdirs = _workdirs(job, used)
     findings.enforce(quick.judge(quick.CheckContext.of(job, used, placements)))
     chosen, uses_rdma = choose_network(job, used), rdma.uses_rdma(job, used)
-    ports = None if chosen.subnet.is_loopback else job.network.port_range
+    ports = None if chosen.is_loopback else job.network.port_range
     interfaces = {each.name for worker in used for each in worker.member.interfaces}
     rows = zip(used, placements, workdirs, chosen.interfaces, strict=True)
     topology = Topology(
         hosts=tuple(_job_host(job, uses_rdma, *row) for row in rows),
         ranks=_rank_count(job, placements),
-        subnet=str(chosen.subnet),
+        subnet=str(chosen),
         control_port=str(network.common_port([worker.connection for worker in used], ports)) if ports else "",
         rdma=uses_rdma,
         open_mpi=used[0].facts.open_mpi,
@@ -59,7 +58,7 @@ def for_newcomer(plan: Plan, primary: Worker, worker: Worker) -> HostPlan:
     job, topology = plan.job, plan.topology
     context = quick.CheckContext(job, [primary, worker], {primary.label: topology.slots[0], worker.label: worker.slots})
     findings.enforce([each for each in quick.judge(context) if worker.label in each.hosts])
-    interface = network.place_in(IPv4Network(topology.subnet), worker.member)
+    interface = network.place_in(topology.subnet, worker.member)
     slots, workdir = Placement(worker.label, worker.slots, ()), _workdirs(job, [worker])[0]
     return plan_host(job, topology, _job_host(job, bool(topology.rdma), worker, slots, workdir, interface))
 

@@ -21,13 +21,17 @@ class JobHost:
 class Topology:
     hosts: tuple[JobHost, ...]  # the primary is first
     ranks: int  # 0: not known until a discovery script has run
-    subnet: str = "<subnet>"
+    subnet: str = "<subnet>"  # or several, with commas
     control_port: str = "<port>"  # reserved on every host for Open MPI's daemons, under --port-range
     rdma: bool | None = None  # None: not known
     open_mpi: int = 4  # its major version
     excluding: frozenset[str] = frozenset()  # the layers to which an Open MPI settings file gives an exclude list
     other_interfaces: tuple[str, ...] = ()
     idle: tuple[Placement, ...] = ()  # hosts that get no rank, and take no part
+
+    @property
+    def is_loopback(self) -> bool:
+        return self.subnet.startswith("127.")
 
     @property
     def slots(self) -> list[int]:

@@ -45,6 +45,8 @@ class ContainerSpec:
     home: str = "/"
     mounts: tuple[Mount, ...] = ()
     gpus: tuple[Gpu, ...] = ()
+    writable: bool = False  # a tree is then this container's own
+    owned: bool = False  # a Docker image whose files are the user's, as a tree's always are
     building: bool = False  # a writable tree, a pretended root, and nothing of the site's set-up
     unlimited_memlock: bool = True
     by_nvidia_runtime: bool = False  # in place of Docker's --gpus, which a toolkit in CDI mode refuses

@@ -52,7 +52,7 @@ class Bubblewrap(Runtime):
                     env[variable] = ":".join(filter(None, [env.get(variable), f"{_DRIVER}/{folder}"]))
         for mount in mounts:
             argv += ["--ro-bind" if mount.read_only else "--bind", mount.source, mount.target]
-        if not spec.building:
+        if not spec.building and not spec.writable:
             argv += ["--remount-ro", "/"]  # only now, since bwrap has had to make the mount points
         for variable, value in env.items():
             argv += ["--setenv", variable, value]

@@ -34,6 +34,9 @@ class Docker(Runtime):
         argv += [f"--user={uid}:{gid}", *(f"--group-add={group}" for group in groups)]
         if spec.unlimited_memlock:
             argv += ["--ulimit=memlock=-1", f"--ulimit=stack={_STACK_BYTES}"]
+        if spec.owned and not spec.writable:  # or what a job writes there would be lost without a word
+            taken = [mount.target for mount in spec.mounts]
+            argv += ["--read-only", *(f"--tmpfs={each}:exec" for each in ("/tmp", "/var/tmp") if each not in taken)]
         if spec.gpus:
             devices = _csv("device=" + ",".join(gpu.uuid for gpu in spec.gpus))
             argv.append("--runtime=nvidia" if spec.by_nvidia_runtime else f"--gpus={devices}")

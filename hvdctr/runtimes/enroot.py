@@ -60,7 +60,7 @@ class Enroot(Runtime):
         else:
             accounts = account_files(node.user, node.uid, node.gid, spec.home)
             files |= accounts | {"conf": _replace_accounts(spec.scratch, accounts)}
-            argv += ["--conf", f"{spec.scratch}/conf"]
+            argv += ["--conf", f"{spec.scratch}/conf", *(["--rw"] if spec.writable else [])]
         for variable, value in hooks.items():
             argv += ["--env", f"{variable}={value}"]
         # Not through the Mellanox hook, which hides other makers' cards, and fails where ib_umad is not loaded.

@@ -32,6 +32,7 @@ OWN_WORKERS = section(
     "Workers for this job alone",
     Flag("image", "--image", "IMAGE", "Start workers from this image, and remove them afterwards."),
     Flag("mount", "--mount", "SRC[:DST[:ro]]", "Mount a path of the host.", adds_up=True),
+    Flag("writable", "--writable --rw", "", "Let the job change the image's files. The changes are thrown away."),
     Flag("gpus", "--gpus", "COUNT", "How many GPUs on each host. Default: all."),
     Flag("gpu-ids", "--gpu-ids", "IDS", "Which GPUs, as in 0,3."),
     Flag(

@@ -71,7 +71,6 @@ def read(given: Parsed) -> JobSpec:
             timeout or ConnectOptions.timeout,
             given.number("host-timeout", 3600, least=4) or ConnectOptions.host_timeout,
             given.number("lease", 30 * 86400, least=5) or _LEASE_SECONDS,
-            srun=True,
         ),
         ssh_dir=_path(given, "ssh-dir") or (Path(usual_keys) if usual_keys else None),
         identity_file=_path(given, "ssh-identity-file"),
@@ -119,16 +118,18 @@ def _job(given: Parsed, mca: dict[str, str], passed_on: tuple[str, ...]) -> JobS
     listed = given.each("skip-check", _check_names)
     skipped = frozenset(name for each in listed for name in each)
     ports = given.last("port-range", values.port_range)
+    mca = mpirun_settings.with_variables(mca, env)
+    included, excluded = (values.listed(mca.get(f"btl_tcp_if_{each}", "")) for each in ("include", "exclude"))
     job = JobSpec(
         command=command,
         ranks=1 if checking else given.number("np", _MOST),
-        env=env,
+        env={name: value for name, value in env.items() if not re.match("OMPI_MCA_(btl|oob)_tcp_if_", name)},
         python_path=rank_variables.python_path(values.current_folder()),
         folder=values.current_folder(),
         workdir=values.container_path(given.text("workdir")),
-        mca=mpirun_settings.with_variables(mca, env),
+        mca=mca,
         mpirun_options=passed_on,
-        network=NetworkOptions(values.listed(names), ports, "network" not in skipped),
+        network=NetworkOptions(values.listed(names), ports, "network" not in skipped, included, excluded),
         output_folder=_path(given, "output-filename"),
         timestamps=given.switch("prefix-output-with-timestamp"),
         verbose=given.switch("verbose"),
@@ -161,8 +162,9 @@ def _with_launcher(given: Parsed, job: JobSpec) -> JobSpec:
         raise UsageError(f"{what} cannot be kept to a range of ports", "leave out --port-range, or use MPI")
     if unused := [f"--{key}" for key in ("mca", "bind-to", "map-by", "rank-by", "mpi-args") if key in given]:
         report.warn(f"{what} does not use {', '.join(unused)}")
+    network = replace(job.network, mca_included=(), mca_excluded=())
     map_by = job.map_by if "npernode" in given else JobSpec.map_by
-    return replace(job, launcher=_FOR_GLOO, gloo=True, elastic=elastic, map_by=map_by, rank_by=None)
+    return replace(job, launcher=_FOR_GLOO, gloo=True, elastic=elastic, map_by=map_by, rank_by=None, network=network)
 
 
 def _cooldown(low: str, high: str) -> tuple[int, int]:
@@ -228,7 +230,9 @@ def _own_workers(given: Parsed, runtime: str, job: JobSpec) -> OwnWorkers | None
             raise UsageError(f"--{keys[0]} is for workers that launch starts itself", fix)
         return None
     mounts, count = given.each("mount", Mount.parse), given.number("gpus", hosts.MOST_SLOTS, least=0)
-    options = worker_options(runtime, image, mounts, [], job.workdir, count, given.text("gpu-ids"))
+    options = worker_options(
+        runtime, image, mounts, [], job.workdir, count, given.text("gpu-ids"), given.switch("writable")
+    )
     collect = given.each("collect", lambda text: names.pattern(text, values.current_folder()))
     options = replace(options, network=job.network, for_one_job=True)
     if given.switch("sync") and any(each.target == options.folder != each.source for each in mounts):
@@ -246,6 +250,7 @@ def worker_options(
     workdir: str | None,
     gpus: int | None,
     gpu_ids: str | None,
+    writable: bool,
 ) -> WorkerOptions:
     """Check and gather the options of `launch --image` and `start-worker`."""
     if image and not runtimes.starts_image(runtime):
@@ -261,6 +266,7 @@ def worker_options(
         folder=values.current_folder(),
         workdir=values.container_path(workdir),
         gpu_count=gpus,
+        writable=writable,
         gpu_ids=None if gpu_ids is None else values.listed(gpu_ids),
     )
 

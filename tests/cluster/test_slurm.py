@@ -193,3 +193,21 @@ def test_results_are_collected_while_it_runs_and_after_it_is_killed(cluster, log
     assert (arrived / "second").read_text() == "2\n"
     assert list(cluster.shared.glob("state/data/results/*")) == []
     login.run("rm", "-r", "go", "container-home", cwd=WHERE["cwd"])
+
+
+def test_workers_are_staged_started_and_pruned_through_srun(cluster, login, image, site):
+    """The worker outlives the command that started it, and its step ends with it."""
+    script = f"""
+        hvdctr images stage {image} -H a,b --runtime bwrap
+        hvdctr start-worker --image {image} -H a,b --runtime bwrap
+        sleep 1
+        hvdctr launch -H a:1,b:1 hostname
+        hvdctr stop-worker -H a,b
+        while squeue -hs | grep -q hvdctr; do sleep 0.2; done
+        HVDCTR_HOME=/tmp/unused hvdctr images prune -H b
+    """
+
+    done = login.run("salloc", "-N2", "timeout", "120", "sh", "-ec", script, **WHERE)
+
+    assert {"[0] a", "[1] b", "b: stopped the worker on port 12345"} < set(done.stdout.splitlines())
+    assert "b: freed" in done.stdout

@@ -232,6 +232,10 @@ class Cluster:
         enter = ["nsenter", f"--target={pid}", "--net", find("ip"), "-batch", "-"]
         subprocess.run(enter, input="\n".join(commands), text=True, check=True)
 
+    def move_interface(self, host, name, other):
+        self._ip(host.pid, f"link set {name} netns {other.pid}")
+        self._ip(other.pid, f"link set {name} up")
+
     def add(self, name, docker=False, python=None, exposed=()):
         """Start a host. One whose name the cluster was not given shares the machine's network, and has no sshd."""
         address, folder = self.addresses.get(name), self.folder / name

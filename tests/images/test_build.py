@@ -168,6 +168,33 @@ def test_the_rendered_dockerfile_builds_the_same_files(docker_base, context):
     assert LocalImage.at(context / "x.sqsh").info.config == LocalImage.at(context / by_recipe).info.config
 
 
+@IN_DOCKER
+def test_a_dockerfile_that_needs_buildkit(docker_base, context):
+    mounting = "RUN \\\n  --mount=type=bind,source=note.txt,target=/note cp /note /$NAME"
+    (context / "Dockerfile").write_text(f"FROM {docker_base}\nARG NAME\n{mounting}\n")
+    built = 0
+
+    for program in set(map(os.path.realpath, output("sh", "-c", "which -a docker").split())):
+        env = {"PATH": f"{os.path.dirname(program)}:{os.environ['PATH']}"}
+        line = "build -f Dockerfile -t hvdctr-test-kit --set NAME=copy"
+        done = hvdctr(line, cwd=context, env=env, status=None)
+        if done.returncode:  # from version 23 on, the docker command needs a plugin for it
+            refused(done, "uses --mount, which needs BuildKit", "buildx plugin is missing")
+            continue
+        built += 1
+        with Image(done.stdout.strip()) as image:
+            assert image.text("/copy") == (context / "note.txt").read_text()
+    needs.need(built, "no docker command here has BuildKit")
+
+
+def test_a_dockerfile_without_docker(context):
+    (context / "Dockerfile").write_text("FROM scratch\n")
+
+    done = hvdctr("build -f Dockerfile", cwd=context, env={"DOCKER_HOST": f"unix://{context}/none"}, status=1)
+
+    refused(done, "a Dockerfile needs Docker", "write it as a recipe")
+
+
 @pytest.fixture(scope="module")
 def online_host(tmp_path_factory, bare_image):
     """A host on the machine's own network, with an ordinary user and no Docker."""

@@ -40,12 +40,27 @@ def test_a_newer_record_is_refused_and_kept(home):
     assert "warning: " in hvdctr("list").stderr
 
 
-@pytest.mark.parametrize("text", ["", "[]", '{"format": 1}'])
+@pytest.mark.parametrize("text", ["", "[]", '{"format": 1}', json.dumps(FORMAT_1 | {"created": "today"})])
 def test_a_damaged_record_can_be_deleted(home, text):
     stored(home, text)
 
     assert records.load("old").state == "lost"
     assert hvdctr("delete old").stdout == "deleted old\n"
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"), [({"backend": "slurm", "queue": 1}, "unknown key 'queue'"), ({"backend": "pbs"}, "'pbs'")]
+)
+def test_a_record_that_is_not_understood_is_named_and_the_others_are_listed(home, changes, words):
+    stored(home, json.dumps(FORMAT_1 | changes))
+    records.create(records.Record("other", "ssh", ["true"], state="succeeded"))
+
+    listed = hvdctr("list")
+
+    assert "other" in listed.stdout
+    assert "old" in listed.stdout + listed.stderr
+    assert "lost" not in listed.stdout
+    refused(hvdctr("get old", status=1), "the job old", words)
 
 
 def test_a_name_is_no_path():

@@ -105,7 +105,8 @@ def test_the_users_mca_settings_win_and_none_is_repeated(read, monkeypatch):
     assert len(dict(pairs)) == len(pairs)
     assert {("btl", "^openib"), ("pml", "ucx"), ("oob_tcp_if_include", "<subnet>")} < set(pairs)
     assert "OMPI_MCA_coll='^hcoll'" in primary.rank_script
-    assert "btl_tcp_if_include" not in dict(pairs)
+    assert dict(pairs)["btl_tcp_if_include"] == "<subnet>"
+    assert "btl_tcp_if_exclude" not in dict(pairs)
     assert "--bind-to core" in " ".join(argv)
     assert "--report-bindings" in argv
 

@@ -14,11 +14,12 @@ class ConnectOptions:
     timeout: float = 30.0  # for a login, and for a worker to start
     host_timeout: int = 20  # after which a silent host is lost
     lease: int | None = None  # after which the agents give a silent controller up
-    srun: bool = False  # inside a Slurm allocation, reach its nodes with srun
-    allocation: str | None = None  # or from outside: the Slurm job that has all the hosts
+    allocation: str | None = None  # the Slurm job that has all the hosts, if we are outside it
 
 
 class Transport(Protocol):
+    ends_all_it_started: bool = False  # when its command ends, so does every process that the agent has left
+
     def reaches(self, host: Host, options: ConnectOptions) -> bool: ...
 
     def command(self, host: Host, options: ConnectOptions) -> list[str]:

@@ -19,11 +19,12 @@ from typing import Concatenate, Generic, ParamSpec, TypeVar, cast
 
 import hvdctr.remote
 from hvdctr.core import report
-from hvdctr.core.errors import HvdctrError
+from hvdctr.core.errors import HvdctrError, out_of_processes
 from hvdctr.remote.common import wire
 from hvdctr.remote.common.session import Session
 
 NO_PYTHON = "hvdctr-no-python"
+OTHER_SHELL = "hvdctr-other-shell"
 CLOSE_SECONDS = 15.0
 _SLOW_CALL_SECONDS = 20.0
 
@@ -43,7 +44,9 @@ def program() -> bytes:
     parts = ("boot.py", "agent.py", "common/*.py", "squashfs/*.py", "host/*.py", "job/*.py")
     paths = (path.relative_to(folder) for pattern in parts for path in folder.glob(pattern))
     sources = {".".join(path.with_suffix("").parts): (folder / path).read_text("utf-8") for path in paths}
-    return f"{sources.pop('boot')}\nboot({sources!a})\n".encode()
+    # The first line does nothing in Python. It stops a shell that a login script has started in our command's place.
+    guard = f'"exec" "/bin/sh" "-c" "echo {OTHER_SHELL} >&2"'
+    return f"{guard}\n{sources.pop('boot')}\nboot({sources!a})\n".encode()
 
 
 def _python_arguments() -> list[str]:
@@ -76,7 +79,7 @@ class Connection(abc.ABC):
     def __init__(self, host: str, patience: float) -> None:
         self.host = host
         self.patience = patience  # how long the agent may be silent during a call; it sends a beat each second
-        self.heard = time.monotonic()
+        self.heard = self._seen_busy = time.monotonic()
 
     @abc.abstractmethod
     def fileno(self) -> int: ...
@@ -107,9 +110,12 @@ class Connection(abc.ABC):
             if isinstance(message, wire.Failure):
                 raise HvdctrError(message.fact, message.fix, self.host, message.detail)
             if isinstance(message, wire.Crash):
-                raise RuntimeError(f"the agent on {self.host} failed:\n{message.traceback}")
+                bug = RuntimeError(f"the agent on {self.host} failed:\n{message.traceback}")
+                raise out_of_processes(message.traceback, self.host) or bug
             if not isinstance(message, wire.Beat):
                 return frame
+            if message.busy:
+                self._seen_busy = self.heard
         return None
 
     def receive(self, slow_after: float | None = None) -> wire.Frame:
@@ -117,7 +123,7 @@ class Connection(abc.ABC):
         while not (frame := self.take()):
             if time.monotonic() > max(started, self.heard) + self.patience:
                 raise self._silence()
-            if slow_after and time.monotonic() > started + slow_after and time.monotonic() < self.heard + 3:
+            if slow_after and max(started, self._seen_busy) + slow_after < time.monotonic() < self.heard + 3:
                 report.note(f"{self.host}: still waiting; a hung file system, driver or Docker daemon can cause this")
                 slow_after = None
             wait_for(self.fileno(), select.POLLIN, 1)
@@ -267,6 +273,14 @@ class Direct(Connection):
     def hang_up(self) -> None:
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_WR)
+
+    def leave_open(self) -> None:
+        """Let the agent outlive us. A process that only reads holds our end, until the agent exits."""
+        self._socket.setblocking(True)
+        nothing = subprocess.DEVNULL
+        subprocess.Popen(["cat"], stdin=self._fd, stdout=nothing, stderr=nothing, cwd="/", start_new_session=True)
+        self._socket.close()
+        self._complaints.close()
 
     def cut(self) -> None:
         with contextlib.suppress(OSError):

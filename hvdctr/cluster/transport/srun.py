@@ -60,8 +60,10 @@ def _gpus_of(job: str) -> dict[str, int]:
 
 
 class Srun(Transport):
+    ends_all_it_started = True
+
     def reaches(self, host: Host, options: ConnectOptions) -> bool:
-        return bool(options.allocation) or (options.srun and host.name in allocated_nodes())
+        return bool(options.allocation) or host.name in allocated_nodes()
 
     def command(self, host: Host, options: ConnectOptions) -> list[str]:
         """The agent's step has all of the job's processors and GPUs on that node."""

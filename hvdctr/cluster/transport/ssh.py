@@ -52,13 +52,19 @@ class Ssh(Transport):
         by_hand = f"`ssh {host.label} true` must work without asking anything"
         fact, fix = {
             "python": ("there is no Python 3.6 or later", "have python3 on the PATH of a login there"),
+            "other shell": (
+                "a login script there, such as ~/.bashrc, starts another shell or exits, so that no command is run",
+                "have it do that only at a terminal: put `case $- in *i*) ;; *) return ;; esac` before that line",
+            ),
             "name": ("ssh does not know this name", "check its spelling, or add the host to ~/.ssh/config"),
             "host key": ("ssh does not trust its host key", f"run `ssh {host.label}` once, and check the key"),
             "denied": ("ssh was not let in", f"{by_hand}: use ssh-copy-id, or ssh-add for a key with a passphrase"),
             "refused": ("it refuses ssh connections", "check the name, and the host's Port in ~/.ssh/config"),
             "silent": ("ssh cannot reach it", "see that it is up, and whether it needs a ProxyJump in ~/.ssh/config"),
         }.get(failure_kind(said) or "", ("the ssh login failed", by_hand))
-        return HvdctrError(fact, fix, host.label, "" if connection.NO_PYTHON in said else said)
+        return HvdctrError(
+            fact, fix, host.label, "" if connection.NO_PYTHON in said or connection.OTHER_SHELL in said else said
+        )
 
 
 @functools.cache
@@ -75,6 +81,7 @@ def path_option(path: Path) -> str:
 def failure_kind(said: str) -> str | None:
     for kind, pattern in (
         ("python", connection.NO_PYTHON),
+        ("other shell", connection.OTHER_SHELL + r"|open terminal failed|\A\Z"),
         ("name", "Could not resolve hostname"),
         ("host key", "Host key verification failed"),
         ("denied", r"Permission denied \(|Too many authentication failures"),

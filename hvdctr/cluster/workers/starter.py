@@ -1,5 +1,6 @@
 """Starting workers."""
 
+import shlex
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -12,21 +13,22 @@ from hvdctr.cluster.staging import Stager, Target
 from hvdctr.cluster.sync import JobFiles, OnHost
 from hvdctr.cluster.transport.connection import Connection
 from hvdctr.cluster.transport.relayed import Relayed
-from hvdctr.cluster.workers import workerplan
+from hvdctr.cluster.workers import image_workdir, scripts, workerplan
 from hvdctr.cluster.workers.login import Login, WorkerAddress, log_in
 from hvdctr.cluster.workers.workerplan import Contents, Layout, WorkerOptions
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
 from hvdctr.images.store import LocalImage
 from hvdctr.remote.common.containers import TREE
+from hvdctr.remote.common.files import is_within
 from hvdctr.remote.host import machine, mountpoints, openssh, results, workers
-from hvdctr.remote.host.jobfolder import HOME, WORK
+from hvdctr.remote.host.jobfolder import HOME, WORK, WORKDIR
 from hvdctr.remote.host.keys import AUTHORIZED
 from hvdctr.runtimes.base import ContainerSpec
 
 # What a worker says as it fails under any runtime, what that means, and the fix.
 _FAILURES = {
-    workerplan.NO_SSHD: (
+    scripts.NO_SSHD: (
         "the container has no sshd",
         "install openssh-server in it, or run start-worker --image on its host, which lends the host's",
     ),
@@ -78,7 +80,9 @@ class Starter:
         files: JobFiles | None = None,
     ) -> None:
         self._fleet, self._keys, self._options, self._tied, self._files = fleet, keys, options, tied, files
-        self._stager = Stager(image, options.network) if image else None
+        self._stager = Stager(image, options.network, options.writable) if image else None
+        if self._stager:
+            _say_what_differs(self._stager)
         self._to_lend = self._stager.missing_ssh_programs if self._stager else []
 
     def start_all(self, hosts: Sequence[Host], port: int) -> list[Started]:
@@ -87,6 +91,13 @@ class Starter:
         if self._stager:
             self._stager.spread([each.target for each in surveyed if each.target], self._options.for_one_job)
         return on_each(surveyed, lambda each: self._start(each, port), named=lambda each: each.host.label)
+
+    def leave_running(self, started: Sequence[Started]) -> None:
+        """Keep the Slurm steps in which these workers were started, each for as long as its worker runs."""
+        for each in started:
+            if each.fresh and self._fleet.transport(each.worker.host).ends_all_it_started:
+                each.connection.begin(workers.exit_after, each.worker.port)
+                self._fleet.leave_open(each.connection)
 
     def _survey(self, host: Host, port: int) -> _Surveyed:
         options, connection = self._options, self._fleet.to_host(host)
@@ -116,7 +127,8 @@ class Starter:
         if self._stager and place.target:
             info, root = self._stager.image.info, self._stager.install(place.target)
             digest = info.digest or f"sha256:{self._stager.digest}"
-            contents = Contents(root, digest, info.config.environment, info.config.workdir, place.lent)
+            startup, owned = self._stager.startup, self._stager.form(place.found.node).owned
+            contents = Contents(root, digest, info.config.environment, info.config.workdir, place.lent, startup, owned)
         claimed = connection.call(workers.claim, port, self._options.network.port_range)
         worker = WorkerAddress(place.host, claimed.number)
         if claimed.running:
@@ -146,17 +158,27 @@ class Starter:
         assert keys.identity
         node, layout, timeout = place.found.node, place.layout, self._fleet.options.timeout
         runtime, deadline = runtimes.RUNTIMES[node.runtime], time.monotonic() + timeout
-        spec, files = workerplan.plan(
-            self._options, node, layout, f"{place.found.run_folder}/workers/{port}", port, contents
-        )
+        folder = f"{place.found.run_folder}/workers/{port}"
+        contents = replace(contents, workdir_copy=self._copy_workdir(place, folder))
+        spec, files = workerplan.plan(self._options, node, layout, folder, port, contents)
         files |= keys.worker_files() | {AUTHORIZED: keys.identity.public}
         tree = contents.root if runtime.image_form == TREE else None
         mounts = [(mount.source, mount.target) for mount in layout.mounts]
+        mounts += [(contents.workdir_copy, contents.workdir)] if contents.workdir_copy else []
         while True:
             try:
                 command = runtime.command(spec, node)
                 place.connection.call(
-                    workers.start, port, command, files, place.settings, tree, mounts, self._tied, timeout
+                    workers.start,
+                    port,
+                    command,
+                    files,
+                    place.settings,
+                    tree,
+                    mounts,
+                    spec.writable,
+                    self._tied,
+                    timeout,
                 )
                 break
             except HvdctrError as error:
@@ -164,9 +186,17 @@ class Starter:
                 if again is None or (again == spec and time.monotonic() > deadline):
                     raise _explained(error, runtime.failures) from None
                 spec = again
+                if not place.files:  # the copy was in the worker's folder, which has gone
+                    self._copy_workdir(place, folder)
         if not spec.unlimited_memlock and node.rdma_devices and not self._options.for_one_job:  # whose checks say so
             fact = f"{place.host.label}: Docker may not lift the memlock limit, which RDMA needs"
             report.warn(fact, "have the daemon started with LimitMEMLOCK=infinity")
+
+    def _copy_workdir(self, place: _Surveyed, folder: str) -> str | None:
+        """Returns where on the host the copy of the image's working folder is, if there is one."""
+        target = f"{place.files.path(HOME) if place.files else f'{folder}/shared/home'}/{WORKDIR}"
+        image, writable = self._stager and self._stager.image, self._options.writable
+        return target if image and image_workdir.copy(image, place.layout, place.connection, target, writable) else None
 
     def _try_login(self, connection: Connection, worker: WorkerAddress, keys: Keys) -> Login:
         try:
@@ -177,10 +207,21 @@ class Starter:
             raise HvdctrError(f"the worker's sshd is up, but {error.fact}", error.fix, detail=detail) from None
 
 
+def _say_what_differs(stager: Stager) -> None:
+    """From `docker run IMAGE`."""
+    config, startup = stager.image.info.config, stager.startup
+    if startup.skipped:
+        entrypoint = report.printable(shlex.join(startup.skipped))
+        report.note(f"the image's entrypoint is not run, since it is no wrapper for a command: {entrypoint}")
+    if config.user.partition(":")[0] not in ("", "0", "root") or "HOME" in config.env:
+        user, home = (report.printable(each) for each in (config.user or "root", startup.home))
+        report.note(f"ranks run as you and not as {user}, and their HOME is not {home}, but has links to its files")
+
+
 def _without_kept_home(place: _Surveyed, spec: ContainerSpec, said: str) -> ContainerSpec | None:
     """Go on with a temporary ~ if ours cannot be mounted, as by Docker from a home on NFS with root_squash."""
     home = place.files and place.files.path(HOME)
-    mounts = tuple(each for each in spec.mounts if each.source != home)
+    mounts = tuple(each for each in spec.mounts if not (home and is_within(each.source, home)))
     if not home or home not in said or mounts == spec.mounts:
         return None
     fact = f"{place.host.label}: {place.found.node.runtime} cannot mount {home}, so files under ~ cannot be collected"
@@ -191,6 +232,6 @@ def _without_kept_home(place: _Surveyed, spec: ContainerSpec, said: str) -> Cont
 def _explained(error: HvdctrError, of_runtime: Mapping[str, tuple[str, str]]) -> HvdctrError:
     for words, (fact, fix) in {**of_runtime, **_FAILURES}.items():
         if words in error.detail:
-            return HvdctrError(fact, fix, detail=error.detail.replace(workerplan.NO_SSHD, "").strip())
+            return HvdctrError(fact, fix, detail=error.detail.replace(scripts.NO_SSHD, "").strip())
     error.fix = error.fix or "see the runtime's words above; another --runtime may work"
     return error

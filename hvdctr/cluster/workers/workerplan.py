@@ -3,39 +3,27 @@
 import hashlib
 import os
 import re
-import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from hvdctr import runtimes
 from hvdctr.cluster.keys import Keys, fingerprint
 from hvdctr.cluster.network import NetworkOptions
-from hvdctr.cluster.transport.connection import remote_command
+from hvdctr.cluster.workers import scripts
 from hvdctr.core.errors import HvdctrError
+from hvdctr.images.startup import Startup
 from hvdctr.remote.common import etc_hosts, facts
-from hvdctr.remote.common.containers import Node
+from hvdctr.remote.common.containers import TREE, Node
 from hvdctr.remote.common.facts import Gpu
 from hvdctr.remote.common.files import is_within
 from hvdctr.remote.common.folders import SHARED
-from hvdctr.remote.common.shell import exports
-from hvdctr.remote.host import jobfolder, openssh, relay
-from hvdctr.remote.host.keys import AUTHORIZED, HOST_KEY
+from hvdctr.remote.host import jobfolder, openssh, relay, writable
 from hvdctr.runtimes.base import ContainerSpec, Mount
 from hvdctr.runtimes.common import DISABLE_REQUIRE
 
-NO_SSHD = "hvdctr-no-sshd"
 _HOME = f"{SHARED}/home"
 # Mounting the current folder there would hide the image's own.
 SYSTEM_FOLDER = re.compile(r"/(dev|etc|opt|proc|run|sys|var)?|(/usr(/local)?)?(/s?bin|/lib|/lib64|/share)?")
-
-# Under `enroot start --root` there is one user id, and sshd drops each login once it finds that it could not become
-# another. So it gets a view of its own, in which its account and the user's are root too.
-_PRETENDED_ROOT = """\
-if [ "$(id -u)" = 0 ] && read -r _ real count </proc/self/uid_map && [ "$count" = 1 ]; then
-    awk -F: -v OFS=: -v real="$real" '$1 == "sshd" || $3 == real { $3 = $4 = 0 } 1' /etc/passwd >"$shared/passwd"
-    exec unshare --mount sh -c 'mount --bind "$0" /etc/passwd && exec "$@"' "$shared/passwd" "$@"
-fi
-"""
 
 
 @dataclass(frozen=True)
@@ -48,6 +36,7 @@ class WorkerOptions:
     gpu_count: int | None = None
     gpu_ids: tuple[str, ...] | None = None
     network: NetworkOptions = field(default_factory=NetworkOptions)  # for a free port, and for passing the image on
+    writable: bool = False  # its root, whose changes are thrown away
     for_one_job: bool = False  # then it starts an agent, which is reached through its host's
 
     @property
@@ -72,6 +61,9 @@ class Contents:
     env: Mapping[str, str] = field(default_factory=dict)
     workdir: str = ""
     lent: openssh.LentSsh | None = None
+    startup: Startup = field(default_factory=Startup)
+    owned: bool = False  # a Docker image whose files are the user's
+    workdir_copy: str | None = None  # on the host
 
 
 def choose_gpus(options: WorkerOptions, node: Node) -> tuple[Gpu, ...]:
@@ -148,6 +140,7 @@ def settings(options: WorkerOptions, node: Node, layout: Layout, image_digest: s
         "working folder": layout.workdir or "",
         "variables": hashlib.sha256(repr(sorted(options.env.items())).encode()).hexdigest(),
         "GPUs": ",".join(gpu.uuid for gpu in choose_gpus(options, node)),
+        "writable": str(options.writable),
         "keys": f"{fingerprint(keys.authorized)} {fingerprint(keys.host.public)}",
     }
 
@@ -165,15 +158,20 @@ def plan(
         ours.append(Mount(lent.folder, openssh.MOUNT_POINT, read_only=True))
         if lent.empty_folder and runtimes.RUNTIMES[node.runtime].runs_as_root(node):
             ours.append(Mount(f"{lent.folder}/empty", lent.empty_folder, read_only=True))
+    if contents.workdir_copy:
+        ours.append(Mount(contents.workdir_copy, os.path.normpath(contents.workdir)))
+    has_own_tree = options.writable and runtimes.RUNTIMES[node.runtime].image_form == TREE
     spec = ContainerSpec(
         name=f"hvdctr-{node.uid}-{port}",
-        root=contents.root,
+        root=f"{folder}/{writable.ROOT}" if has_own_tree else contents.root,
         command=("/bin/sh", f"{shared}/enter"),
         scratch=folder,
         image_env={**contents.env, **{k: v for k, v in options.env.items() if k == DISABLE_REQUIRE}},
         home=f"{shared}/home",
         mounts=(*layout.mounts, *ours),
         gpus=choose_gpus(options, node),
+        writable=options.writable,
+        owned=contents.owned,
     )
     # The user's variables may be secrets, so they go through a private file and not through the runtime's arguments.
     own = {"HOME": spec.home, "USER": node.user, "LOGNAME": node.user, "HVDCTR_IMAGE": contents.digest}
@@ -182,85 +180,12 @@ def plan(
     workdir = layout.workdir or contents.workdir or "/"
     files = {
         "home/": "",
-        "enter": _enter_script(shared, variables, in_place),
-        "start": _start_script(shared, workdir, bool(contents.lent), options.for_one_job, in_place),
-        "login": _login_script(shared),
-        "sshd_config": _sshd_config(shared, port),
+        "enter": scripts.enter(shared, variables, in_place, contents.startup, contents.workdir),
+        "start": scripts.start(shared, workdir, bool(contents.lent), options.for_one_job, in_place),
+        "login": scripts.login(shared),
+        "sshd_config": scripts.sshd_config(shared, port),
     }
     if options.for_one_job:
         files |= {f"downloads/{each}/": "" for each in jobfolder.DOWNLOADS}
         files |= {f"{relay.TO_AGENT}|": "", f"{relay.FROM_AGENT}|": ""}
     return spec, files
-
-
-def _enter_script(shared: str, variables: Mapping[str, str], in_place: bool) -> str:
-    if in_place:
-        return f"{exports(variables)}exec /bin/sh {shlex.quote(f'{shared}/start')}\n"
-    # NGC images choose their CUDA compatibility library in the file that BASH_ENV names. It records the choice as a
-    # link in the folder _CUDA_COMPAT_PATH, so in a read-only image it is given a folder that it can write to.
-    return f"""\
-{exports(variables)}\
-compat=${{_CUDA_COMPAT_PATH:-/usr/local/cuda/compat}}
-if [ -d "$compat/lib.real" ] && [ ! -w "$compat" ]; then
-    mkdir {shared}/compat && ln -s "$compat/lib.real" {shared}/compat/
-    export _CUDA_COMPAT_PATH={shared}/compat
-    export LD_LIBRARY_PATH="{shared}/compat/lib${{LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}}"
-fi
-[ -z "$BASH_ENV" ] || [ ! -x /bin/bash ] || exec /bin/bash -c 'exec /bin/sh {shared}/start'
-exec /bin/sh {shared}/start
-"""
-
-
-def _start_script(shared: str, workdir: str, lent_ssh: bool, with_agent: bool, in_place: bool) -> str:
-    """The script that starts sshd. It saves the container's variables, which logins lack without PAM."""
-    lent = f'export PATH="$PATH:{openssh.MOUNT_POINT}/bin"\n'
-    agent = f'( ({remote_command()}) <"$shared/{relay.TO_AGENT}" >"$shared/{relay.FROM_AGENT}" & )\n'
-    return f"""\
-shared={shlex.quote(shared)}
-{lent if lent_ssh else ""}\
-sshd=$(PATH=$PATH:/usr/local/sbin:/usr/sbin:/sbin command -v sshd) || {{ echo {NO_SSHD} >&2; exit 127; }}
-cd {shlex.quote(workdir)} || exit
-[ "$(id -u)" != 0 ] || mkdir -p /run/sshd
-unset SSH_AUTH_SOCK SSH_CLIENT SSH_CONNECTION SSH_TTY OLDPWD SHLVL
-export PWD
-export -p >"$shared/environment"
-{agent if with_agent else ""}\
-set -- "$sshd" -De -f "$shared/sshd_config"
-# From 9.8 on, a few logins with a wrong key would lock the controller out, and hide what was wrong.
-! grep -qis persourcepenalties "$sshd" {openssh.MOUNT_POINT}/libexec/sshd || set -- "$@" -oPerSourcePenalties=no
-{_PRETENDED_ROOT if in_place else ""}\
-exec "$@"
-"""
-
-
-def _login_script(shared: str) -> str:
-    return f"""\
-. {shlex.quote(f"{shared}/environment")}
-cd "$PWD" 2>/dev/null
-[ -n "$SSH_ORIGINAL_COMMAND" ] || exec "$(command -v bash || echo /bin/sh)"
-set -- "$SSH_ORIGINAL_COMMAND"
-unset SSH_ORIGINAL_COMMAND
-exec /bin/sh -c "$1"
-"""
-
-
-def _sshd_config(shared: str, port: int) -> str:
-    return f"""\
-Port {port}
-HostKey "{shared}/{HOST_KEY}"
-AuthorizedKeysFile "{shared.replace("%", "%%")}/{AUTHORIZED}"
-ForceCommand /bin/sh {shlex.quote(f"{shared}/login")}
-PidFile none
-StrictModes no
-UsePAM no
-UseDNS no
-AuthenticationMethods publickey
-PasswordAuthentication no
-ChallengeResponseAuthentication no
-PermitRootLogin prohibit-password
-DisableForwarding yes
-PermitTunnel no
-PermitUserRC no
-PrintMotd no
-MaxStartups 100
-"""

@@ -145,9 +145,13 @@ def build_dockerfile(dockerfile: Path, context: Path | None, options: BuildOptio
         raise UsageError(
             f"the build context {context} is not a folder", "after -f DOCKERFILE, name a folder or nothing"
         )
-    with daemon.connected() as api:
-        log = BuildLog(options.verbose)
-        image = dockerbuild.build_dockerfile(api, dockerfile, context, options.settings, log, options.fresh)
+    try:
+        with daemon.connected() as api:
+            log = BuildLog(options.verbose)
+            image = dockerbuild.build_dockerfile(api, dockerfile, context, options.settings, log, options.fresh)
+    except daemon.NoDaemon as error:
+        fix = "write it as a recipe, which needs no Docker; or build it elsewhere, and import the file of `docker save`"
+        raise HvdctrError(f"a Dockerfile needs Docker, and {error.fact}", f"{fix}; or {error.fix}") from None
     with caches_in_use():
         return _from_daemon(image, f"dockerfile:{dockerfile.name}", name, options)
 

@@ -33,6 +33,9 @@ class BuildLog:
         text = "" if self._verbose else b"".join(self._recent).decode(errors="replace")
         return "\n".join(text.strip().splitlines()[-_TAIL_LINES:])
 
+    def has_said(self, words: str) -> bool:
+        return words.encode() in b"".join(self._recent)
+
     @contextlib.contextmanager
     def stage(self, title: str) -> Iterator[None]:
         self._recent.clear()

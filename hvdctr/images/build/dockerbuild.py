@@ -6,6 +6,9 @@ CA bundle only by copying it into a layer; here it lies in a folder that is gone
 
 import contextlib
 import hashlib
+import os
+import re
+import shutil
 import tarfile
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -30,6 +33,11 @@ from hvdctr.remote.host.images import docker_import
 from hvdctr.remote.host.prune import BUILD_REPOSITORY
 
 _ENTRYPOINT = ["/bin/sh", "-c", f"/bin/sh {WORK_FOLDER}/step.sh && rm -rf {WORK_FOLDER}"]
+_BUILDKIT_SYNTAX = re.compile(
+    rb"(?im)^\s*(?:RUN|COPY|ADD)\s+(?:--\S+\s+)*?"
+    rb"(--(?:mount|network|security|device|link|chmod|parents|exclude|checksum|keep-git-dir|unpack)|<<)"
+)
+_DOCKERS_OWN = ("HOME", "PATH")  # which a build argument must not change for the docker command
 
 
 def base_image(api: docker.APIClient, base: Reference | Source, log: BuildLog) -> str:
@@ -115,6 +123,7 @@ def _docker_config(below: Mapping[str, Any], config: ImageConfig) -> dict[str, A
         "Cmd": list(config.cmd),
         "WorkingDir": config.workdir,
         "Labels": config.labels,
+        "User": config.user,
     }
 
 
@@ -134,6 +143,8 @@ def build_dockerfile(
 ) -> str:
     """Build a user's own Dockerfile. Docker keeps proxy arguments out of the image and its history."""
     with log.stage(f"building {dockerfile}"):
+        if found := _BUILDKIT_SYNTAX.search(dockerfile.read_bytes().replace(b"\r", b"").replace(b"\\\n", b" ")):
+            return _with_buildkit(dockerfile, context, arguments, log, fresh, found[1].decode())
         events = api.build(
             str(context),
             dockerfile=str(dockerfile.absolute()),
@@ -152,6 +163,26 @@ def build_dockerfile(
         except HvdctrError as error:
             raise HvdctrError(error.fact, error.fix, detail=log.tail) from None
     return image
+
+
+def _with_buildkit(
+    dockerfile: Path, context: Path, arguments: Mapping[str, str], log: BuildLog, fresh: bool, feature: str
+) -> str:
+    """Build through the docker command, since the SDK knows only the older builder."""
+    fact = f"the Dockerfile uses {feature}, which needs BuildKit"
+    if not (program := shutil.which("docker")):
+        raise HvdctrError(f"{fact}, and there is no docker command here", "install it, with its buildx plugin")
+    values = {**hostsettings.proxies(), **arguments}  # given as variables, since they may be secrets
+    named = (f"{name}={value}" if name in _DOCKERS_OWN else name for name, value in values.items())
+    env = {**os.environ, **{name: value for name, value in values.items() if name not in _DOCKERS_OWN}}
+    with tempfile.TemporaryDirectory(prefix="hvdctr-build-") as folder:
+        argv = [program, "build", f"--file={dockerfile.absolute()}", f"--iidfile={folder}/id", "--network=host"]
+        argv += [*(["--no-cache"] if fresh else []), *(f"--build-arg={each}" for each in named)]
+        status = log.run([*argv, str(context.absolute())], env | {"DOCKER_BUILDKIT": "1", "BUILDKIT_PROGRESS": "plain"})
+        if status and log.has_said("buildx component is missing"):
+            raise HvdctrError(f"{fact}, and Docker's buildx plugin is missing", "install docker-buildx-plugin")
+        log.check(status, f"building {dockerfile}")
+        return Path(folder, "id").read_text().strip()
 
 
 def tag(api: docker.APIClient, image: str, name: str) -> None:

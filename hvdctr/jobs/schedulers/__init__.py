@@ -21,6 +21,9 @@ _loading = threading.Lock()  # two threads that import the same package at once 
 def of(record: Record) -> Scheduler[Any]:
     if UNNAMED in record.details:
         return Unnamed()
+    if record.backend not in SCHEDULERS:
+        fact = f"the job {record.name} runs on {record.backend!r}, which this hvdctr does not know"
+        raise HvdctrError(fact, f"upgrade hvdctr; if the job has ended, you can remove {record.folder}")
     with _loading:
         scheduler: Scheduler[Any] = pkgutil.resolve_name(f"{__name__}.{SCHEDULERS[record.backend]}")()
     return scheduler

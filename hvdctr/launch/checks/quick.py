@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from hvdctr.core.report import size_text
+from hvdctr.core.report import printable, size_text
 from hvdctr.launch import rdma
 from hvdctr.launch.checks import gpus
 from hvdctr.launch.findings import Finding, refusal, warning
@@ -105,6 +105,21 @@ def _programs(context: CheckContext) -> Iterator[Finding]:
 
 
 def _image(context: CheckContext) -> Iterator[Finding]:
+    yield from _entrypoints(context)
+    yield from _differing_images(context)
+
+
+def _entrypoints(context: CheckContext) -> Iterator[Finding]:
+    for worker in context.working:
+        if failure := worker.facts.variables.get("HVDCTR_ENTRYPOINT"):
+            status, _, said = failure.partition(" ")
+            ending = {"0": "ended", "137": "was stopped as too slow"}.get(status, f"failed with status {status}")
+            fact = f"the image's entrypoint {ending} before it ran its command, so ranks lack what it sets up"
+            fix = "it runs as you, and not as root; if it writes to the image, pass --writable"
+            yield warning(worker.label, fact + (f": {printable(said.strip())}" if said.strip() else ""), fix)
+
+
+def _differing_images(context: CheckContext) -> Iterator[Finding]:
     """Refuse workers whose images differ: by digest if we started them, else by the versions that matter."""
     traits = {
         worker.label: {

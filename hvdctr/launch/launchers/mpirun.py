@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from hvdctr.launch.launchers import rsh
 from hvdctr.launch.launchers.base import Launcher, Needs
@@ -17,6 +18,7 @@ _FOR_MPIRUN = re.compile(
     r"(orte|prte|opal|pmix|mca|errmgr|ess|filem|grpcomm|iof|odls|oob|plm|ras|regx|rmaps|rml|routed|rtc|schizo|state"
     r"|dl|event|gds|hwloc|if|psec|ptl|reachable|shmem|btl_tcp)(_\w+)?|pml|btl"
 )
+_INTERFACE_LIST = re.compile(r"(btl|oob)_tcp_if_(in|ex)clude")
 
 
 class Mpirun(Launcher):
@@ -55,12 +57,14 @@ def placing(job: JobSpec) -> list[str]:
 def settings(job: JobSpec, topology: Topology) -> dict[str, str]:
     """A job's MCA parameters. mpirun refuses a repeated key, and an include list beside an exclude list."""
     ours = {}
+    if job.network.tried:  # the user's lists have had their say in the choice, and Open MPI gets just what was tried
+        job = replace(job, mca={key: value for key, value in job.mca.items() if not _INTERFACE_LIST.fullmatch(key)})
     for layer in ("oob", "btl"):
         if layer in topology.excluding:  # a file's list can be replaced, but not removed
             ours[f"{layer}_tcp_if_exclude"] = ",".join(topology.other_interfaces)
         elif f"{layer}_tcp_if_exclude" not in job.mca:
             ours[f"{layer}_tcp_if_include"] = topology.subnet
-    if topology.open_mpi >= 5 and topology.subnet.startswith("127."):  # its daemons refuse to be kept to loopback
+    if topology.open_mpi >= 5 and topology.is_loopback:  # its daemons refuse to be kept to loopback
         ours.pop("oob_tcp_if_include", None)
     if job.network.port_range and topology.control_port:
         low, high = job.network.port_range
@@ -83,6 +87,8 @@ def merged(job: JobSpec, ours: Mapping[str, str], rdma: bool | None, hosts: int)
         "plm_rsh_num_concurrent": str(hosts + 1),  # a login lasts as long as its daemon
     }
     theirs = {key: value for key, value in job.mca.items() if reads(key)}
+    if (excluded := theirs.get("btl_tcp_if_exclude")) and hosts > 1 and not re.search(r"\b(lo|127\.)", excluded):
+        theirs["btl_tcp_if_exclude"] = f"{excluded},lo"  # which is in the list that theirs replaces
     return {"if_base_do_not_resolve": "1", **ours, **transports, **theirs, **fixed}
 
 

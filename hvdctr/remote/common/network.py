@@ -29,6 +29,7 @@ class Address(NamedTuple):
 class Addresses(NamedTuple):
     stack: str  # the same for two agents only if they share one loopback interface
     listed: List[Address]
+    has_ipv6: bool = False  # an address that is valid beyond its own link
 
 
 class Endpoint(NamedTuple):
@@ -85,9 +86,15 @@ def _speed(name: str) -> int:
         return 0
 
 
+def _has_ipv6() -> bool:
+    with contextlib.suppress(OSError), open("/proc/net/if_inet6") as stream:
+        return any(line.split()[3] == "00" for line in stream)
+    return False
+
+
 def survey(session: Session) -> Addresses:
     with open("/proc/sys/kernel/random/boot_id") as stream:
-        return Addresses(stream.read().strip() + os.readlink("/proc/self/ns/net"), _addresses())
+        return Addresses(stream.read().strip() + os.readlink("/proc/self/ns/net"), _addresses(), _has_ipv6())
 
 
 def _mark(port: int) -> Optional[socket.socket]:

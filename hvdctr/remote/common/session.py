@@ -15,6 +15,7 @@ from typing import Any, Callable, Generic, Iterator, List, Optional, Type, TypeV
 from . import wire
 
 _LAST_CHANCE_SECONDS = 8.0
+_BUSY_SECONDS = 0.05  # of processor time between two beats
 
 Item = TypeVar("Item")
 
@@ -101,8 +102,9 @@ class Session:
     def _beat(self) -> None:
         with contextlib.suppress(Disconnected):
             while True:
+                before = time.process_time()
                 time.sleep(wire.BEAT_SECONDS)
-                self.send(wire.Beat())
+                self.send(wire.Beat(busy=time.process_time() - before > _BUSY_SECONDS or _processors_are_taken()))
 
     def receive(self) -> Optional[wire.Frame]:
         """The next frame, or None once the controller has hung up."""
@@ -136,3 +138,10 @@ class Session:
             if not frame[1]:
                 return
             yield frame[1]
+
+
+def _processors_are_taken() -> bool:
+    """By the count of threads that could run. The load average would include those that wait for a hung disk."""
+    with contextlib.suppress(OSError), open("/proc/loadavg") as stream:
+        return int(stream.read().split()[3].partition("/")[0]) > len(os.sched_getaffinity(0))
+    return False

@@ -51,6 +51,7 @@ class Beat(NamedTuple):
     """Each end sends these to show that it is there."""
 
     lease: Optional[float] = None  # how long the agent is to wait for the controller's next
+    busy: bool = False  # the agent is computing, or waiting for a processor
 
 
 def name_of(member: Any) -> str:

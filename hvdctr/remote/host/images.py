@@ -22,6 +22,11 @@ from .sharing import copy_path
 DOCKER_REPOSITORY = "hvdctr-staged"
 
 
+class Form(NamedTuple):
+    kind: str  # TREE or DOCKER_IMAGE
+    owned: bool = False  # a Docker image's files are to be the user's
+
+
 class Staged(NamedTuple):
     root: Optional[str]  # what the runtime starts from, if the host has that
     file: Optional[str]  # the squashfs file, if it has that
@@ -50,12 +55,13 @@ def use_lock(digest: str) -> Path:
 
 
 def look(
-    session: Session, form: str, digest: str, path: str, size: int, compression: str, docker_id: Optional[str]
+    session: Session, form: Form, digest: str, path: str, size: int, compression: str, docker_id: Optional[str]
 ) -> Staged:
     """What this host has of an image. `path` is the controller's file, which a shared file system would show here."""
     session.kept(Holdings).locks.append(session.cleanup.enter_context(locked(use_lock(digest), shared=True)))
-    if form == DOCKER_IMAGE:
-        root = next((name for name in (_docker_name(digest), docker_id) if name and _docker_has(name)), None)
+    if form.kind == DOCKER_IMAGE:
+        names = (_docker_name(form, digest), None if form.owned else docker_id)
+        root = next((name for name in names if name and _docker_has(name)), None)
     else:
         root = str(_tree(digest)) if _tree(digest).is_dir() else None
     if not root:
@@ -66,8 +72,8 @@ def look(
     return Staged(root, path if shared else None)
 
 
-def _docker_name(digest: str) -> str:
-    return f"{DOCKER_REPOSITORY}:{digest[:32]}"
+def _docker_name(form: Form, digest: str) -> str:
+    return f"{DOCKER_REPOSITORY}:{digest[:32]}" + (f"-{os.getuid()}" if form.owned else "")
 
 
 def _tree(digest: str) -> Path:
@@ -77,14 +83,14 @@ def _tree(digest: str) -> Path:
     return folders.cache() / "trees" / digest
 
 
-def install(session: Session, form: str, digest: str, path: str) -> str:
+def install(session: Session, form: Form, digest: str, path: str) -> str:
     """Load the image into Docker or unpack it, unless that is done. Returns its name there, or its folder."""
-    if form == DOCKER_IMAGE:
-        name = _docker_name(digest)
+    if form.kind == DOCKER_IMAGE:
+        name = _docker_name(form, digest)
         with locked(folders.run() / "locks" / digest), Image(path) as image:
             if not _docker_has(name):
                 session.send(None, b"loading the image into Docker")
-                docker_import(image, name, session.check)
+                docker_import(image, name, session.check, os.getuid() if form.owned else None)
         return name
     tree = _tree(digest)
     with locked(tree.with_name(f"{tree.name}.lock")), Image(path) as image:
@@ -117,13 +123,15 @@ def _docker_has(name: str) -> bool:
     return docker("image", "inspect", "--format", "{{.Id}}", name) is not None
 
 
-def docker_import(image: Image, name: str, check: Callable[[], None] = lambda: None) -> None:
+def docker_import(
+    image: Image, name: str, check: Callable[[], None] = lambda: None, owner: Optional[int] = None
+) -> None:
     with tempfile.TemporaryFile() as said:
         command = [find_program("docker") or "docker", "import", "-", name]
         process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=said, stderr=said, bufsize=1 << 20)
         assert process.stdin
         try:
-            for count, piece in enumerate(unpack.to_tar(image)):
+            for count, piece in enumerate(unpack.to_tar(image, owner)):
                 process.stdin.write(piece)
                 if count % 256 == 0:
                     check()

@@ -23,6 +23,7 @@ from .transfer import Entry
 
 FORMAT = 1
 WORK, CODE, HOME = "work", "code", "home"
+WORKDIR = "workdir"  # in HOME: the copy of the image's working folder
 _CACHES = frozenset(("__pycache__", ".mypy_cache", ".pytest_cache", ".ruff_cache"))
 # What frameworks download or compile under ~. These link to the worker's temporary folder, to spare a quota.
 DOWNLOADS = (".cache", ".cupy", ".keras", ".nv", ".triton", "tensorflow_datasets")

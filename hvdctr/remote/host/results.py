@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Dict, Iterator, List, NamedTuple, Optional
 
 from ..common.errors import HvdctrError
-from ..common.files import locked, require_space
+from ..common.files import is_within, locked, require_space
 from ..common.session import Holdings, Session
 from ..common.writers import Writers
 from . import jobfolder, transfer
-from .jobfolder import HOME, Change, JobFolder, Watched
+from .jobfolder import HOME, WORKDIR, Change, JobFolder, Watched
 from .transfer import Entry
 
 
@@ -71,21 +71,35 @@ def receive(session: Session, part: str, entries: List[Entry]) -> None:
     """Fill a part of the folder. The files' chunks are uploaded in their order."""
     made = session.kept(_Made)
     assert made.folder
-    root = made.folder.path / part
-    root.mkdir(exist_ok=True)
+    digests = _receive(session, made.folder.path / part, entries)
+    made.digests.update({f"{part}/{name}": digest for name, digest in digests.items()})
+
+
+def fill(session: Session, folder: str, entries: List[Entry]) -> None:
+    """As `receive`, for any folder. What is there already stays."""
+    _receive(session, Path(folder), entries)
+
+
+def _receive(session: Session, root: Path, entries: List[Entry]) -> Dict[str, str]:
+    root.mkdir(parents=True, exist_ok=True)
     require_space(root, sum(entry.size or 0 for entry in entries), "the copy of your folder")
-    incoming = session.upload()
+    incoming, digests = session.upload(), {}
     for entry in entries:
         path = root / entry.name
         path.parent.mkdir(parents=True, exist_ok=True)
-        if entry.target:
+        if os.path.lexists(str(path)):
+            left = entry.size or 0
+            while left > 0:
+                left -= len(next(incoming))
+        elif entry.target:
             path.symlink_to(entry.target)
         elif entry.is_folder:
-            path.mkdir(exist_ok=True)
+            path.mkdir()
         else:
-            made.digests[f"{part}/{entry.name}"] = _write(path, entry, incoming)
+            digests[entry.name] = _write(path, entry, incoming)
     for _ in incoming:  # up to the mark of its end
         pass
+    return digests
 
 
 def _write(path: Path, entry: Entry, incoming: Iterator[bytes]) -> str:
@@ -151,10 +165,19 @@ def discard(session: Session, place: Place) -> None:
     folder.remove()
 
 
-def rescue(home: Path, name: str) -> Optional[Place]:
-    """Copy a worker's ~ to a job's folder of its own, unless it holds nothing but caches."""
+def rescue(home: Path, name: str, started: int) -> Optional[Place]:
+    """Copy a worker's ~ to a job's folder of its own, unless it holds nothing but caches and what the image gave it.
+
+    `started` is when the worker's set-up ended, in nanoseconds.
+    """
+
+    def is_from_the_image(entry: Entry) -> bool:
+        return entry.ctime <= started and bool(
+            entry.target or (entry.size is not None and is_within(entry.name, WORKDIR))
+        )
+
     found = transfer.scan(home, lambda each: not jobfolder.is_cache(f"{HOME}/{each}")) if home.is_dir() else []
-    entries = {str(home / each.name): each for each in found}
+    entries = {str(home / each.name): each for each in found if not is_from_the_image(each)}
     if all(each.is_folder and not each.problem for each in entries.values()):
         return None
 

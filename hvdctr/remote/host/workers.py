@@ -20,8 +20,8 @@ from ..common.containers import Command
 from ..common.errors import HvdctrError
 from ..common.files import hold_folder, locked, remove_tree, unless_locked, write_private
 from ..common.reaping import STOP_SECONDS, hold_lifeline, reaper_command
-from ..common.session import Holdings, Session
-from . import mountpoints, results
+from ..common.session import Disconnected, Holdings, Session
+from . import mountpoints, results, writable
 
 RECORD_FORMAT = 1
 _LOG_LINES = 15
@@ -123,6 +123,7 @@ def start(
     settings: Dict[str, str],
     tree: Optional[str],
     mounts: List[Tuple[str, str]],
+    own_tree: bool,
     tied: bool,
     timeout: float,
 ) -> None:
@@ -137,6 +138,8 @@ def start(
         write_private(folder, command.files)
         if tree:
             mountpoints.clear_the_way(tree, mounts)
+        if tree and own_tree:
+            command = command._replace(argv=(*writable.prepare(tree, folder), *command.argv))
         lifeline = undo.enter_context(hold_lifeline(folder / "lifeline")) if tied else None
         process = _spawn(session, folder, command, tied)
         name = reaper.identity(process.pid) or ""
@@ -211,6 +214,14 @@ def follow(session: Session, port: int) -> None:
             raise HvdctrError(f"the worker on port {port} has died", "see its log above")
 
 
+def exit_after(session: Session, port: int) -> None:
+    """End this agent once the worker has ended."""
+    keeper = (_running(port) or {}).get("keeper", "")
+    while keeper and reaper.live_pid(keeper):
+        session.check(0.5)
+    raise Disconnected
+
+
 def stop(session: Session, port: Optional[int]) -> List[Stopped]:
     """Stop the worker on a port, or with None all of this user's."""
     known = sorted(int(path.name) for path in (folders.run() / "workers").glob("[0-9]*"))
@@ -251,7 +262,10 @@ def _stop(port: int) -> Stopped:
         with contextlib.suppress(OSError):
             if path.lstat().st_uid == os.getuid():
                 remove_tree(path)
-    home = results.rescue(folder / "shared" / "home", f"worker-{port}")
+    saved = folder / "shared" / "environment"  # the last thing that a worker writes as it starts
+    home = results.rescue(
+        folder / "shared" / "home", f"worker-{port}", saved.stat().st_ctime_ns if saved.exists() else 0
+    )
     remove_tree(folder)
     return Stopped(port, bool(pid or orphan), home)
 

@@ -4,7 +4,7 @@ import re
 import signal
 from typing import Collection, Optional
 
-from ..common.errors import HvdctrError
+from ..common.errors import OUT_OF_PROCESSES, OUT_OF_PROCESSES_FIX, HvdctrError, out_of_processes
 from . import tracebacks
 from .dedup import FOLLOWING, TIMED_OUT
 from .ranks import Rank, Ranks
@@ -20,6 +20,7 @@ _KNOWN = {
     "that with -x PYTHONPATH=FOLDER",
     r"does not support recursive calls|attempt to run as root": "the command starts mpirun itself, on every rank: run "
     "it outside hvdctr, with its `mpirun` changed to `hvdctr launch --image IMAGE`",
+    OUT_OF_PROCESSES: OUT_OF_PROCESSES_FIX,
     r"Horovod has not been initialized": "call hvd.init() before anything else of Horovod's",
     r"Mismatched (\w+ )*(tensor shapes|data types|operations)": "give that collective the same shape and type on every "
     "rank: a last, shorter batch is the usual cause",
@@ -28,7 +29,8 @@ _KNOWN = {
     r"CUDA driver version is insufficient": "have the host's NVIDIA driver upgraded, or use an older image",
     r"nccl\w+ failed|NCCL WARN": "run again with -x NCCL_DEBUG=INFO, and see what `hvdctr doctor --deep` finds",
     r"No space left on device|Disk quota exceeded": "free some space on that host; /tmp and /dev/shm may be in memory",
-    r"Read-only file system": "write to the working folder or to a --mount: the image is read-only",
+    r"Read-only file system": "write to the working folder, ~ or a --mount; --writable lets a job change its image",
+    r"Permission denied: '/(usr|opt|var|etc|root)/": "write to the working folder, ~ or a --mount; or pass --writable",
     r"FileNotFoundError|NotFoundError.*No such file": "see that this host has the file, and --mount its folder",
 }
 _SIGNALS = {
@@ -78,10 +80,18 @@ def by_mpiruns_words(words: bytes, ranks: Ranks, status: int = 0) -> Optional[Hv
     found = re.search(r"lost communication with a remote daemon.*Remote daemon:.* on node (\S+)", text, re.S)
     if found:
         return HvdctrError("Open MPI's daemon has died, or its connection has", fix, found[1])
+    if re.search(OUT_OF_PROCESSES, text):
+        return out_of_processes(text)
     unheard = [rank for rank in ranks.all.values() if not rank.end]
     if "but 1 process returned" in text and len(unheard) == 1 and status > 128:  # it does not always say which
         return HvdctrError(f"rank {unheard[0].number} was killed by signal {status - 128}", fix, unheard[0].host)
     return None
+
+
+def mpi_failed_to_start(launchers_words: bytes, ranks: Collection[Rank]) -> bool:
+    """Then the cause is in what the launcher has said, and a rank only tells that it was aborted."""
+    pattern = rb"An error occurred in MPI_Init|MPI_INIT (has )?failed|processes are unable to reach each other"
+    return any(re.search(pattern, words) for words in (launchers_words, *(rank.words for rank in ranks)))
 
 
 def _was_raising(rank: Rank, now: float) -> bool:

@@ -69,6 +69,9 @@ class Dedup:
         for stream in ("stdout", "stderr"):
             self._settle((rank, stream))
 
+    def show_launchers_words(self) -> None:
+        self._settle(_LAUNCHER)
+
     def _settle(self, writer: Writer) -> None:
         held = self._held.pop(writer, None)
         if not held:

@@ -6,7 +6,7 @@ import stat
 import tarfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Callable, Dict, Iterator, List, Tuple
+from typing import Callable, Dict, Iterator, List, Optional, Tuple
 
 from ..common.files import require_space
 from .reader import Image, Inode
@@ -86,23 +86,26 @@ def _set_attributes(image: Image, path: bytes, node: Inode) -> None:
     os.utime(path, (node.mtime, node.mtime), follow_symlinks=False)
 
 
-def to_tar(image: Image) -> Iterator[bytes]:
+def to_tar(image: Image, owner: Optional[int] = None) -> Iterator[bytes]:
+    """With an owner, everything is theirs, and they can read it, as in a tree."""
     bare, files, links = _sorted_entries(image)
     for path, node in bare:
-        yield _header(image, path, node, _TAR_TYPES[stat.S_IFMT(node.mode)], node.target)
+        yield _header(image, owner, path, node, _TAR_TYPES[stat.S_IFMT(node.mode)], node.target)
     for path, node in files:
-        yield _header(image, path, node, tarfile.REGTYPE, b"")
+        yield _header(image, owner, path, node, tarfile.REGTYPE, b"")
         yield from image.content(node)
         yield bytes(-node.size % tarfile.BLOCKSIZE)
     for path, node, first in links:
-        yield _header(image, path, node, tarfile.LNKTYPE, first)
+        yield _header(image, owner, path, node, tarfile.LNKTYPE, first)
     yield bytes(2 * tarfile.BLOCKSIZE)
 
 
-def _header(image: Image, path: bytes, node: Inode, kind: bytes, target: bytes) -> bytes:
+def _header(image: Image, owner: Optional[int], path: bytes, node: Inode, kind: bytes, target: bytes) -> bytes:
     member = tarfile.TarInfo(_text(path))
     member.type, member.linkname, member.size = kind, _text(target), node.size if kind == tarfile.REGTYPE else 0
     member.mode, member.uid, member.gid, member.mtime = stat.S_IMODE(node.mode), node.uid, node.gid, node.mtime
+    if owner is not None:
+        member.uid, member.mode = owner, member.mode | (0o700 if member.isdir() else 0o400)
     member.pax_headers = {"SCHILY.xattr." + _text(key): _text(value) for key, value in image.xattrs(node).items()}
     return member.tobuf(tarfile.PAX_FORMAT, "utf-8", "surrogateescape")
 

@@ -1,0 +1,153 @@
+"""What `docker run` would give a program in an image, beyond its variables: its entrypoint's work, and its home."""
+
+import os
+import posixpath
+import re
+import stat
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from hvdctr.images.config import ImageConfig
+from hvdctr.remote.host.jobfolder import DOWNLOADS
+from hvdctr.remote.host.transfer import Entry
+from hvdctr.remote.squashfs.reader import Image, Inode
+
+_SHELL = re.compile(r"(ba|da|z|a)?sh")
+_INIT = r"(?:tini|tini-static|dumb-init|catatonit)(?: -\S*)*"
+_RUNS_IN_AN_ENVIRONMENT = r"(?:conda|mamba|micromamba|pipenv|pixi|poetry|uv|pdm) run(?: -\S*(?: [^-\s\"$]\S*)?)*"
+_WRAPPER = re.compile(rf"(?:\S*/)?(?:{_INIT}|{_RUNS_IN_AN_ENVIRONMENT}|env(?: \w+=\S*)*)")
+# A script's arguments as a command of their own: `exec "$@"`, and not `exec python app.py "$@"`.
+_RUNS_ARGUMENTS = re.compile(
+    rf"""(?m)(?:^|[;&|(){{]|\b(?:then|else|do))\s*(?:exec |eval )?(?:-- )?"""
+    rf"""(?:{_WRAPPER.pattern} |(?:\S*/)?(?:gosu|su-exec) \S+ |\S*sh -l?c )?"?\$\{{?[@*]"""
+)
+_READS_HOME = re.compile(r"~/|\$\{?HOME\b|/root/|(?:^|sh )(?:-\w*[li]|--login)")
+_SHELL_FILES = (".bash_profile", ".bashrc", ".profile")
+_WRITTEN_TO = (*DOWNLOADS, ".local")  # these stay real folders, as far down as _MOST_LINKS allows
+_USEFUL = (*_WRITTEN_TO, ".conda", ".condarc", ".pyenv", ".venv", ".virtualenvs")
+_MOST_LINKS = 300
+_MOST_FILES = 5000
+
+
+@dataclass(frozen=True)
+class Startup:
+    wrapper: tuple[str, ...] = ()  # the entrypoint, if it sets things up and then runs its arguments
+    takes_a_line: bool = False  # it wants them as one word, as `bash -lc` does
+    skipped: tuple[str, ...] = ()  # the entrypoint, if it is a program of its own
+    home: str = "/root"
+    home_files: tuple[str, ...] = ()  # what is to be seen under the worker's ~ too
+    has_closed_files: bool = False  # it needs files that only their owner can read
+
+
+def survey(image: Image, config: ImageConfig) -> Startup:
+    words = tuple(config.entrypoint)
+    while (count := _wrapper_length(words)) and words[count:]:  # as in `tini -- /entrypoint.sh`
+        words = words[count:]
+    program = _program(image, config, words)
+    is_shell = bool(words and _SHELL.fullmatch(posixpath.basename(words[0])))
+    text = "\n".join([" ".join(words), *words[1:], (program and image.text(program, 1 << 20)) or ""])
+    takes_a_line = is_shell and bool(re.fullmatch(r"-\w*c", words[-1]))
+    wraps = takes_a_line or bool(
+        _wrapper_length(words) or (_is_script(text, is_shell) and _RUNS_ARGUMENTS.search(text))
+    )
+    is_idle = not words or (is_shell and all(each.startswith("-") for each in words[1:]))
+    home = _home(image, config)
+    files = tuple(_home_files(image, home, with_shell_files=wraps and bool(_READS_HOME.search(text))))
+    env = config.environment
+    needed = [each for name in ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH") for each in env.get(name, "").split(":")]
+    needed += [config.workdir, *([program] if wraps and program else []), *([home] if files else [])]
+    return Startup(
+        wrapper=config.entrypoint if wraps else (),
+        takes_a_line=takes_a_line,
+        skipped=() if wraps or is_idle else config.entrypoint,
+        home=home,
+        home_files=files,
+        has_closed_files=any(_is_closed(image, each) for each in needed if each.startswith("/")),
+    )
+
+
+def _wrapper_length(words: tuple[str, ...]) -> int:
+    """How many of the first words are a well-known program that runs the rest."""
+    return next((count for count in range(len(words), 0, -1) if _WRAPPER.fullmatch(" ".join(words[:count]))), 0)
+
+
+def _program(image: Image, config: ImageConfig, words: tuple[str, ...]) -> str | None:
+    """The path of the file that an entrypoint runs, which may be a shell's script."""
+    if words and _SHELL.fullmatch(posixpath.basename(words[0])):
+        words = tuple(each for each in words[1:] if not each.startswith("-"))
+    if not words:
+        return None
+    folders = [config.workdir or "/", *([] if "/" in words[0] else config.environment["PATH"].split(":"))]
+    return next((path for each in folders if image.find(path := posixpath.join(each, words[0]))), None)
+
+
+def _is_script(text: str, is_run_by_a_shell: bool) -> bool:
+    return is_run_by_a_shell or bool(re.search(r"(?m)^#!.*sh\b", text))
+
+
+def _home(image: Image, config: ImageConfig) -> str:
+    user = config.user.partition(":")[0] or "root"
+    rows = (line.split(":") for line in (image.text("/etc/passwd") or "").splitlines())
+    listed = next((row[5] for row in rows if len(row) > 5 and user in (row[0], row[2])), "/")
+    return posixpath.normpath(config.env.get("HOME") or listed)
+
+
+def _children(image: Image, folder: str) -> list[str]:
+    node = image.find(folder)
+    return sorted(map(os.fsdecode, image.listing(node))) if node and stat.S_ISDIR(node.mode) else []
+
+
+def _home_files(image: Image, home: str, with_shell_files: bool) -> Iterator[str]:
+    """Names in the image's home to link to. A folder that programs write to is listed by its contents instead."""
+    wanted = (*_USEFUL, *(_SHELL_FILES if with_shell_files else ()))
+    top = _children(image, home) if home.startswith("/") and home not in ("/", "/tmp") else []
+    pending = [name for name in top if name in wanted or not name.startswith(".")][:_MOST_LINKS]
+    count = len(pending)
+    for name in pending:
+        inside = [f"{name}/{each}" for each in _children(image, f"{home}/{name}")]
+        node = image.find(f"{home}/{name}")
+        is_opened = (
+            name.partition("/")[0] in _WRITTEN_TO and name != ".local/lib" and count + len(inside) <= _MOST_LINKS
+        )
+        if name == ".cache/pip" or not node:
+            continue
+        if is_opened and stat.S_ISDIR(node.mode):
+            pending += inside
+            count += len(inside)
+        else:
+            yield name
+
+
+def _is_closed(image: Image, path: str) -> bool:
+    parts = path.split("/")
+    nodes = [image.find("/".join(parts[: count + 1])) for count in range(1, len(parts))]
+    return all(nodes) and any(node and not node.mode & stat.S_IROTH for node in nodes)
+
+
+class Folder(NamedTuple):
+    """What a folder of an image holds, each folder before its contents."""
+
+    files: list[tuple[Entry, Inode]]
+    size: int
+
+
+def folder(image: Image, path: str, most_bytes: int) -> Folder | None:
+    """None if it holds more than so many bytes, or very many files."""
+    top, found, size = image.find(path), [], 0
+    pending = [("", top)] if top and stat.S_ISDIR(top.mode) else []
+    for prefix, parent in pending:
+        for raw, reference in image.listing(parent).items():
+            node = image.inode(reference)
+            entry = Entry(prefix + os.fsdecode(raw), mode=node.mode & 0o777 | 0o600, mtime=node.mtime * 10**9)
+            if stat.S_ISDIR(node.mode):
+                pending.append((f"{entry.name}/", node))
+                found.append((entry, node))
+            elif stat.S_ISLNK(node.mode):
+                found.append((entry._replace(target=os.fsdecode(node.target)), node))
+            elif stat.S_ISREG(node.mode):
+                found.append((entry._replace(size=node.size), node))
+                size += node.size
+            if size > most_bytes or len(found) > _MOST_FILES:
+                return None
+    return Folder(found, size)
