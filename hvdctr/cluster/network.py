@@ -112,7 +112,7 @@ def candidates(members: Sequence[Member], options: NetworkOptions) -> list[Netwo
     owners = collections.Counter(ip for ip, _ in {(x.address.ip, m.stack) for m in members for x in m.interfaces})
     # An address that two machines both have, as docker0's and loopback's are, joins nothing.
     offered = [
-        [each for each in interfaces if owners[each.address.ip] == 1]
+        _primary([each for each in interfaces if owners[each.address.ip] == 1])
         for interfaces in on_each(members, lambda member: allowed(member, options, one_machine))
     ]
     found: dict[Network, tuple[bool, int, int, int]] = {}
@@ -125,6 +125,14 @@ def candidates(members: Sequence[Member], options: NetworkOptions) -> list[Netwo
         rank = (not own.address.is_loopback, distance if is_routed else 0, -min(each.speed for each in chosen), guess)
         found.setdefault(Network(_subnets(members, chosen), chosen), rank)
     return sorted(found, key=found.__getitem__)
+
+
+def _primary(interfaces: Sequence[Interface]) -> list[Interface]:
+    """Of a device's addresses in one subnet, only the first, from which the kernel sends."""
+    first: dict[tuple[str, IPv4Network], Interface] = {}
+    for each in interfaces:
+        first.setdefault((each.device, each.address.network), each)
+    return list(first.values())
 
 
 def _nearest(own: Interface, offered: Sequence[Interface], guess: int) -> Interface:

@@ -12,7 +12,7 @@ from hvdctr.core import report
 from hvdctr.core.errors import HostErrors, HvdctrError, UsageError
 from hvdctr.doctor import deep, machines
 from hvdctr.doctor.report import Report
-from hvdctr.launch import lifecycle, placement, planning
+from hvdctr.launch import lifecycle, mpi_tcp, placement, planning
 from hvdctr.launch.checks import quick
 from hvdctr.launch.findings import Finding
 from hvdctr.launch.placement import Placement
@@ -101,6 +101,7 @@ class DoctorRun:
                 outcome.record(check, labels, [each for each in findings if each.check == check])
         with outcome.trying("network", labels):
             chosen = planning.choose_network(job, found)
+            mpi_tcp.needs_ucx(job, found, chosen)
             outcome.record("network", labels, note=str(chosen))
             if self._thorough and len(found) > 1:
                 deep.measure_links(outcome, [worker.connection for worker in found], chosen, job.network)

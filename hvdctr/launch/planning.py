@@ -7,7 +7,7 @@ from hvdctr.cluster import network
 from hvdctr.cluster.network import Interface, Network
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
-from hvdctr.launch import findings, placement, rdma
+from hvdctr.launch import findings, mpi_tcp, placement, rdma
 from hvdctr.launch.checks import quick
 from hvdctr.launch.launchers import mpirun_options
 from hvdctr.launch.placement import Placement
@@ -28,15 +28,18 @@ def for_workers(job: JobSpec, workers: Sequence[Worker]) -> Plan:
     workdirs = _workdirs(job, used)
     findings.enforce(quick.judge(quick.CheckContext.of(job, used, placements)))
     chosen, uses_rdma = choose_network(job, used), rdma.uses_rdma(job, used)
+    if by_ucx := mpi_tcp.needs_ucx(job, used, chosen):
+        report.note("an interface has several addresses, which Open MPI's own TCP transport mixes up, so it uses UCX's")
     ports = None if chosen.is_loopback else job.network.port_range
     interfaces = {each.name for worker in used for each in worker.member.interfaces}
     rows = zip(used, placements, workdirs, chosen.interfaces, strict=True)
     topology = Topology(
-        hosts=tuple(_job_host(job, uses_rdma, *row) for row in rows),
+        hosts=tuple(_job_host(job, uses_rdma, *row, by_ucx) for row in rows),
         ranks=_rank_count(job, placements),
         subnet=str(chosen),
         control_port=str(network.common_port([worker.connection for worker in used], ports)) if ports else "",
         rdma=uses_rdma,
+        tcp_by_ucx=by_ucx,
         open_mpi=used[0].facts.open_mpi,
         excluding=frozenset(layer for worker in used for layer in worker.facts.excluding),
         other_interfaces=tuple(sorted(interfaces - {each.name for each in chosen.interfaces})),
@@ -85,9 +88,16 @@ def _rank_count(job: JobSpec, placements: Sequence[Placement]) -> int:
 
 
 def _job_host(
-    job: JobSpec, uses_rdma: bool, worker: Worker, placed: Placement, workdir: str, interface: Interface
+    job: JobSpec,
+    uses_rdma: bool,
+    worker: Worker,
+    placed: Placement,
+    workdir: str,
+    interface: Interface,
+    by_ucx: bool = False,
 ) -> JobHost:
     defaults = rdma.defaults(job, worker, interface.name, uses_rdma)
+    defaults |= mpi_tcp.ucx_variables(job, interface.device) if by_ucx else {}
     if job.verbose:
         report.note(f"{worker.label}: {interface.address} on {interface.name}, in {workdir}")
     return JobHost(placed, workdir, str(interface.address.ip), interface.name, defaults)

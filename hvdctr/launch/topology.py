@@ -24,6 +24,7 @@ class Topology:
     subnet: str = "<subnet>"  # or several, with commas
     control_port: str = "<port>"  # reserved on every host for Open MPI's daemons, under --port-range
     rdma: bool | None = None  # None: not known
+    tcp_by_ucx: bool = False  # see mpi_tcp.py
     open_mpi: int = 4  # its major version
     excluding: frozenset[str] = frozenset()  # the layers to which an Open MPI settings file gives an exclude list
     other_interfaces: tuple[str, ...] = ()

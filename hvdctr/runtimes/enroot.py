@@ -37,12 +37,16 @@ class Enroot(Runtime):
 
     def command(self, spec: ContainerSpec, node: Node) -> Command:
         trees, name = posixpath.split(spec.root)
+        own_folder, prefix = f"{spec.scratch}/enroot", []
+        if re.search(r"[\s\\]", spec.root + spec.scratch):  # enroot writes these paths into fstab lines as they are
+            trees, name = f"/tmp/hvdctr-enroot-{node.uid}", "root"
+            own_folder, prefix = f"{trees}/enroot", _showing_at(spec.root, trees, name, node)
         # Unless the site has set ENROOT_RESTRICT_DEV, the container has all of /dev, whatever the hook is told.
         hooks = nvidia_hook_env(spec) | (cuda_env(spec) if node.gpus else {})
         env = hooks | {  # a hook prefers the host's value of a variable to the container's
             "ENROOT_DATA_PATH": trees,
-            "ENROOT_RUNTIME_PATH": f"{spec.scratch}/enroot",  # the default needs a login session
-            "ENROOT_CACHE_PATH": f"{spec.scratch}/enroot",
+            "ENROOT_RUNTIME_PATH": own_folder,  # the default needs a login session
+            "ENROOT_CACHE_PATH": own_folder,
             "ENROOT_LOGIN_SHELL": "n",  # a login shell would reset the image's PATH
             "ENROOT_REMAP_ROOT": "n",  # sshd drops every login under a pretended root
             "ENROOT_ALLOW_SUPERUSER": "y" if node.uid == 0 and not spec.building else "n",
@@ -50,23 +54,27 @@ class Enroot(Runtime):
             "ENROOT_MOUNT_HOME": "n",
         }
         env |= {f"ENROOT_UNSHARE_{kind}": "n" for kind in ("NET", "PID", "IPC", "UTS")}
-        files = {"rc": 'exec "$@"\n'}
-        argv = [node.program, "start", "--rc", f"{spec.scratch}/rc"]
+        files = {"rc": 'exec "$@"\n', "conf": ""}
+        argv = [node.program, "start", "--rc", f"{spec.scratch}/rc", "--conf", f"{spec.scratch}/conf"]
         if spec.building:
             # No hooks: they would rewrite /etc/passwd, and leave other marks of this machine in the image.
-            env |= {"ENROOT_SYSCONF_PATH": f"{spec.scratch}/enroot", "ENROOT_CONFIG_PATH": f"{spec.scratch}/config"}
+            env |= {"ENROOT_SYSCONF_PATH": own_folder, "ENROOT_CONFIG_PATH": f"{spec.scratch}/config"}
             files["config/mounts.d/build.fstab"] = _BUILD_MOUNTS
             argv += ["--root", "--rw"]
         else:
             accounts = account_files(node.user, node.uid, node.gid, spec.home)
             files |= accounts | {"conf": _replace_accounts(spec.scratch, accounts)}
-            argv += ["--conf", f"{spec.scratch}/conf", *(["--rw"] if spec.writable else [])]
+            argv += ["--rw"] if spec.writable else []
         for variable, value in hooks.items():
             argv += ["--env", f"{variable}={value}"]
         # Not through the Mellanox hook, which hides other makers' cards, and fails where ib_umad is not loaded.
-        for mount in spec.ordered_mounts + ([Mount("/dev/infiniband", "/dev/infiniband")] if node.rdma_devices else []):
-            argv += ["--mount", _fstab_entry(mount)]
-        return Command((*argv, name, *spec.command), env, files=files)
+        mounts = spec.ordered_mounts + ([Mount("/dev/infiniband", "/dev/infiniband")] if node.rdma_devices else [])
+        entries = [_fstab_fields(mount) for mount in mounts]
+        if any(":" in mount.source + mount.target for mount in mounts):  # which --mount would take for a separator
+            files["conf"] += f"mounts() {{ printf '%s\\n' {shlex.join(map(' '.join, entries))}; }}\n"
+        else:
+            argv += [word for fields in entries for word in ("--mount", ":".join(fields))]
+        return Command((*prefix, *argv, name, *spec.command), env, files=files)
 
     def retry(self, spec: ContainerSpec, said: str) -> ContainerSpec | None:
         """Try again if the tree is locked: hosts that share it start in turn, and enroot waits only 30 s."""
@@ -90,10 +98,17 @@ hooks() {{
 """
 
 
-def _fstab_entry(mount: Mount) -> str:
-    def escaped(path: str) -> str:
-        return re.sub(r"[\s:\\]", lambda mark: "".join(f"\\{byte:03o}" for byte in mark[0].encode()), path)
+def _showing_at(tree: str, folder: str, name: str, node: Node) -> list[str]:
+    """The words that run a command in a mount namespace in which an empty folder of the host's holds the tree."""
+    lines = f"tmpfs {folder} tmpfs mode=700\n{_escaped(tree)} {folder}/{name} none x-create=dir,rbind"
+    script = 'mkdir -p "$0" && [ ! -L "$0" ] && printf "%s\\n" "$1" | enroot-mount - && shift && exec "$@"'
+    return ["enroot-nsenter", *(["--user"] if node.uid else []), "--mount", "/bin/sh", "-c", script, folder, lines]
 
-    return f"{escaped(mount.source)}:{escaped(mount.target)}:none:x-create=auto,rbind" + (
-        ",ro" if mount.read_only else ""
-    )
+
+def _escaped(path: str) -> str:
+    return re.sub(r"[ \t\n\\]", lambda mark: f"\\{ord(mark[0]):03o}", path)
+
+
+def _fstab_fields(mount: Mount) -> tuple[str, ...]:
+    options = "x-create=auto,rbind,ro" if mount.read_only else "x-create=auto,rbind"
+    return _escaped(mount.source), _escaped(mount.target), "none", options

@@ -113,7 +113,8 @@ def test_words_arrive_unchanged_and_a_failure_is_named(node, submit):
         env={"TOKEN": "s3cret $(X)"},
     )
     submit(
-        "--name fails --workers 2 sh -c", "[ $OMPI_COMM_WORLD_RANK = 0 ] && sleep 600; sleep 600 & printf bad; exit 7"
+        "--name fails --workers 2 sh -c",
+        "[ $OMPI_COMM_WORLD_RANK = 0 ] && sleep 600; sleep 600 & printf bad >&2; exit 7",
     )
 
     lines = node.hvdctr("logs -f words").stdout.splitlines()

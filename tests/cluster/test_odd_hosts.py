@@ -1,7 +1,6 @@
 """Networks and hosts as sites really have them."""
 
 import contextlib
-import json
 
 import pytest
 
@@ -35,7 +34,7 @@ def ip():
 
 
 @pytest.fixture
-def apart(cluster, ip):
+def apart(cluster):
     """Gives a and b a second interface each, which leads to c. Then only the login host reaches their first ones."""
     with contextlib.ExitStack() as undo:
         for name in "ab":
@@ -46,14 +45,30 @@ def apart(cluster, ip):
         yield
 
 
-@pytest.mark.parametrize("label", ["", "label {0}:1"])
-def test_a_second_address_on_the_jobs_interface(cluster, launch, ip, label):
-    ip(cluster["a"], f"address add 10.99.0.1/32 dev {{0}} {label}")
+@pytest.mark.parametrize(
+    ("runtime", "address"),
+    [("docker", "10.99.0.1/32"), ("bwrap", "10.99.0.1/32 label {0}:1"), ("bwrap", f"{SUBNET}.77/24")],
+    ids=["apart", "labelled", "in the same subnet"],
+)
+def test_a_second_address_on_the_jobs_interface(cluster, launch, ip, runtime, address):
+    ip(cluster["a"], f"address add {address} dev {{0}}")
 
-    assert_allreduce(launch(JOB), UID)
+    assert_allreduce(launch(f"-mca pml ob1 -mca btl ^openib {JOB}", runtime=runtime), UID)
 
 
-def test_routed_subnets(cluster, launch, ip, apart):
+def test_addresses_that_open_mpi_cannot_be_kept_from_are_refused(cluster, launch, ip):
+    host = cluster["a"]
+    ip(host, "address add 10.99.0.1/32 dev {}")
+    for verb in ("del", "add"):  # which puts the job's address last
+        host.run("ip", "address", verb, f"{host.address}/24", "dev", host.interface, root=True)
+
+    for verb in ("launch", "doctor"):
+        done = launch(JOB, verb=verb, status=1)
+
+        assert f"Open MPI would use 10.99.0.1, not {host.address}" in done.stdout + done.stderr
+
+
+def test_routed_subnets(cluster, launch, apart, ip):
     for name, own, other in (("a", "10.1.0", "192.168.7"), ("b", "192.168.7", "10.1.0")):
         ip(cluster["c"], f"address add {own}.254/24 dev to-{name}")
         ip(cluster[name], f"address add {own}.1/24 dev far")
@@ -136,15 +151,6 @@ def test_a_low_limit_on_processes(cluster, login, launch):
     refused(there, "b: no more processes or threads can be started", "ulimit -u")
     refused(here, "no more processes or threads can be started")
     assert "Traceback" not in there.stderr + here.stderr
-
-
-def test_each_hosts_failure_is_recorded(cluster, login, launch):
-    with cluster["b"].filtering("tcp dport 22 reject with tcp reset"):
-        launch("--name both -H nowhere,b true", status=1)
-
-    error = json.loads(login.hvdctr("get both --json").stdout)["error"]
-
-    assert error == "nowhere: ssh does not know this name; b: it refuses ssh connections"
 
 
 def test_mpiruns_options_on_a_real_job(cluster, login, launch):

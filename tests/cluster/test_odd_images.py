@@ -83,7 +83,9 @@ def test_entrypoint_home_and_working_folder(cluster, login, launch):
 
 
 def test_a_writable_root_is_thrown_away(cluster, launch):
-    line = "sh -c 'echo more >>/etc/issue.net && mkdir /opt/venv/new && rm /entry.sh && tail -1 /etc/issue.net'"
+    line = (
+        "sh -c 'echo more >>/etc/issue.net && mkdir /opt/venv/new && rm /opt/venv/pyvenv.cfg && tail -1 /etc/issue.net'"
+    )
 
     assert launch(f"--writable {line}").stdout == "[0] more\n"
     assert launch(f"--rw {line}").stdout == "[0] more\n"
@@ -109,13 +111,13 @@ def test_a_long_lived_worker_keeps_only_what_a_job_wrote(cluster, login, odd_ima
     start = f"start-worker --image {odd_image} --runtime bwrap -H a --workdir /workspace"
 
     login.hvdctr(f"{start} --env BREAK=1")
-    done = login.hvdctr("launch -H a cat given")
+    done = login.hvdctr("launch -H a --workdir /workspace cat given")
     assert "entrypoint failed with status 3 before it ran its command" in done.stderr
     assert "cannot go on" in done.stderr
     assert login.hvdctr("stop-worker -H a").stderr == ""
 
     login.hvdctr(start)
-    login.hvdctr("launch -H a python -c", LOOK)
+    login.hvdctr("launch -H a --workdir /workspace python -c", LOOK)
     assert "~/workdir/sub/result" in login.hvdctr("stop-worker -H a").stderr
 
 

@@ -126,7 +126,8 @@ def test_a_job_that_slurm_holds_after_its_exit_is_waiting(login, submit):
 
     eventually(lambda: login.run("squeue", "-ho%T").stdout == "SPECIAL_EXIT\n", 60)
     assert jobs.described(login, "again", **WHERE)["status"] == "pending"
-    login.hvdctr("delete again", **WHERE)
+    refused(login.hvdctr("delete again", status=1, **WHERE), "perhaps some on a")  # whose home is out of reach now
+    login.hvdctr("delete --force again", **WHERE)
     assert not login.run("squeue", "-h").stdout
 
 

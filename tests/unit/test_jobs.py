@@ -10,9 +10,10 @@ import yaml
 
 from hvdctr.cluster.gitsource import Source
 from hvdctr.cluster.transport import srun
-from hvdctr.core.errors import HvdctrError
+from hvdctr.core.errors import HostErrors, HvdctrError
 from hvdctr.core.names import new_name
 from hvdctr.jobs import logs, records
+from hvdctr.jobs.schedulers import supervised
 from hvdctr.settings import flags
 from hvdctr.settings.launch_flags import FLAGS
 from hvdctr.settings.submit import line as submit_line
@@ -194,3 +195,16 @@ def test_a_source_by_branch_tag_or_commit(tmp_path):
         assert Source(f"file://{origin}", ref).check_out(clone) == commit
     with pytest.raises(HvdctrError, match="has no branch or tag absent"):
         Source(str(origin), "absent").pinned()
+
+
+def test_the_failures_of_all_hosts_are_recorded():
+    errors = [
+        HvdctrError("it is full", host="a"),
+        HvdctrError("it is down", host="b"),
+        HvdctrError("it is full", host="c"),
+    ]
+
+    with pytest.raises(HostErrors), supervised.recording(records.create(records.Record("both", "slurm", ["true"]))):
+        raise HostErrors(errors)
+
+    assert records.load("both").error == "a, c: it is full; b: it is down"

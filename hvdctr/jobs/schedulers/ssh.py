@@ -2,7 +2,6 @@
 
 import os
 import sys
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
@@ -69,10 +68,6 @@ class Ssh(supervised.Supervised[Request]):
         return log_files.read(record.log, rank, tail, lambda: follow and supervised.is_live(record))
 
     def stop(self, record: Record) -> None:
-        (record.folder / supervised.STOP).touch()
-        deadline = time.monotonic() + _STOP_SECONDS
-        while supervised.is_live(record):
-            if time.monotonic() > deadline:
-                fix = f"see `hvdctr logs {record.name}`, and whether that machine or one of its file systems hangs"
-                raise HvdctrError(f"the job's supervisor has not ended within {_STOP_SECONDS} s", fix, record.launcher)
-            time.sleep(0.05)
+        if not supervised.ask_to_stop(record, _STOP_SECONDS):
+            fix = f"see `hvdctr logs {record.name}`, and whether that machine or one of its file systems hangs"
+            raise HvdctrError(f"the job's supervisor has not ended within {_STOP_SECONDS} s", fix, record.launcher)

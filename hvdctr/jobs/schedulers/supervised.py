@@ -27,7 +27,7 @@ if TYPE_CHECKING:  # `list` and `logs` need not load all that launches a job
     from hvdctr.launch.execute import Running
     from hvdctr.launch.spec import JobSpec
 
-_PULSE, STOP = "pulse", "stop"
+_PULSE, _STOP = "pulse", "stop"
 _TENSORBOARD_SECONDS = 60  # for it to start
 
 
@@ -79,11 +79,24 @@ def _stop_when_asked(record: Record) -> Callable[[], None]:
     asked = threading.Event()
 
     def look() -> None:
-        if not asked.is_set() and STOP in os.listdir(record.folder):  # a listing gets past NFS's memory of no such file
+        if not asked.is_set() and _STOP in os.listdir(
+            record.folder
+        ):  # a listing gets past NFS's memory of no such file
             asked.set()
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
     return look
+
+
+def ask_to_stop(record: Record, seconds: float) -> bool:
+    """Ask the job's supervisor to end it. Returns whether that has happened within this time."""
+    (record.folder / _STOP).touch()
+    deadline = time.monotonic() + seconds
+    while is_live(record):
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.05)
+    return True
 
 
 def is_live(record: Record) -> bool:

@@ -71,16 +71,20 @@ def settings(job: JobSpec, topology: Topology) -> dict[str, str]:
         # Given a range, mpirun would listen on all of it, and leave no port for ranks or for other jobs.
         ours["oob_tcp_dynamic_ipv4_ports"] = topology.control_port
         ours |= {"btl_tcp_port_min_v4": str(low), "btl_tcp_port_range_v4": str(high - low + 1)}
-    return merged(job, ours, topology.rdma, len(topology.slots)) | {"plm_rsh_agent": "/bin/sh rsh"}
+    forced = {"plm_rsh_agent": "/bin/sh rsh", **({"pml": "ucx", "btl": "self,vader"} if topology.tcp_by_ucx else {})}
+    return merged(job, ours, topology.rdma, len(topology.slots)) | forced
+
+
+def wants_tcp(job: JobSpec) -> bool:
+    """By --tcp, or by a list of transports. UCX would overlook both."""
+    return job.env.get("NCCL_IB_DISABLE") == "1" or not job.mca.get("btl", "^").startswith("^")
 
 
 def merged(job: JobSpec, ours: Mapping[str, str], rdma: bool | None, hosts: int) -> dict[str, str]:
     """Add the MCA parameters that every job has, on Kubernetes too, and let the user's override them."""
-    # UCX would overlook a wish for TCP, be it --tcp or a list of transports.
-    wants_tcp = job.env.get("NCCL_IB_DISABLE") == "1" or not job.mca.get("btl", "^").startswith("^")
     # With RDMA devices, Open MPI is left to choose UCX. Without, naming the transports spares a slow search.
-    transports = {"btl": "^openib"} if rdma and not wants_tcp else {"pml": "ob1", "btl": "self,vader,tcp"}
-    if rdma is None and not wants_tcp:
+    transports = {"btl": "^openib"} if rdma and not wants_tcp(job) else {"pml": "ob1", "btl": "self,vader,tcp"}
+    if rdma is None and not wants_tcp(job):
         transports = {key: f"<{value} unless RDMA>" for key, value in transports.items()}
     fixed = {
         "plm_rsh_no_tree_spawn": "1",  # so that only the primary needs the private key

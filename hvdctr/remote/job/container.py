@@ -55,6 +55,7 @@ class ContainerFacts(NamedTuple):
     shared_memory: int
     clock: float
     addresses: network.Addresses
+    has_ucx: bool = False  # its Open MPI can use UCX
     lacks_uvm: bool = False
     allowed_cpus: Optional[int] = None  # if that is not all of the host's
 
@@ -115,6 +116,7 @@ def survey(
         programs={name: shutil.which(name) for name in programs},
         open_mpi=4 if mpirun.with_name("orted").exists() else 5,
         excluding=_excluding(mpirun, environment),
+        has_ucx=_has_ucx(Path(environment.get("OPAL_PREFIX") or mpirun.parent.parent)),
         has_workdir=has_workdir,
         start_folder=os.getcwd(),
         script=script and (_digest(os.path.join(folder, script)) or (on_path and _digest(on_path)) or None),
@@ -139,6 +141,11 @@ def _packages() -> Dict[str, str]:
         with contextlib.suppress(OSError):
             names += sorted(os.listdir(folder))
     return {found.group(1): found.group(2) for found in map(_PACKAGE.fullmatch, names) if found}
+
+
+def _has_ucx(prefix: Path) -> bool:
+    folders = ("lib*/openmpi", "lib/*-linux-gnu/openmpi/lib/openmpi*")  # the second is Debian's
+    return any(next(prefix.glob(f"{each}/mca_pml_ucx.so"), None) for each in folders)
 
 
 def _excluding(mpirun: Path, environment: Mapping[str, str]) -> List[str]:

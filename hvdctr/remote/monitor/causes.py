@@ -33,6 +33,11 @@ _KNOWN = {
     r"Permission denied: '/(usr|opt|var|etc|root)/": "write to the working folder, ~ or a --mount; or pass --writable",
     r"FileNotFoundError|NotFoundError.*No such file": "see that this host has the file, and --mount its folder",
 }
+_MPI_INIT_FAILED = re.compile(
+    rb"An error occurred in MPI_Init|MPI_INIT (has )?failed|processes are unable to reach each other"
+    rb"|A requested component was not found|BTL is no longer available|No components were able to be opened"
+    rb"|ORTE_ERROR_LOG.*show_help"  # Open MPI 4 with a newer PMIx loses some of its own words
+)
 _SIGNALS = {
     signal.SIGKILL: "see who sent it: a person, a scheduler, or a limit on memory (dmesg tells)",
     signal.SIGBUS: "see that /dev/shm has room, and that no mapped file was cut short",
@@ -90,8 +95,7 @@ def by_mpiruns_words(words: bytes, ranks: Ranks, status: int = 0) -> Optional[Hv
 
 def mpi_failed_to_start(launchers_words: bytes, ranks: Collection[Rank]) -> bool:
     """Then the cause is in what the launcher has said, and a rank only tells that it was aborted."""
-    pattern = rb"An error occurred in MPI_Init|MPI_INIT (has )?failed|processes are unable to reach each other"
-    return any(re.search(pattern, words) for words in (launchers_words, *(rank.words for rank in ranks)))
+    return any(_MPI_INIT_FAILED.search(words) for words in (launchers_words, *(rank.words for rank in ranks)))
 
 
 def _was_raising(rank: Rank, now: float) -> bool:

@@ -32,6 +32,7 @@ _WAITING = (
     "EXPEDITING",
 )
 _ACTIVE = (*_WAITING, "RUNNING", "COMPLETING", "SUSPENDED", "STOPPED", "SIGNALING", "RESIZING", "STAGE_OUT")
+_OWN_STOP_SECONDS = 60
 _STOP_SECONDS = 300
 
 
@@ -88,7 +89,11 @@ class Slurm(supervised.Supervised[Request]):
         number, state, _ = _queued(record)
         if not number or state not in _ACTIVE:
             return
-        ask("scancel", number)
+        if state == "RUNNING" and supervised.has_fresh_pulse(record):
+            # scancel would end the job's steps at once, and with them the way by which its results are collected.
+            supervised.ask_to_stop(record, _OWN_STOP_SECONDS)
+        if _is_active(record):
+            ask("scancel", number)
         deadline = time.monotonic() + _STOP_SECONDS
         while _is_active(record):
             if time.monotonic() > deadline:
