@@ -3,6 +3,7 @@
 import json
 import random
 import struct
+import sys
 
 import pytest
 
@@ -48,3 +49,17 @@ def test_an_agent_returns_named_results_and_raises_its_errors():
         assert network.Address("lo", "127.0.0.1/255.0.0.0", 0) in agent.call(network.survey).listed
         with pytest.raises(HvdctrError, match=r"localhost: .*/1/log: No such file"):
             agent.call(workers.log, port=1)
+
+
+@pytest.mark.parametrize("busy", [True, False])
+def test_a_slow_call_is_mentioned_only_if_the_host_is_idle(capsys, busy):
+    """The other end is a stand-in that beats for a while, and then replies."""
+    beat, reply = wire.encode(wire.Beat(busy=busy)), wire.encode(wire.Reply(7))
+    script = f"import os, time\nos.write(1, {wire.GREETING + beat!r})\n"
+    script += f"for each in [{beat!r}] * 15 + [{reply!r}]: time.sleep(0.1); os.write(1, each)"
+
+    with Fleet(ConnectOptions()) as fleet:
+        agent = fleet.open("a", [sys.executable, "-c", script])
+
+        assert agent.begin(network.survey).result(slow_after=1) == 7
+    assert ("still waiting" in capsys.readouterr().err) != busy
