@@ -28,6 +28,7 @@ class Host:
     user: str | None = None
     slots_without_gpus: int = 1
     port: int | None = None  # of the sshd to log in to: the host's, or else that of a worker that is up
+    slots_are_cpus: bool = False  # as in an allocation: with GPUs, it has no more slots than those
 
     @property
     def label(self) -> str:

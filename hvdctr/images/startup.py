@@ -15,19 +15,22 @@ from hvdctr.remote.squashfs.reader import Image, Inode
 
 _SHELL = re.compile(r"(ba|da|z|a)?sh")
 _INIT = r"(?:tini|tini-static|dumb-init|catatonit)(?: -\S*)*"
-_RUNS_IN_AN_ENVIRONMENT = r"(?:conda|mamba|micromamba|pipenv|pixi|poetry|uv|pdm) run(?: -\S*(?: [^-\s\"$]\S*)?)*"
-_WRAPPER = re.compile(rf"(?:\S*/)?(?:{_INIT}|{_RUNS_IN_AN_ENVIRONMENT}|env(?: \w+=\S*)*)")
-# A script's arguments as a command of their own: `exec "$@"`, and not `exec python app.py "$@"`.
-_RUNS_ARGUMENTS = re.compile(
-    rf"""(?m)(?:^|[;&|(){{]|\b(?:then|else|do))\s*(?:exec |eval )?(?:-- )?"""
-    rf"""(?:{_WRAPPER.pattern} |(?:\S*/)?(?:gosu|su-exec) \S+ |\S*sh -l?c )?"?\$\{{?[@*]"""
+_WITH_VALUE = r"(?:-[enpr]|--(?:cwd|directory|environment|manifest-path|name|prefix|project|python|with)) [^-\s]\S*"
+_IN_AN_ENVIRONMENT = rf"(?:conda|mamba|micromamba|pipenv|pixi|poetry|uv|pdm) run(?: {_WITH_VALUE}| -\S*)*"
+_WRAPPER = re.compile(rf"(?:\S*/)?(?:{_INIT}|{_IN_AN_ENVIRONMENT}|env(?: \w+=\S*)*)")
+_AS_ANOTHER_USER = r"(?:\S*/)?(?:(?:gosu|su-exec) \S+|setpriv(?: -\S*)*)"
+# A command that ends in a script's arguments. `before` is what precedes them in it.
+_WITH_ARGUMENTS = re.compile(
+    r"""(?m)(?:^(?: ?[^\s(]+\))?|;|&&|\|\||\{ |\b(?:then|else|do) ) ?(?:\w+=[^\s(]* )*(?P<exec>exec )?(?:eval |-- )?"""
+    r"""(?P<before>(?:(?!then |else |do )[^\s;&|(){]+ )*?)(?:"\$0" )?"?\$\{?[@*]"""
 )
+_PASSES_THEM_ON = re.compile(rf"|{_WRAPPER.pattern}|{_AS_ANOTHER_USER}|\S*sh -l?c")
 _READS_HOME = re.compile(r"~/|\$\{?HOME\b|/root/|(?:^|sh )(?:-\w*[li]|--login)")
 _SHELL_FILES = (".bash_profile", ".bashrc", ".profile")
 _WRITTEN_TO = (*DOWNLOADS, ".local")  # these stay real folders, as far down as _MOST_LINKS allows
 _USEFUL = (*_WRITTEN_TO, ".conda", ".condarc", ".pyenv", ".venv", ".virtualenvs")
 _MOST_LINKS = 300
-_MOST_FILES = 5000
+_SMALL_BYTES, _SMALL_FILES = 1 << 20, 100
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,8 @@ class Startup:
     takes_a_line: bool = False  # it wants them as one word, as `bash -lc` does
     skipped: tuple[str, ...] = ()  # the entrypoint, if it is a program of its own
     home: str = "/root"
-    home_files: tuple[str, ...] = ()  # what is to be seen under the worker's ~ too
+    home_copies: tuple[str, ...] = ()  # the names in it that are copied to the worker's ~
+    home_links: tuple[str, ...] = ()  # and those that are linked to from there
     has_closed_files: bool = False  # it needs files that only their owner can read
 
 
@@ -48,9 +52,7 @@ def survey(image: Image, config: ImageConfig) -> Startup:
     is_shell = bool(words and _SHELL.fullmatch(posixpath.basename(words[0])))
     text = "\n".join([" ".join(words), *words[1:], (program and image.text(program, 1 << 20)) or ""])
     takes_a_line = is_shell and bool(re.fullmatch(r"-\w*c", words[-1]))
-    wraps = takes_a_line or bool(
-        _wrapper_length(words) or (_is_script(text, is_shell) and _RUNS_ARGUMENTS.search(text))
-    )
+    wraps = takes_a_line or bool(_wrapper_length(words)) or _runs_its_arguments(image, config, text, is_shell)
     is_idle = not words or (is_shell and all(each.startswith("-") for each in words[1:]))
     home = _home(image, config)
     files = tuple(_home_files(image, home, with_shell_files=wraps and bool(_READS_HOME.search(text))))
@@ -62,7 +64,8 @@ def survey(image: Image, config: ImageConfig) -> Startup:
         takes_a_line=takes_a_line,
         skipped=() if wraps or is_idle else config.entrypoint,
         home=home,
-        home_files=files,
+        home_copies=tuple(name for name, is_small in files if is_small),
+        home_links=tuple(name for name, is_small in files if not is_small),
         has_closed_files=any(_is_closed(image, each) for each in needed if each.startswith("/")),
     )
 
@@ -82,8 +85,20 @@ def _program(image: Image, config: ImageConfig, words: tuple[str, ...]) -> str |
     return next((path for each in folders if image.find(path := posixpath.join(each, words[0]))), None)
 
 
-def _is_script(text: str, is_run_by_a_shell: bool) -> bool:
-    return is_run_by_a_shell or bool(re.search(r"(?m)^#!.*sh\b", text))
+def _runs_its_arguments(image: Image, config: ImageConfig, text: str, is_shell: bool, depth: int = 3) -> bool:
+    """Whether a shell script has `exec "$@"` or the like, as opposed to `exec python app.py "$@"`."""
+    if not depth or not (is_shell or re.search(r"(?m)^#!.*sh\b", text)):
+        return False
+    text = re.sub(r"[ \t]+", " ", re.sub(r"(?m)(^|\s)#.*", "", text).replace("\\\n", " "))
+    has_functions = re.search(r"\w ?\(\)|(?<!\S)function ", text)  # in which "$@" are the function's own
+    for found in (each for each in _WITH_ARGUMENTS.finditer(text) if each["exec"] or not has_functions):
+        before = found["before"].strip()
+        if _PASSES_THEM_ON.fullmatch(before):
+            return True
+        other = None if " " in before else _program(image, config, (before,))  # as images that extend NGC's do
+        if other and _runs_its_arguments(image, config, image.text(other, 1 << 20) or "", False, depth - 1):
+            return True
+    return False
 
 
 def _home(image: Image, config: ImageConfig) -> str:
@@ -98,25 +113,28 @@ def _children(image: Image, folder: str) -> list[str]:
     return sorted(map(os.fsdecode, image.listing(node))) if node and stat.S_ISDIR(node.mode) else []
 
 
-def _home_files(image: Image, home: str, with_shell_files: bool) -> Iterator[str]:
-    """Names in the image's home to link to. A folder that programs write to is listed by its contents instead."""
+def _home_files(image: Image, home: str, with_shell_files: bool) -> Iterator[tuple[str, bool]]:
+    """Names in the image's home, each with whether it is small enough to copy.
+
+    A large folder that programs write to is listed by its contents instead.
+    """
     wanted = (*_USEFUL, *(_SHELL_FILES if with_shell_files else ()))
     top = _children(image, home) if home.startswith("/") and home not in ("/", "/tmp") else []
     pending = [name for name in top if name in wanted or not name.startswith(".")][:_MOST_LINKS]
-    count = len(pending)
     for name in pending:
-        inside = [f"{name}/{each}" for each in _children(image, f"{home}/{name}")]
         node = image.find(f"{home}/{name}")
-        is_opened = (
-            name.partition("/")[0] in _WRITTEN_TO and name != ".local/lib" and count + len(inside) <= _MOST_LINKS
-        )
         if name == ".cache/pip" or not node:
             continue
-        if is_opened and stat.S_ISDIR(node.mode):
-            pending += inside
-            count += len(inside)
+        is_folder = stat.S_ISDIR(node.mode)
+        inside = [f"{name}/{each}" for each in _children(image, f"{home}/{name}")]
+        is_small = (
+            folder(image, f"{home}/{name}", _SMALL_BYTES, _SMALL_FILES) if is_folder else node.size <= _SMALL_BYTES
+        )
+        is_written_to = is_folder and name.partition("/")[0] in _WRITTEN_TO
+        if name == ".cache" or (not is_small and is_written_to and len(pending) + len(inside) <= _MOST_LINKS):
+            pending += inside[:_MOST_LINKS]
         else:
-            yield name
+            yield name, bool(is_small)
 
 
 def _is_closed(image: Image, path: str) -> bool:
@@ -132,8 +150,8 @@ class Folder(NamedTuple):
     size: int
 
 
-def folder(image: Image, path: str, most_bytes: int) -> Folder | None:
-    """None if it holds more than so many bytes, or very many files."""
+def folder(image: Image, path: str, most_bytes: int, most_files: int) -> Folder | None:
+    """None if it holds more than so many bytes or files."""
     top, found, size = image.find(path), [], 0
     pending = [("", top)] if top and stat.S_ISDIR(top.mode) else []
     for prefix, parent in pending:
@@ -148,6 +166,6 @@ def folder(image: Image, path: str, most_bytes: int) -> Folder | None:
             elif stat.S_ISREG(node.mode):
                 found.append((entry._replace(size=node.size), node))
                 size += node.size
-            if size > most_bytes or len(found) > _MOST_FILES:
+            if size > most_bytes or len(found) > most_files:
                 return None
     return Folder(found, size)

@@ -46,7 +46,9 @@ def _allocated_or_local(job: JobSpec) -> list[Host]:
     """On this machine alone, -np is not bound by slots."""
     found = allocations.without_slurm(os.environ)
     is_just_here = not found or (job.ranks and len(found) == 1 and found[0].is_local)
-    return merged([replace(LOCAL, slots=job.ranks)]) if is_just_here else found
+    return (
+        merged([replace(LOCAL, slots=job.ranks)]) if is_just_here else [replace(x, slots_are_cpus=True) for x in found]
+    )
 
 
 def discovered(job: JobSpec) -> JobSpec:

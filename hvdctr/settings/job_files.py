@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from hvdctr.core import yamlfiles
+from hvdctr.core import report, yamlfiles
 from hvdctr.core.yamlfiles import Value, plain_key
 from hvdctr.jobs.schedulers import SCHEDULERS
 from hvdctr.settings import shell_lines
@@ -73,10 +73,14 @@ def horovod_config(path: Path) -> Parsed:
 
 
 def _command(value: Value) -> tuple[str, ...]:
-    if isinstance(value.content, list):
-        return tuple(item.text() for item in value.content)
+    words = tuple(item.text() for item in value.items())
+    is_one_line = len(words) == 1 and re.match(r"[\w.-]+ ", words[0])
+    if isinstance(value.content, list) and not is_one_line:
+        return words
+    # Outside a | block, YAML makes a space of the line break after a backslash.
+    text = re.sub(r"(?<=\s)\\ (?=\S)", "", words[0].replace("\N{NO-BREAK SPACE}", " ")) if words else ""
     try:
-        return shell_lines.command(value.text().replace("\N{NO-BREAK SPACE}", " "))
+        return shell_lines.command(text)
     except ValueError as problem:
         raise value.mistake(f"the command is not one that a shell can read: {str(problem).lower()}") from None
 
@@ -115,8 +119,11 @@ def _texts(flag: Flag, item: Value, is_whole: bool) -> list[str]:
         return [f"{key}{joint}{text}" if text or joint == "=" else key for key, text in pairs]
     text = item.text()
     if is_whole and flag.key in ("collect", "mount"):
-        return re.split(r",\s+", text)
-    words = re.split(r",?\s+", text)
+        paths = re.split(r",\s+" if "=" in text else r",\s*", text)
+        if spaced := [each for each in paths if " " in each]:
+            report.warn(f"{item.where}: {spaced[0]!r} is taken as one path", "for several, write a list: [a, b]")
+        return paths
+    words = re.split(r",?\s+|,(?=[A-Z_][A-Z0-9_]*=)" if re.match(r"\w+=[^=,]*(,|$)", text) else r",?\s+", text)
     are_variables = (
         is_whole and flag.key == "env" and all(re.fullmatch(r"[A-Z_][A-Z0-9_]*=\S*", each) for each in words)
     )

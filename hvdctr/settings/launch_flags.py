@@ -77,6 +77,7 @@ MPIRUN = section(
     Flag("mca", "-mca --mca", "KEY VALUE", "Set an Open MPI parameter. Yours win over ours.", adds_up=True),
     Flag("bind-to", "-bind-to --bind-to", "WHAT", "Default: none."),
     Flag("map-by", "-map-by --map-by", "WHAT", "Default: slot."),
+    Flag("cpus-per-proc", "--cpus-per-proc", "N", "Bind each rank to this many cores."),
     Flag("rank-by", "-rank-by --rank-by", "WHAT", "Default: as they are mapped."),
     Flag("mpi-args", "--mpi-args --binding-args", "WORDS", "Options for mpirun itself, as one word.", adds_up=True),
 )

@@ -4,7 +4,6 @@ It is another name for one of ours, is rewritten into ours, is passed on, has no
 Like mpirun, we take each with one dash or with two.
 """
 
-import itertools
 import re
 import shlex
 from collections.abc import Callable, Sequence
@@ -25,6 +24,7 @@ _OTHER_NAMES = {  # by the key of ours
     "workdir": "wd wdir",
     "env": "x set-env",
     "npernode": "N npernode ppn",
+    "cpus-per-proc": "cpus-per-proc cpus-per-rank",
     "mca": "mca gmca omca gomca pmixmca prtemca",
     "map-by": "map-by mapby",
     "rank-by": "rank-by rankby",
@@ -40,8 +40,6 @@ _REWRITTEN = {  # {} is the option's value
     "pernode": "--npernode=1",
     "npersocket": "--map-by=ppr:{}:socket",
     "ppr": "--map-by=ppr:{}",
-    "cpus-per-proc": "--map-by=slot:PE={}",
-    "cpus-per-rank": "--map-by=slot:PE={}",
     **{f"by{each}": f"--map-by={each}" for each in ("core", "node", "slot")},
     **{f"bind-to-{each}": f"--bind-to={each}" for each in ("core", "socket")},
     "do-not-launch": "--dry-run",
@@ -78,7 +76,11 @@ _FIXES = {
     "unset-env": "put `env -u NAME` before your command",
 }
 _REFUSED = {name: fix for names, fix in _FIXES.items() for name in names.split()}
-_PLACES = ("board", "core", "hwthread", "l1cache", "l2cache", "l3cache", "node", "numa", "package", "slot", "socket")
+_PLACES = ("board", "core", "hwthread", "l1cache", "l2cache", "l3cache", "numa", "package", "socket")
+_MODIFIERS = (
+    *("corecpus", "display", "file", "fill", "hwtcpus", "if-supported", "inherit", "limit", "no-overload", "noinherit"),
+    *("nolocal", "nooversubscribe", "ordered", "overload-allowed", "oversubscribe", "pe", "pe-list", "report", "span"),
+)
 _SEVERAL_PROGRAMS = (
     "choose by rank, as in: sh -c 'if [ $OMPI_COMM_WORLD_RANK = 0 ]; then exec python a.py; else exec python b.py; fi'"
 )
@@ -124,7 +126,11 @@ def split(words: Sequence[str]) -> tuple[list[str], list[str]]:
         spelling, equals, _ = rest[0].partition("=")
         name = spelling.lstrip("-") if spelling.startswith("-") else ""
         own = next((each for each in FLAGS if spelling in each.words and each.key in ("always", "oversubscribe")), None)
-        is_ours = own or name in _REWRITTEN or _KEYS.get(name) not in (None, "verbose", "version", "help")
+        is_ours = (
+            own
+            or (name in _REWRITTEN and name != "do-not-launch")
+            or _KEYS.get(name) not in (None, "verbose", "version", "help")
+        )
         found = own or (flag(spelling) if is_ours else None)
         count = 1 + max(len(found.values.split()) - bool(equals), 0) if found else 1
         (ours if found else theirs).extend(rest[:count])
@@ -132,15 +138,23 @@ def split(words: Sequence[str]) -> tuple[list[str], list[str]]:
     return ours, theirs
 
 
-def policy(*others: str) -> Callable[[str], str]:
+def policy(*names: str) -> Callable[[str], str]:
     """A reader for the value of --map-by, --rank-by or --bind-to. Like mpirun, it takes a name that is cut short."""
 
+    def is_among(word: str, choices: Sequence[str]) -> bool:
+        return any(each.startswith(word.partition("=")[0]) for each in choices)
+
     def read(text: str) -> str:
-        name = re.split("[:=]", text.lower())[0]
-        if not text or not any(each.startswith(name) for each in (*_PLACES, *others)):
-            raise ValueError(f"one of: {', '.join(sorted((*_PLACES, *others)))}")
-        if name == "ppr" and not re.match(r"ppr:[1-9][0-9]{0,3}:\w", text, re.IGNORECASE):
-            raise ValueError("a count and a place, as in ppr:4:node")
+        name, *modifiers = text.lower().split(":")
+        if not text or not is_among(name, (*_PLACES, *names)):
+            raise ValueError(f"one of: {', '.join(sorted((*_PLACES, *names)))}")
+        if name == "ppr":
+            count, place, *modifiers = (*modifiers, "", "")
+            if not re.fullmatch("[1-9][0-9]{0,3}", count) or not is_among(place or "?", (*_PLACES, "node")):
+                raise ValueError("a count and a place, as in ppr:4:node")
+        known = name in ("dist", "pe-list") or all(is_among(each.partition(",")[0], _MODIFIERS) for each in modifiers)
+        if not known:
+            raise ValueError("modifiers that mpirun knows, such as :PE=4, :SPAN or :OVERSUBSCRIBE")
         return text
 
     return read
@@ -148,8 +162,9 @@ def policy(*others: str) -> Callable[[str], str]:
 
 def check_one_program(command: Sequence[str]) -> None:
     """mpirun takes a lone colon for the start of another program. Here it would be an argument of the first."""
-    after = [word for colon, word in itertools.pairwise(command) if colon == ":"]
-    if any(word.startswith("-") and word.lstrip("-") in _KEYS for word in after):
-        raise UsageError("the line has several programs, joined by ':', and a job runs one", _SEVERAL_PROGRAMS)
-    if after:
+    rests = [command[at + 1 :] for at, word in enumerate(command[:-1]) if word == ":"]
+    if any(rest[0].startswith("-") and rest[0].lstrip("-") in _KEYS and rest[2:] for rest in rests):
+        fix = f"{_SEVERAL_PROGRAMS}; if the colon is an argument, put the whole command in sh -c '...'"
+        raise UsageError("the line has several programs, joined by ':', and a job runs one", fix)
+    if rests:
         report.warn(f"':' and what follows it are arguments of {command[0]}, and no second program", _SEVERAL_PROGRAMS)

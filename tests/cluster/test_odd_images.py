@@ -25,6 +25,8 @@ import os, sys, in_venv, in_home
 print(sys.executable, os.environ["VIRTUAL_ENV"], os.popen("tool").read().strip(), open("given").read())
 print(open(os.path.expanduser("~/.keras/model")).read())
 open(os.path.expanduser("~/.keras/new"), "w").close()
+open(os.path.expanduser("~/out/log"), "a").close()
+assert os.path.getsize(os.path.expanduser("~/.keras/large"))
 open("sub/result", "w").write("made")
 """
 
@@ -45,6 +47,8 @@ def odd_image(tmp_path_factory, tiny_image, shared):
         folder("home/app", 0o750),
         file(f"home/app/.local/lib/{python}/site-packages/in_home.py", b""),
         file("home/app/.keras/model", b"weights"),
+        file("home/app/.keras/large", bytes(2 << 20)),
+        file("home/app/out/log", b"first"),
         folder("root", 0o700),
         file("root/miniconda/bin/tool", b"#!/bin/sh\necho conda\n", mode=0o755),
         file("workspace/given", b"given"),

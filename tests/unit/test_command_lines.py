@@ -11,7 +11,7 @@ import yaml
 from hvdctr.core.errors import UsageError
 from hvdctr.jobs.schedulers.k8s import manifests
 from hvdctr.jobs.schedulers.slurm import batch
-from hvdctr.launch import lifecycle, planning
+from hvdctr.launch import lifecycle, placement, planning
 from hvdctr.launch.launchers import mpirun_options
 from hvdctr.settings import launch_settings, mpirun_flags
 from hvdctr.settings.submit import k8s, slurm
@@ -131,6 +131,8 @@ def test_where_the_ranks_run(line, ranks):
         ("--report-bindings -d -timeout 5", "--report-bindings -d --timeout 5 /bin/sh"),
         ("-bind-to-core --mapby socket", "--bind-to core --map-by socket"),
         ("-cpus-per-proc 4", "--bind-to core --map-by slot:PE=4"),
+        ("--map-by node --cpus-per-rank 2", "--bind-to core --map-by node:PE=2"),
+        ("--mpi-args=--do-not-launch", "--do-not-launch"),
         ("-N 2 --map-by socket:PE=4", "--bind-to core --map-by ppr:2:node:PE=4"),
         ("-np 4 -npersocket 2", "--map-by ppr:2:socket"),
         ("-gmca pml ucx --prefix /opt/mpi", "--mca pml ucx"),
@@ -153,6 +155,9 @@ def test_what_mpirun_is_given(line, words):
         ("-N 2 --map-by ppr:1:socket true", "both -N 2 and --map-by"),
         ("--map-by nodes true", "--map-by is 'nodes'"),
         ("--map-by ppr:node true", "--map-by is 'ppr:node'"),
+        ("--map-by ppr:2:banana true", "--map-by is"),
+        ("--map-by slot:banana true", "--map-by is"),
+        ("--bind-to slot true", "--bind-to is 'slot'"),
         ("--bind-to cpu0 true", "--bind-to is 'cpu0'"),
         ("-H a,b --min-np 2 -N 2 true", "an elastic job uses every slot"),
         ("--rankfile r true", "mpirun's --rankfile cannot be used"),
@@ -161,6 +166,27 @@ def test_what_mpirun_is_given(line, words):
 def test_launch_lines_that_are_refused(line, words):
     with pytest.raises(UsageError, match=words):
         plan(line)
+
+
+def test_mca_parameters_that_stand_for_options():
+    line = "-mca mca_base_env_list 'A=1;TOKEN=s3cret' -mca orte_default_hostfile bare -mca plm_rsh_agent 'ssh -p 2222'"
+
+    made = plan(f"{line} true")
+
+    assert (made.job.env["TOKEN"], made.job.port, len(made.hosts)) == ("s3cret", 2222, 2)
+    assert "s3cret" not in " ".join(made.hosts[0].start.argv)
+
+
+def test_what_sbatch_exports_reaches_the_ranks():
+    assert "--env=FOO" in script("--export=ALL,FOO=1 true")[1]
+
+
+def test_an_allocations_processors_give_no_more_ranks_than_gpus(monkeypatch):
+    monkeypatch.setenv("LSB_MCPU_HOSTS", "a 32 b 2")
+    job = plan("true").job
+
+    assert placement.slots_of(job, job.hosts, [4, 4]) == [("a", 4), ("b", 2)]
+    assert placement.slots_of(job, job.hosts, [0, 0]) == [("a", 32), ("b", 2)]
 
 
 def test_v_before_a_command_is_mpiruns():
@@ -199,6 +225,8 @@ def test_a_forgotten_image_is_named_first():
         ("--nodes 4 --min-np 8", "--nodes=4 --ntasks-per-node=1"),
         ("-N 2-4 --gres gpu:a100:2", "--ntasks-per-node=2 --nodes=2-4 --gres=gpu:a100:2"),
         ("-n 64 -x gpu[1-3] -x A=1 -s", "--ntasks=64 --exclude=gpu[1-3] --oversubscribe"),
+        ("--gres=gpu:2,gpumem:10240", "--nodes=1 --ntasks-per-node=2 --gres=gpu:2,gpumem:10240"),
+        ("--ntasks=8 --gpus 4", "--nodes=1 --gres=gpu:4 --ntasks=8"),
         ("--gpus 2 --gres tmp:9G", "--nodes=1 --gres=gpu:2,tmp:9G --ntasks-per-node=2"),
         ("--detach --parsable -Q --nice -H", "--nodes=1 --ntasks-per-node=1 --nice --hold"),
         ("--nodes 2 --npernode 3 --x11=true --site=a", "--nodes=2 --ntasks-per-node=3 --x11 --site=a"),
@@ -218,6 +246,9 @@ def test_sbatchs_options(line, directives):
         ("'/opt/my tools/run' -n 3", ["/opt/my tools/run", "-n", "3"]),
         ("'/usr/bin/python9 code/train.py'", ["/usr/bin/python9", "code/train.py"]),
         ("'./run.sh data/x'", ["./run.sh", "data/x"]),
+        ("'/opt/conda/bin/torchrun src/train.py'", ["/opt/conda/bin/torchrun", "src/train.py"]),
+        ("--wrap 'srun python t.py # why'", ["python", "t.py"]),
+        ("--wrap 'source env.sh; ./run ~/x'", ["bash", "-c", "source env.sh; ./run ~/x"]),
         ("--wrap 'cd code && ./run'", ["sh", "-c", "cd code && ./run"]),
         ("--wrap 'mpirun -np 2 /opt/run data/x'", ["/opt/run", "data/x"]),
     ],
@@ -237,6 +268,9 @@ def test_a_submitted_command_is_as_typed(line, command):
         ("-N 2 -G 2 -np 3", "only 2 GPUs in all"),
         ("--gpus 2 --gpus-per-node 2", "both ask for GPUs"),
         ("-x node7", "sbatch's option or mpirun's"),
+        ("-N2 --ntasks-per-node=4 --gpus-per-task=1 -np 99", "only 8 slots"),
+        ("-H a,b", "stands where the command should"),
+        ("--nice 10", "stands where the command should"),
         ("--hosts a,b", "cannot have --hosts"),
     ],
 )

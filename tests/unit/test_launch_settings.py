@@ -212,6 +212,9 @@ def test_refusals(read, line, words):
     ("typed", "same"),
     [
         ("collect: checkpoints, logs", "collect: [checkpoints, logs]"),
+        ("collect: checkpoints,logs", "collect: [checkpoints, logs]"),
+        ("env: A=1,B=2", "env: {A: 1, B: 2}"),
+        ("env: GPUS=0,1", "env: {GPUS: '0,1'}"),
         ("collect: lr=1,bs=2", "collect: ['lr=1,bs=2']"),
         ("mount: /a, /b:ro", "mount: [/a, '/b:ro']"),
         ("mount: {/a: /b}", "mount: ['/a:/b']"),
@@ -230,3 +233,16 @@ def test_a_job_file_as_people_type_it(read, typed, same):
 def test_a_huge_list_is_refused_before_all_of_it_is_read(read):
     with pytest.raises(HvdctrError, match="too large"):
         read("--job-file file true", "collect: [" + "a," * 400_000 + "}")
+
+
+@pytest.mark.parametrize(
+    ("typed", "words"),
+    [
+        (">\n  python t.py \\\n  --a 1", "python t.py --a 1"),
+        ("[python t.py --a 1]", "python t.py --a 1"),
+        ("python t.py --url=http://x/?a=1&b=2", "python t.py --url=http://x/?a=1&b=2"),
+        ("python t.py --layers (64,64) '(x)'", "python t.py --layers (64,64) (x)"),
+    ],
+)
+def test_a_command_that_needs_no_shell(read, typed, words):
+    assert read("--job-file file", f"command: {typed}\n").command == tuple(words.split())

@@ -35,7 +35,7 @@ def test_what_only_bash_reads_gets_bash():
     assert shell_lines.command("source env/bin/activate && a")[0] == "bash"
 
 
-@pytest.mark.parametrize("text", ["a --shape (1,2)", "a 'b", "a &&"])
+@pytest.mark.parametrize("text", ["a && b (1,2)", "a 'b", "a &&"])
 def test_what_a_shell_would_refuse_is_refused_now(text):
     with pytest.raises(ValueError, match=r"(?i)syntax|unexpected"):
         shell_lines.command(text)
@@ -44,7 +44,7 @@ def test_what_a_shell_would_refuse_is_refused_now(text):
 def test_words_are_split_as_a_shell_splits_them():
     chance, pieces = random.Random(4), ["a", "b", " ", " ", "'", '"', "\\", "\n", "\\\n", "#", "=", "~", "$", ";", "\t"]
     texts = {"show " + "".join(chance.choices(pieces, k=chance.randint(1, 8))) for _ in range(1500)}
-    plain = {text: words for text in sorted(texts) if (words := shell_lines._plain_words(text))}
+    plain = {text: words for text in sorted(texts) if (words := shell_lines.plain_words(text))}
     script = 'show() { for word; do printf "<%s>" "$word"; done; }; for text; do eval "$text"; printf "\\0"; done'
 
     said = subprocess.run(["sh", "-c", script, "sh", *plain], capture_output=True, text=True).stdout

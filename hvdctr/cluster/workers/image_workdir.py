@@ -14,6 +14,7 @@ from hvdctr.remote.squashfs.reader import Image
 
 # The copy is made for each worker, so a large one is worth its time only if the ranks run in it.
 _MOST_BYTES, _MOST_BYTES_IF_RUN_IN = 4 << 20, 256 << 20
+_MOST_FILES = 5000
 
 
 def copy(image: LocalImage, layout: Layout, connection: Connection, target: str, writable: bool) -> bool:
@@ -24,9 +25,9 @@ def copy(image: LocalImage, layout: Layout, connection: Connection, target: str,
         return False
     is_run_in = is_within(layout.workdir or path, path) and not is_within(layout.workdir or path, *mounts)
     with Image(str(image.path)) as opened:
-        found = startup.folder(opened, path, _MOST_BYTES_IF_RUN_IN if is_run_in else _MOST_BYTES)
+        found = startup.folder(opened, path, _MOST_BYTES_IF_RUN_IN if is_run_in else _MOST_BYTES, _MOST_FILES)
         if found is None:
-            if is_run_in:
+            if is_run_in or writable:
                 fate = "what is written there is thrown away" if writable else "it is read-only"
                 report.warn(f"the image's {path} is too large to copy, so {fate}", "write to ~ or to a --mount")
             return False

@@ -36,18 +36,19 @@ if [ -d "$compat/lib.real" ] && [ ! -w "$compat" ]; then
     export _CUDA_COMPAT_PATH={shared}/compat
     export LD_LIBRARY_PATH="{shared}/compat/lib${{LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}}"
 fi
-{_home_links(startup)}\
+{_home(startup)}\
 {_entrypoint(shared, startup, image_workdir) if startup.wrapper else ""}\
 [ -z "$BASH_ENV" ] || [ ! -x /bin/bash ] || exec /bin/bash -c 'exec /bin/sh {shared}/start'
 exec /bin/sh {shared}/start
 """
 
 
-def _home_links(startup: Startup) -> str:
+def _home(startup: Startup) -> str:
     lines = []
-    for folder, names in itertools.groupby(sorted(startup.home_files, key=posixpath.split), posixpath.dirname):
-        place, targets = f'"$HOME"/{shlex.quote(folder)}', shlex.join(f"{startup.home}/{name}" for name in names)
-        lines.append(f"{{ mkdir -p {place} && ln -s {targets} {place}; }} 2>/dev/null\n")
+    for command, listed in (("cp -RHnp", startup.home_copies), ("ln -s", startup.home_links)):
+        for folder, names in itertools.groupby(sorted(listed, key=posixpath.split), posixpath.dirname):
+            place, sources = f'"$HOME"/{shlex.quote(folder)}', shlex.join(f"{startup.home}/{name}" for name in names)
+            lines.append(f"{{ mkdir -p {place} && {command} {sources} {place}; }} 2>/dev/null\n")
     return "".join(lines)
 
 

@@ -212,10 +212,13 @@ def _say_what_differs(stager: Stager) -> None:
     config, startup = stager.image.info.config, stager.startup
     if startup.skipped:
         entrypoint = report.printable(shlex.join(startup.skipped))
-        report.note(f"the image's entrypoint is not run, since it is no wrapper for a command: {entrypoint}")
+        fact = f"the image's entrypoint is not run, since it seems to be a program of its own: {entrypoint}"
+        report.note(f"{fact}; if it only sets things up, put it before your command")
+    if linked := [f"~/{report.printable(name)}" for name in startup.home_links if not name.startswith(".")]:
+        report.note(f"these lead into the image, so nothing can be saved there: {', '.join(linked[:8])}")
     if config.user.partition(":")[0] not in ("", "0", "root") or "HOME" in config.env:
         user, home = (report.printable(each) for each in (config.user or "root", startup.home))
-        report.note(f"ranks run as you and not as {user}, and their HOME is not {home}, but has links to its files")
+        report.note(f"ranks run as you and not as {user}, and their HOME is not {home}, but has its files")
 
 
 def _without_kept_home(place: _Surveyed, spec: ContainerSpec, said: str) -> ContainerSpec | None:

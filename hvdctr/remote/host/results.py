@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Dict, Iterator, List, NamedTuple, Optional
 
 from ..common.errors import HvdctrError
-from ..common.files import is_within, locked, require_space
+from ..common.files import locked, require_space
 from ..common.session import Holdings, Session
 from ..common.writers import Writers
 from . import jobfolder, transfer
-from .jobfolder import HOME, WORKDIR, Change, JobFolder, Watched
+from .jobfolder import HOME, Change, JobFolder, Watched
 from .transfer import Entry
 
 
@@ -171,13 +171,8 @@ def rescue(home: Path, name: str, started: int) -> Optional[Place]:
     `started` is when the worker's set-up ended, in nanoseconds.
     """
 
-    def is_from_the_image(entry: Entry) -> bool:
-        return entry.ctime <= started and bool(
-            entry.target or (entry.size is not None and is_within(entry.name, WORKDIR))
-        )
-
     found = transfer.scan(home, lambda each: not jobfolder.is_cache(f"{HOME}/{each}")) if home.is_dir() else []
-    entries = {str(home / each.name): each for each in found if not is_from_the_image(each)}
+    entries = {str(home / each.name): each for each in found if each.is_folder or each.ctime > started}
     if all(each.is_folder and not each.problem for each in entries.values()):
         return None
 

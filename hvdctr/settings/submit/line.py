@@ -4,11 +4,11 @@ import io
 import os
 import re
 import shlex
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
 from hvdctr.core.errors import UsageError
-from hvdctr.settings import bench_flags, flags, launch_settings, mpirun_flags
+from hvdctr.settings import bench_flags, flags, launch_settings, mpirun_flags, shell_lines
 from hvdctr.settings.flags import Flag, Parsed, SchedulerFlags, Use
 from hvdctr.settings.launch_flags import FLAGS
 
@@ -23,7 +23,6 @@ _INSTEAD = {  # launch's flags that a submitted job cannot have
 _SCHEDULERS_LETTERS = ("-N", "-n", "-p", "-i", "-v")
 _LAUNCHERS = ("mpirun", "mpiexec", "orterun", "horovodrun")
 _INTERPRETER = re.compile(r"python.*|(ba|da|z)?sh|env|.*\.\w+")
-_SHELL_MARKS = re.compile(r"[|&;<>()$`*?\n]|^\s*\w+=")
 
 WORKERS = Flag("workers", "--workers --nodes", "N", "How many nodes, or pods. Default: 1.", "The job")
 
@@ -53,13 +52,13 @@ def help_text(usage: str, own: Sequence[Flag], shown: Collection[str], more: str
     return f"Usage: {head} COMMAND...\n       {head} bench NAME [OPTIONS]\n{flags.help_text(table)}\n\n{more}"
 
 
-def unwrapped(given: Parsed, is_a_line: bool = False) -> Parsed:
+def unwrapped(given: Parsed, is_a_line: Callable[[str], bool] = lambda word: bool(word.split()[1:])) -> Parsed:
     """Take a benchmark's or mpirun's flags out of the command, which may be one string, as for Arena."""
     command, text = given.command, None
     words = command[1:] if command[:1] == ("hvdctr",) else command
     if words[:1] == ("bench",) and words[1:2] and words[1] in bench_flags.ABOUT:
         return bench_flags.parse(words[1], words[2:], launch_flags()).over(replace(given, command=()), FLAGS)
-    if is_a_line or (command and _is_a_line(command[0])):
+    if command and is_a_line(command[0]) and not os.path.exists(command[0]):
         text = f"{command[0]} {shlex.join(command[1:])}".replace("\\\n", "")
         try:
             command = tuple(shlex.split(text))
@@ -69,21 +68,36 @@ def unwrapped(given: Parsed, is_a_line: bool = False) -> Parsed:
     if command and os.path.basename(command[0]) in _LAUNCHERS:
         inner = mpirun_flags.parse(command[1:])
         command, given = inner.command, given.over(replace(inner, given=_as_ours(inner)), FLAGS)
-    if text and _SHELL_MARKS.search(rest := _after_words(text, count - len(command))):
-        if set(_LAUNCHERS) & set(command):
-            raise UsageError("mpirun is not the first word of the command", "write \"mpirun sh -c 'cd code && ...'\"")
-        command = (given.text("shell") or "sh", "-c", rest)
-    return replace(given, command=command)
+    if command and (command[0].isdigit() or re.fullmatch(r"[\w.-]+(:\d+|(:\d+)?,.+)", command[0])):
+        fix = "hosts cannot be named here; and the value of an option such as --nice goes after a ="
+        raise UsageError(f"{command[0]!r} stands where the command should", fix)
+    if command[:1] == ("srun",):
+        if command[1:2] and command[1].startswith("-"):
+            raise UsageError("hvdctr starts the ranks, and not srun", "leave out srun and its options")
+        command = command[1:]
+    if not text:
+        return replace(given, command=command)
+    rest = _after_words(text, count - len(command))
+    if (plain := shell_lines.plain_words(rest)) is not None:
+        return replace(given, command=tuple(plain))
+    if {*_LAUNCHERS, "srun"} & set(command):
+        raise UsageError("mpirun is not the first word of the command", "write \"mpirun sh -c 'cd code && ...'\"")
+    return replace(given, command=_in_a_shell(rest, given.text("shell")))
 
 
-def _is_a_line(word: str) -> bool:
+def _in_a_shell(line: str, shell: str | None) -> tuple[str, ...]:
+    try:
+        return (shell, "-c", line) if shell else shell_lines.command(line)
+    except ValueError as problem:
+        raise UsageError(f"the command is not one that a shell can read: {problem}", "mend its quotes") from None
+
+
+def is_no_path(word: str) -> bool:
     """Whether this is a whole command, and not the path of a program that has a space in it."""
     first, *others = word.split() or [""]
-    if not others or os.path.exists(word):
-        return False
-    is_program = os.path.isfile(first) or _INTERPRETER.fullmatch(name := os.path.basename(first)) or name in _LAUNCHERS
-    is_path = first.startswith(("/", "./")) and "/" in others[-1] and not any(each[0] in "-/." for each in others)
-    return bool(is_program or not is_path or _SHELL_MARKS.search(word))
+    is_program = os.path.isfile(first) or "bin/" in first or _INTERPRETER.fullmatch(os.path.basename(first))
+    is_path = others and first.startswith(("/", "./")) and "/" in others[-1] and all(x[0] not in "-/." for x in others)
+    return bool(others and (is_program or not is_path or shell_lines.plain_words(word) is None))
 
 
 def _as_ours(inner: Parsed) -> dict[str, list[Use]]:

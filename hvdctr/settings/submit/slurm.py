@@ -33,6 +33,7 @@ _OWN = [
 _LAUNCHS = submit_line.launch_flags(without=["gpus", "gpu-ids"])
 TABLE = [*_OWN, *(flag for flag in _LAUNCHS if flag.key != "oversubscribe")]  # which is sbatch's here
 _NOT_WRITTEN = ("name", "detach", "dry-run", "always")
+_NO_NAMES = ("ALL", "NONE", "NIL")  # in --export
 # With one of these, Slurm works out the number of nodes.
 _SIZES = ("nodes", "ntasks", "gpus", "nodelist", "nodefile")
 _SHOWN = ("name", "image", "env", "mount", "sync-source", "sync-branch", "tensorboard", "logdir", "job-file", "dry-run")
@@ -95,8 +96,9 @@ def _sbatch_options(given: Parsed, job: JobSpec, gpus: int) -> list[str]:
 
 
 def _nodes(given: Parsed) -> int | None:
-    """None if Slurm is to choose how many."""
-    return given.number("workers", MOST_HOSTS) or (None if any(PREFIX + each in given for each in _SIZES) else 1)
+    """None if Slurm is to choose how many. A count of tasks leaves that to it, unless each node is to have GPUs."""
+    sizes = [each for each in _SIZES if each != "ntasks" or not _gpus_of_a_node(given, int("gpus" in given))]
+    return given.number("workers", MOST_HOSTS) or (None if any(PREFIX + each in given for each in sizes) else 1)
 
 
 def _count(resources: str) -> int:
@@ -105,8 +107,11 @@ def _count(resources: str) -> int:
 
 
 def _gpus_of_a_node(given: Parsed, gpus: int) -> int:
-    generic = ",".join(each for each in (given.text(f"{PREFIX}gres") or "").split(",") if each.startswith("gpu"))
-    return gpus or _count(generic) or _count(given.text(f"{PREFIX}gpus-per-node") or "")
+    generic, per_node, per_task, tasks = (
+        given.text(PREFIX + each) or "" for each in ("gres", "gpus-per-node", "gpus-per-task", "ntasks-per-node")
+    )
+    generic = ",".join(each for each in generic.split(",") if each.startswith("gpu:"))
+    return gpus or _count(generic) or _count(per_node) or _count(per_task) * _count(tasks)
 
 
 def _check_size(given: Parsed, job: JobSpec, gpus: int) -> None:
@@ -118,9 +123,13 @@ def _check_size(given: Parsed, job: JobSpec, gpus: int) -> None:
         fact = f"-np is {job.ranks}, but the job asks for only {in_all} GPUs in all"
         raise UsageError(fact, "lower -np, or ask for more; --gpus-per-node counts those of each node")
     if nodes and (each or "npernode" in given):
-        slots = placement.slots_of(job, [Host(f"node{number + 1}", each or None) for number in range(nodes)])
-        placement.place(slots, job.ranks, job.map_by)
-        placement.place(slots, job.elastic.least if job.elastic else None, flag="--min-np")
+        try:
+            slots = placement.slots_of(job, [Host(f"node{number + 1}", each or None) for number in range(nodes)])
+            placement.place(slots, job.ranks, job.map_by)
+            placement.place(slots, job.elastic.least if job.elastic else None, flag="--min-np")
+        except UsageError as error:
+            error.fix = "ask for more --nodes or --gpus, or let ranks share GPUs with --mpi-args=--oversubscribe"
+            raise
     if in_all and nodes != 1 and any(use.name != "-G" for use in given.given[f"{PREFIX}gpus"]):
         report.note(f"as for sbatch, that is {in_all} GPUs in all; --gpus-per-node asks for so many on each node")
 
@@ -130,8 +139,8 @@ def parse(words: Sequence[str]) -> Parsed:
     if line := typed.text("wrap"):
         if typed.command:
             raise UsageError("both --wrap and the last words are a command", "give one of them")
-        return submit_line.unwrapped(replace(typed, command=(line,)), is_a_line=True)
-    return typed if "help" in typed else submit_line.unwrapped(typed)
+        return submit_line.unwrapped(replace(typed, command=(line,)), is_a_line=bool)
+    return typed if "help" in typed else submit_line.unwrapped(typed, submit_line.is_no_path)
 
 
 def help_text() -> str:
@@ -156,6 +165,8 @@ def request(typed: Parsed) -> Request:
         fact = f"the job has nowhere lasting to write: {job.folder} is not a folder that the nodes keep for you"
         report.warn(fact, "submit from a shared folder that you can write to, --mount one, or pass --sync")
     written = flags.written_out(typed, [flag for flag in _LAUNCHS if flag.key not in _NOT_WRITTEN])
+    exported = (each.partition("=")[0] for each in (given.text(f"{PREFIX}export") or "").split(","))
+    written += [[f"--env={name}"] for name in exported if VARIABLE_NAME.fullmatch(name) and name not in _NO_NAMES]
     if "job-file" in typed and "gpus" in typed:  # or the file's count would hold in the allocation
         written.append([f"--gpus={gpus}"])
     return Request(
