@@ -37,7 +37,7 @@ class _Tee(io.BytesIO):
 def demo(image_name: str, runtime: str) -> str:
     """Train, check the result, and return a sentence about it."""
     Ssh().command(LOCAL, ConnectOptions())  # refuse now, and not after the build, if there is no ssh
-    runtime = choose_runtime(runtimes.probes(runtime))
+    runtime, _ = choose_runtime(runtimes.probes(runtime))
     image = resolve(image_name) if runtimes.starts_image(runtime) else None
     program = resources.files("hvdctr.workloads").joinpath("demo.py").read_text("utf-8")
     keys, output = Keys.generate(), _Tee()

@@ -57,6 +57,9 @@ def _lines(outcome: "Report") -> Iterator[str]:
     else:
         rows = ((host, *(cell(host, name) for name in names)) for host in outcome.notes)
         yield from options.table_lines(("HOST", *names), rows)
+    used = [(host, made["transport"]) for host, made in outcome.notes.items() if "transport" in made]
+    if used and len(outcome.notes) > 1:
+        yield from ["", *options.table_lines(("HOST", "NCCL USES"), used)]
     if outcome.links:
         rows = (
             (each.source, each.target, each.rate, f"{each.round_trip_seconds * 1e6:.0f} µs") for each in outcome.links

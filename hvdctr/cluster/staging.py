@@ -128,7 +128,8 @@ def stage(
 
         def look(host: Host) -> Target:
             connection = fleet.to_host(host)
-            return stager.look(connection, connection.call(machine.survey, runtimes.probes(runtime), []).node)
+            probes = runtimes.probes(runtime, gpus=True, network=len(hosts) > 1)
+            return stager.look(connection, connection.call(machine.survey, probes, []).node)
 
         targets = on_each(hosts, look)
         stager.spread(targets, need_network=False)

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
-from hvdctr.remote.messages import note, show, warn
+from hvdctr.remote.messages import note, show, size_text, warn
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -42,13 +42,6 @@ def at_the_end(text: str) -> None:
 def printable(text: str) -> str:
     """Text from an image or a job must not steer the terminal."""
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
-
-
-def size_text(size: float) -> str:
-    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if size >= scale:
-            return f"{size / scale:.{1 if size < 10 * scale else 0}f} {unit}"
-    return f"{size:.0f} B"
 
 
 @contextlib.contextmanager

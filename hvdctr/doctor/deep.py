@@ -9,13 +9,15 @@ from hvdctr.cluster.fleet import on_each
 from hvdctr.cluster.keys import KeyPair
 from hvdctr.cluster.network import Network, NetworkOptions
 from hvdctr.cluster.transport.connection import Connection
+from hvdctr.doctor import gpus
 from hvdctr.doctor.report import Link, Report
-from hvdctr.launch import bundle, planning
-from hvdctr.launch.checks import quick
+from hvdctr.launch import bundle, checks, planning
 from hvdctr.launch.execute import attempt
-from hvdctr.launch.findings import as_error, warning
+from hvdctr.launch.findings import as_error
 from hvdctr.launch.spec import JobSpec
 from hvdctr.launch.workers import Worker
+from hvdctr.remote.checks.driver import ON_CPUS
+from hvdctr.remote.checks.findings import refusal, warning
 from hvdctr.remote.common import links
 from hvdctr.remote.common.network import Endpoint, stop_serving
 from hvdctr.workloads.reports import bench
@@ -55,17 +57,27 @@ def measure_links(outcome: Report, connections: Sequence[Connection], chosen: Ne
 def allreduce(outcome: Report, job: JobSpec, workers: Sequence[Worker], key: KeyPair | None) -> None:
     """Run an allreduce with a known answer. Do this last: like any job, it ends the connections to the workers."""
     command = bundle.command("allreduce", _ONE_SUM)
-    job = replace(job, command=command, skipped_checks=frozenset(quick.NAMES), stall_timeout=_STALL_SECONDS)
+    with_gpus = [each.label for each in workers if each.facts.gpus]
+    env = {**(gpus.NCCL_LOGGING if with_gpus else {}), **job.env}
+    job = replace(job, env=env, command=command, skipped_checks=frozenset(checks.NAMES), stall_timeout=_STALL_SECONDS)
     streams, hosts = {"stdout": io.BytesIO(), "stderr": io.BytesIO()}, [worker.label for worker in workers]
     with outcome.trying("allreduce", hosts):
         result = attempt(planning.for_workers(job, workers), workers, key, streams)
+        topology = result.plan.topology
+        by_rank = {rank: each.placement.host for each in topology.hosts for rank in each.placement.ranks}
+        printed = streams["stdout"].getvalue().decode(errors="replace")
+        gpus.record_transports(outcome, printed, by_rank, bool(topology.rdma) and len(topology.hosts) > 1)
         if error := result.error:
             said = streams["stderr"].getvalue().decode(errors="replace").splitlines()
             error.detail = error.detail or "\n".join(said[-15:])
             if "above" in (error.fix or ""):
-                error.fix = "see its words above; -x NCCL_DEBUG=INFO or another -mca pml may tell more"
+                error.fix = "see its words above; try --tcp, which does without RDMA, or another -mca pml"
             raise error
         ranks = result.plan.topology.ranks
         if wrong := bench.report("allreduce", result.notes, [ranks], {})[1]:
             raise as_error(wrong[0])
         outcome.record("allreduce", hosts, note=f"right on {ranks} ranks")
+        if any(note.get("about", {}).get("device") == "CPU" for note in result.notes):
+            fix = f"mend what the gpus check has found, or see why with -x TF_CPP_MIN_LOG_LEVEL=0; {ON_CPUS}"
+            fact = "the allreduce ran on CPUs: TensorFlow sees none of the GPUs"
+            outcome.record("allreduce", [], [refusal(host, fact, fix) for host in with_gpus])

@@ -9,8 +9,8 @@ from hvdctr.cluster.hosts import Host
 from hvdctr.cluster.transport.connection import Connection
 from hvdctr.core.report import size_text
 from hvdctr.doctor.report import Report
-from hvdctr.launch.checks import quick
-from hvdctr.launch.findings import Finding, refusal, warning
+from hvdctr.launch import checks
+from hvdctr.remote.checks.findings import Finding, refusal, warning
 from hvdctr.remote.common.facts import USER_NAMESPACES_FIX, driver_error
 from hvdctr.remote.host import machine
 
@@ -19,7 +19,7 @@ _LEAST_CACHE_ROOM, _LEAST_RUN_ROOM = 5 * 10**9, 10**8
 
 def examine(outcome: Report, fleet: Fleet, hosts: Sequence[Host], runtime: str, gpus: bool) -> list[Connection]:
     """Check each host. Returns the connections to those that could be reached."""
-    probes = runtimes.probes(runtime)
+    probes = runtimes.probes(runtime, gpus=gpus, network=len(hosts) > 1)
     reached: dict[str, tuple[Connection, machine.Health]] = {}
 
     def survey(host: Host) -> None:
@@ -32,12 +32,15 @@ def examine(outcome: Report, fleet: Fleet, hosts: Sequence[Host], runtime: str, 
     for host in (host for host in hosts if host.label in reached):
         _judge(outcome, host, reached[host.label][1], gpus)
     if len(reached) > 1:
-        outcome.record("clocks", reached, quick.clock_findings({host: each[1].clock for host, each in reached.items()}))
+        outcome.record(
+            "clocks", reached, checks.clock_findings({host: each[1].clock for host, each in reached.items()})
+        )
     return [reached[host.label][0] for host in hosts if host.label in reached]
 
 
 def _judge(outcome: Report, host: Host, found: machine.Health, gpus: bool) -> None:
-    label, problems = host.label, found.runtime_problems
+    label, problems = host.label, {name: problem for name, (problem, _) in found.runtime_problems.items()}
+    outcome.facts[label] = {"runtimes": problems}
 
     def record(check: str, *findings: Finding, note: str = "") -> None:
         outcome.record(check, [label], findings, note)
@@ -45,8 +48,7 @@ def _judge(outcome: Report, host: Host, found: machine.Health, gpus: bool) -> No
     if host.is_local and not found.has_ssh:
         record("login", refusal(label, "there is no ssh command", "install it: apt install openssh-client"))
     working = [name for name, problem in problems.items() if not problem]
-    broken = [name for name, problem in problems.items() if problem not in (None, machine.NOT_INSTALLED)]
-    fixes = [runtimes.RUNTIMES[name].probe.fix for name in broken]
+    fixes = [fix for _, fix in found.runtime_problems.values() if fix]
     record("runtime", note=", ".join(working))
     if not working:
         said = "\n".join(f"{name}: {problem}" for name, problem in problems.items())

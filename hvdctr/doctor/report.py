@@ -1,12 +1,14 @@
 """What `hvdctr doctor` has found so far."""
 
 import contextlib
+import platform
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 
+from hvdctr import __version__
 from hvdctr.cluster.network import Unconnected
 from hvdctr.core.errors import HostErrors, HvdctrError
-from hvdctr.launch.findings import Finding, grouped
+from hvdctr.remote.checks.findings import Finding, grouped
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Report:
     notes: dict[str, dict[str, str]]  # by host, for each check that was made there: what it saw
     findings: list[Finding] = field(default_factory=list)
     links: list[Link] = field(default_factory=list)
+    facts: dict[str, dict[str, object]] = field(default_factory=dict)  # by host: what a bug report needs
 
     @property
     def ok(self) -> bool:
@@ -35,15 +38,17 @@ class Report:
     def as_json(self) -> dict[str, object]:
         hosts = [
             {"host": host, "checks": {name: {"status": self.status(host, name), "note": made[name]} for name in made}}
+            | {"facts": self.facts.get(host, {})}
             for host, made in self.notes.items()
         ]
-        findings, links = list(map(asdict, self.findings)), list(map(asdict, self.links))
-        return {"ok": self.ok, "hosts": hosts, "findings": findings, "links": links}
+        findings, links = [each._asdict() for each in self.findings], list(map(asdict, self.links))
+        versions = {"hvdctr": __version__, "python": platform.python_version(), "system": platform.platform()}
+        return {"ok": self.ok, "hosts": hosts, "findings": findings, "links": links, "versions": versions}
 
     def record(self, check: str, hosts: Iterable[str], findings: Iterable[Finding] = (), note: str = "") -> None:
         for host in hosts:
             self.notes.setdefault(host, {})[check] = note or self.notes.get(host, {}).get(check, "")
-        self.findings += [replace(each, check=check) for each in findings]
+        self.findings += [each._replace(check=check) for each in findings]
 
     def fail(self, check: str, error: HvdctrError, everyone: Iterable[str]) -> set[str]:
         """Record an error as a finding. Returns the hosts at fault: those that it names, or else everyone."""
@@ -74,4 +79,6 @@ class Report:
     def without(self, checks: Collection[str]) -> "Report":
         """The report as it is shown: less these checks, and with equal findings merged."""
         notes = {host: {k: v for k, v in made.items() if k not in checks} for host, made in self.notes.items()}
-        return Report(notes, grouped(each for each in self.findings if each.check not in checks), self.links)
+        return Report(
+            notes, grouped(each for each in self.findings if each.check not in checks), self.links, self.facts
+        )

@@ -10,14 +10,13 @@ from hvdctr.cluster.keys import KeyPair
 from hvdctr.cluster.workers.login import NoWorker
 from hvdctr.core import report
 from hvdctr.core.errors import HostErrors, HvdctrError, UsageError
-from hvdctr.doctor import deep, machines
+from hvdctr.doctor import deep, gpus, machines
 from hvdctr.doctor.report import Report
-from hvdctr.launch import lifecycle, mpi_tcp, placement, planning
-from hvdctr.launch.checks import quick
-from hvdctr.launch.findings import Finding
+from hvdctr.launch import checks, lifecycle, mpi_tcp, placement, planning
 from hvdctr.launch.placement import Placement
 from hvdctr.launch.spec import JobSpec
 from hvdctr.launch.workers import Worker
+from hvdctr.remote.checks.findings import Finding
 
 
 class DoctorRun:
@@ -30,8 +29,8 @@ class DoctorRun:
         job = self._job
         if job.own_workers:
             with Fleet(job.connect) as fleet:
-                gpus = job.own_workers.options.gpu_count != 0
-                machines.examine(self._outcome, fleet, job.hosts, job.runtime, gpus)
+                wants_gpus = job.own_workers.options.gpu_count != 0
+                machines.examine(self._outcome, fleet, job.hosts, job.runtime, wants_gpus)
             self._in_containers([host for host in job.hosts if not self._outcome.is_refused(host.label)])
         elif not port_given and not job.in_place and all(host.is_local for host in job.hosts):
             self._on_hosts()
@@ -95,8 +94,10 @@ class DoctorRun:
             job = replace(job, ranks=None)
             placements = self._lay_out(job, planning.slots_of(job, found))
         labels = [worker.label for worker in found]
-        findings = quick.judge(quick.CheckContext.of(job, found, placements))
-        for check in (name for name in quick.CHECKS if name not in job.skipped_checks):
+        for worker in found:
+            outcome.facts.setdefault(worker.label, {}).update(gpus.for_a_bug_report(worker))
+        findings = checks.judge(checks.CheckContext.of(job, found, placements))
+        for check in (name for name in checks.CHECKS if name not in job.skipped_checks):
             if check != "script" or job.script:
                 outcome.record(check, labels, [each for each in findings if each.check == check])
         with outcome.trying("network", labels):

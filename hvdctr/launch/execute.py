@@ -104,6 +104,7 @@ class _Attempt:
         streams = streams or {"stdout": sys.stdout.buffer, "stderr": sys.stderr.buffer}
         planned = {number: each.host for each in placements for number in each.ranks}
         settings = Settings(len(planned), job.launcher, job.verbose, bool(job.elastic), job.audit, job.stall_timeout)
+        settings = settings._replace(on_gpus=plan.topology.on_gpus)
         monitor = Monitor(settings, Printer(streams, self._with_real_names, job.timestamps, job.output_folder), planned)
         if self._needs.ssh:
             logins = self._login_files([each.peer for each in participants]) | {"key": key.private if key else ""}

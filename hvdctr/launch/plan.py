@@ -37,7 +37,7 @@ def plan_host(job: JobSpec, topology: Topology, host: JobHost, start: Start | No
     setup = LAUNCHERS[job.launcher].rank_setup(job, topology, host)
     variables = {**host.defaults, **setup.variables, "HVDCTR_LOGDIR": posixpath.join(host.workdir, job.logdir)}
     variables |= {**job.env, **stalls.variables(job.stall_timeout)}
-    fallbacks = {"NCCL_SOCKET_IFNAME": f"={host.interface}"}
+    fallbacks = {} if host.has_nccl_interface else {"NCCL_SOCKET_IFNAME": f"={host.interface}"}
     python_path = () if "PYTHONPATH" in job.env else job.python_path
     script = rank_script.script(
         job.command, host.workdir, setup, variables, fallbacks, job.needs_workloads, python_path

@@ -7,14 +7,14 @@ from hvdctr.cluster import network
 from hvdctr.cluster.network import Interface, Network
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
-from hvdctr.launch import findings, mpi_tcp, placement, rdma
-from hvdctr.launch.checks import quick
+from hvdctr.launch import checks, findings, mpi_tcp, placement, rdma
 from hvdctr.launch.launchers import mpirun_options
 from hvdctr.launch.placement import Placement
 from hvdctr.launch.plan import HostPlan, Plan, make_plan, plan_host
 from hvdctr.launch.spec import JobSpec
 from hvdctr.launch.topology import JobHost, Topology
 from hvdctr.launch.workers import Worker
+from hvdctr.remote.checks.driver import will_use_gpus
 
 
 def for_workers(job: JobSpec, workers: Sequence[Worker]) -> Plan:
@@ -26,7 +26,8 @@ def for_workers(job: JobSpec, workers: Sequence[Worker]) -> Plan:
         placement.place(slots, job.elastic.least, flag="--min-np")
     used = workers[: len(placements)]
     workdirs = _workdirs(job, used)
-    findings.enforce(quick.judge(quick.CheckContext.of(job, used, placements)))
+    context = checks.CheckContext.of(job, used, placements)
+    findings.enforce(checks.judge(context))
     chosen, uses_rdma = choose_network(job, used), rdma.uses_rdma(job, used)
     if by_ucx := mpi_tcp.needs_ucx(job, used, chosen):
         report.note("an interface has several addresses, which Open MPI's own TCP transport mixes up, so it uses UCX's")
@@ -39,6 +40,7 @@ def for_workers(job: JobSpec, workers: Sequence[Worker]) -> Plan:
         subnet=str(chosen),
         control_port=str(network.common_port([worker.connection for worker in used], ports)) if ports else "",
         rdma=uses_rdma,
+        on_gpus="gpus" not in job.skipped_checks and all(map(will_use_gpus, context.checked())),
         tcp_by_ucx=by_ucx,
         open_mpi=used[0].facts.open_mpi,
         excluding=frozenset(layer for worker in used for layer in worker.facts.excluding),
@@ -59,8 +61,10 @@ def for_dry_run(job: JobSpec) -> Plan:
 def for_newcomer(plan: Plan, primary: Worker, worker: Worker) -> HostPlan:
     """Check a host that joins a running elastic job, and plan its part."""
     job, topology = plan.job, plan.topology
-    context = quick.CheckContext(job, [primary, worker], {primary.label: topology.slots[0], worker.label: worker.slots})
-    findings.enforce([each for each in quick.judge(context) if worker.label in each.hosts])
+    context = checks.CheckContext(
+        job, [primary, worker], {primary.label: topology.slots[0], worker.label: worker.slots}
+    )
+    findings.enforce([each for each in checks.judge(context) if worker.label in each.hosts])
     interface = network.place_in(topology.subnet, worker.member)
     slots, workdir = Placement(worker.label, worker.slots, ()), _workdirs(job, [worker])[0]
     return plan_host(job, topology, _job_host(job, bool(topology.rdma), worker, slots, workdir, interface))
@@ -100,7 +104,8 @@ def _job_host(
     defaults |= mpi_tcp.ucx_variables(job, interface.device) if by_ucx else {}
     if job.verbose:
         report.note(f"{worker.label}: {interface.address} on {interface.name}, in {workdir}")
-    return JobHost(placed, workdir, str(interface.address.ip), interface.name, defaults)
+    is_named = bool(worker.facts.variables.get("NCCL_SOCKET_IFNAME"))
+    return JobHost(placed, workdir, str(interface.address.ip), interface.name, defaults, is_named)
 
 
 def _workdirs(job: JobSpec, used: Sequence[Worker]) -> list[str]:

@@ -15,6 +15,7 @@ class JobHost:
     address: str = "<address>"
     interface: str = "<interface>"  # the one that is on the job's network
     defaults: Mapping[str, str] = field(default_factory=dict)  # for NCCL and UCX, where nobody has set these
+    has_nccl_interface: bool = False  # its container names one, perhaps in NCCL's own files
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Topology:
     subnet: str = "<subnet>"  # or several, with commas
     control_port: str = "<port>"  # reserved on every host for Open MPI's daemons, under --port-range
     rdma: bool | None = None  # None: not known
+    on_gpus: bool = False  # its ranks are to be watched for running on CPUs
     tcp_by_ucx: bool = False  # see mpi_tcp.py
     open_mpi: int = 4  # its major version
     excluding: frozenset[str] = frozenset()  # the layers to which an Open MPI settings file gives an exclude list

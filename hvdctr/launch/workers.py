@@ -36,17 +36,15 @@ class Worker:
 
 def survey(job: JobSpec, host: Host, port: int | None, entered: login.Login) -> Worker:
     link = entered.connection
-    facts = link.call(
-        container.survey,
-        in_place=port is None,
+    wanted = container.Wanted(
         workdir=job.workdir or job.folder or "/",
         named=bool(job.workdir),
         programs=list({"mpirun", "ssh", LAUNCHERS[job.launcher].needs(job).program}),
         program=job.command[0],
         script=job.script,
-        path=job.env.get("PATH"),
-        visible=job.env.get("CUDA_VISIBLE_DEVICES"),
+        variables={name: job.env[name] for name in container.AFFECTING if name in job.env},
     )
+    facts = link.call(container.survey, in_place=port is None, wanted=wanted)
     slots = (len(facts.gpus) or host.slots_without_gpus) if host.slots is None else host.slots
     member = network.member(link.host, facts.addresses)
     return Worker(host, link, slots, port, entered.host_keys, member, facts._replace(clock=facts.clock - time.time()))

@@ -22,3 +22,10 @@ def warn(text: str, fix: Optional[str] = None) -> None:
 
 def show(error: HvdctrError) -> None:
     note(message("error", str(error), error.fix, error.detail))
+
+
+def size_text(size: float) -> str:
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if size >= scale:
+            return f"{size / scale:.{1 if size < 10 * scale else 0}f} {unit}"
+    return f"{size:.0f} B"

@@ -1,6 +1,6 @@
 """The container runtimes. Each turns a ContainerSpec into a command line, and touches no machine."""
 
-from hvdctr.remote.common.containers import Probe
+from hvdctr.remote.common.containers import GPUS, NETWORK, Probe
 from hvdctr.runtimes import bwrap, docker, enroot, none
 from hvdctr.runtimes.base import Runtime
 
@@ -18,6 +18,14 @@ def starts_image(name: str) -> bool:
     return name == AUTO or RUNTIMES[name].image_form is not None
 
 
-def probes(*names: str) -> dict[str, Probe]:
-    """What a host is to try in order to choose among these runtimes."""
-    return {name: RUNTIMES[name].probe for name in (filter(starts_image, RUNTIMES) if AUTO in names else names)}
+def probes(*names: str, gpus: bool = False, network: bool = False) -> dict[str, Probe]:
+    """What a host is to try in order to choose among these runtimes, for a worker that needs its GPUs or its network.
+
+    A runtime that the user has named is given its chance with the GPUs, since the sign that it has a hook may be wrong.
+    """
+    needed = {"all", *([GPUS] if gpus and AUTO in names else []), *([NETWORK] if network else [])}
+    chosen = {name: RUNTIMES[name].probe for name in (filter(starts_image, RUNTIMES) if AUTO in names else names)}
+    return {
+        name: probe._replace(limits=tuple(each for each in probe.limits if each.matters_for in needed))
+        for name, probe in chosen.items()
+    }

@@ -38,9 +38,11 @@ def nvidia_hook_env(spec: ContainerSpec) -> dict[str, str]:
     """The variables for NVIDIA's hook. NGC images ask for all GPUs, and would fail on a host with none."""
     if not spec.gpus:
         return {"NVIDIA_VISIBLE_DEVICES": "void"}
+    asked = spec.image_env.get("NVIDIA_DRIVER_CAPABILITIES", "").split(",")
+    capabilities = ["all"] if "all" in asked else dict.fromkeys(filter(None, [*asked, "compute", "utility"]))
     return {
         "NVIDIA_VISIBLE_DEVICES": ",".join(gpu.uuid for gpu in spec.gpus),
-        "NVIDIA_DRIVER_CAPABILITIES": spec.image_env.get("NVIDIA_DRIVER_CAPABILITIES") or "compute,utility",
+        "NVIDIA_DRIVER_CAPABILITIES": ",".join(capabilities),  # the checks need libcuda and nvidia-smi
         **{name: value for name, value in spec.image_env.items() if name == DISABLE_REQUIRE},
     }
 

@@ -2,18 +2,44 @@
 
 from dataclasses import replace
 
-from hvdctr.remote.common.containers import DOCKER_IMAGE, Command, Node, Probe
+from hvdctr.remote.common.containers import DOCKER_IMAGE, GPUS, NETWORK, Command, Limit, Node, Probe
 from hvdctr.runtimes.base import ContainerSpec, Runtime
 from hvdctr.runtimes.common import HOOK_FAILURES, account_files, etc_mounts, nvidia_hook_env
 
 _STACK_BYTES = 64 << 20  # what NGC images recommend
 _ROOTLESS = "name=rootless"
-_FAILURES = HOOK_FAILURES | {
-    "could not select device driver": (
-        "Docker cannot hand out GPUs",
-        "have the NVIDIA Container Toolkit installed there, or pass --gpus 0",
-    )
-}
+_NO_GPUS = ("Docker cannot hand out GPUs", "have the NVIDIA Container Toolkit installed there, or pass --gpus 0")
+_FAILURES = HOOK_FAILURES | dict.fromkeys(
+    ("could not select device driver", "failed to discover GPU vendor from CDI"), _NO_GPUS
+)
+_INFO = (
+    "version={{.ServerVersion}} data={{.DockerRootDir}} {{.SecurityOptions}} "
+    "{{range $name, $_ := .Runtimes}}{{$name}} {{end}}"
+)
+_LIMITS = (
+    Limit(
+        r"(podman|can't evaluate field).*\nuid=[1-9]",  # podman's `info` has other fields
+        "this `docker` is podman, whose rootless containers hvdctr cannot set up",
+        "install bubblewrap or enroot there",
+    ),
+    Limit(
+        r"data=/var/snap/.*\nrun=/tmp/",
+        "it is the snap, which cannot mount from /tmp",
+        "set HVDCTR_HOME to a folder in your home whose name starts with no dot, or use another --runtime",
+    ),
+    Limit(
+        rf"version=(1?\d|2[0-8]|29\.[0-4])\..*{_ROOTLESS}",
+        "before 29.5, rootless Docker cannot give a container the host's network",
+        "upgrade it, or use another --runtime",
+        NETWORK,
+    ),
+    Limit(
+        r"\A(?![^\n]*nvidia)(?!.*\nfound=nvidia)",
+        "it cannot hand out GPUs without the NVIDIA Container Toolkit",
+        "have that or bubblewrap installed there, or pass --gpus 0; --runtime docker tries regardless",
+        GPUS,
+    ),
+)
 
 
 class Docker(Runtime):
@@ -21,7 +47,9 @@ class Docker(Runtime):
         "docker",
         test=("docker", "version", "--format", "{{.Server.Version}}"),
         fix="start the Docker daemon, and ask an administrator to add you to the docker group",
-        info=("docker", "info", "--format", "{{.SecurityOptions}}"),
+        info=("docker", "info", "--format", _INFO),
+        helpers=("nvidia-container-runtime-hook", "nvidia-container-toolkit", "nvidia-cdi-hook"),
+        limits=_LIMITS,
     )
     image_form = DOCKER_IMAGE
     failures = _FAILURES

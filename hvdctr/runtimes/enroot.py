@@ -5,7 +5,7 @@ import re
 import shlex
 from collections.abc import Iterable
 
-from hvdctr.remote.common.containers import TREE, Command, Node, Probe
+from hvdctr.remote.common.containers import GPUS, TREE, Command, Limit, Node, Probe
 from hvdctr.remote.common.facts import USER_NAMESPACES_FIX
 from hvdctr.runtimes.base import ContainerSpec, Mount, Runtime
 from hvdctr.runtimes.common import HOOK_FAILURES, account_files, cuda_env, nvidia_hook_env
@@ -21,6 +21,12 @@ _FAILURES = HOOK_FAILURES | {
         "set HVDCTR_HOME to a folder on the hosts' own disks, or raise --start-timeout",
     ),
 }
+_NO_HOOK = Limit(
+    r"\nfound=\Z",
+    "it cannot hand out GPUs without nvidia-container-cli",
+    "have libnvidia-container-tools or bubblewrap installed there, or pass --gpus 0",
+    GPUS,
+)
 _BUILD_MOUNTS = """\
 /proc /proc none x-create=dir,rbind
 /sys /sys none x-create=dir,rbind
@@ -31,7 +37,14 @@ _BUILD_MOUNTS = """\
 
 
 class Enroot(Runtime):
-    probe = Probe("enroot", ("enroot-nsenter", "--user", "--mount", "true"), USER_NAMESPACES_FIX, skipped_by_root=True)
+    probe = Probe(
+        "enroot",
+        ("enroot-nsenter", "--user", "--mount", "true"),
+        USER_NAMESPACES_FIX,
+        skipped_by_root=True,
+        helpers=("nvidia-container-cli",),
+        limits=(_NO_HOOK,),
+    )
     image_form = TREE
     failures = _FAILURES
 

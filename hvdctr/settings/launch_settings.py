@@ -17,8 +17,7 @@ from hvdctr.cluster.transport.base import ConnectOptions
 from hvdctr.cluster.workers.workerplan import WorkerOptions
 from hvdctr.core import report
 from hvdctr.core.errors import UsageError
-from hvdctr.launch import bundle
-from hvdctr.launch.checks import quick
+from hvdctr.launch import bundle, checks
 from hvdctr.launch.launchers import LAUNCHERS
 from hvdctr.launch.spec import Bench, Elastic, JobSpec, OwnWorkers
 from hvdctr.runtimes.base import Mount
@@ -205,8 +204,8 @@ def _seconds_in(variable: str) -> int | None:
 
 
 def _check_names(text: str) -> Sequence[str]:
-    names = list(map(one_of("all", *quick.NAMES), values.listed(text) or [""]))
-    return quick.NAMES if "all" in names else names
+    names = list(map(one_of("all", *checks.NAMES), values.listed(text) or [""]))
+    return checks.NAMES if "all" in names else names
 
 
 def _hosts(given: Parsed) -> Sequence[Host]:

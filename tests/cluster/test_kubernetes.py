@@ -1,8 +1,11 @@
 """Jobs on a real Kubernetes of one node."""
 
+import contextlib
 import json
 import os
+import re
 import signal
+import time
 
 import pytest
 
@@ -50,6 +53,21 @@ def submit(request, node):
     for job in json.loads(node.hvdctr("list --json").stdout)["jobs"]:
         node.hvdctr(f"delete {job['name']}")
     assert ours(node) == []
+
+
+@contextlib.contextmanager
+def offering(node, resource, count):
+    """While this lasts, the node has an extended resource, as a device plugin would give it."""
+
+    def offer(amount):
+        patch = json.dumps({"status": {"capacity": {resource: amount}, "allocatable": {resource: amount}}})
+        node.run("kubectl", "patch", "node/node", "--subresource=status", "--type=merge", "-p", patch)
+
+    offer(str(count))
+    try:
+        yield
+    finally:
+        offer("0")
 
 
 def ours(node):
@@ -203,6 +221,113 @@ def test_a_failed_command_is_run_again(node, submit):
     assert (log.count("[1] tried"), ended(node, "again")["status"]) == (2, "succeeded")
 
 
+def test_the_quick_checks_run_in_the_pods(node, submit):
+    submit("--name typo --workers 3 python trian.py")
+
+    assert ended(node, "typo")["error"] == "typo-0, typo-1, typo-2: the container cannot read trian.py in /"
+    eventually(lambda: "Running" not in node.run("kubectl", "get", "pods").stdout)
+
+
+def test_an_image_without_openssh(node, submit):
+    node.write("empty", "")
+    hidden = f"--mount {HOME}/empty:/usr/sbin/sshd:ro --mount {HOME}/empty:/usr/bin/ssh:ro"
+    script = f"--config-file {REPOSITORY}/tests/data/mpi_allreduce.py:/run.py"
+
+    submit(f"--name bare --workers 2 -np 4 {hidden} {script} python /run.py")
+
+    assert node.hvdctr("logs -f bare").stdout.count("sum=1111..1111") == 4
+
+
+@pytest.mark.parametrize("index", [0, 1], ids=["launcher", "worker"])
+def test_a_pod_that_is_evicted_before_the_start_is_replaced(node, submit, index):
+    """The third pod is held up until then: each asks for a resource of which the node has two."""
+
+    def running():
+        listed = json.loads(node.run("kubectl", "get", "pods", "-ojson").stdout)["items"]
+        return sorted(each["metadata"]["name"] for each in listed if each["status"]["phase"] == "Running")
+
+    with offering(node, "example.test/seat", 2):
+        submit("--name late --workers 3 --device example.test/seat=1 hostname")
+        name = eventually(lambda: len(names := running()) == 2 and names, 60)[index]
+        time.sleep(2)  # for them to find each other
+        eviction = json.dumps({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}})
+        node.run(
+            "kubectl", "create", "--raw", f"/api/v1/namespaces/default/pods/{name}/eviction", "-f-", input=eviction
+        )
+        eventually(lambda: name not in running(), 60)
+        assert jobs.described(node, "late")["status"] == "pending"
+        with offering(node, "example.test/seat", 3):
+            assert ended(node, "late")["status"] == "succeeded"
+
+
+def test_the_clusters_runtime_class_and_rdma_devices(node, submit):
+    runtime_class = {"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "metadata": {"name": "nvidia"}}
+    node.run("kubectl", "create", "-f-", input=json.dumps(runtime_class | {"handler": "runc"}))
+
+    with offering(node, "nvidia.com/gpu", 1), offering(node, "rdma/hca_shared_devices_a", 1):
+        submit("--name found --gpus 1 --rdma true")
+        log = node.hvdctr("logs -f found").stdout
+        with offering(node, "rdma/other", 1):
+            refused(submit("--rdma true", status=2), "several kinds of RDMA device", "--device")
+    node.run("kubectl", "delete", "runtimeclass/nvidia")
+
+    spec = json.loads(node.run("kubectl", "get", "job/found", "-ojson").stdout)["spec"]["template"]["spec"]
+    assert spec["runtimeClassName"] == "nvidia"
+    assert spec["containers"][0]["resources"]["limits"] == {"nvidia.com/gpu": "1", "rdma/hca_shared_devices_a": "1"}
+    assert "found-0: it was given GPUs, but its container sees none" in log
+
+
+def test_a_sidecar_that_outlives_the_job(node, submit):
+    """It is put in by hand, where a webhook would inject it."""
+    submit("--name mesh --selector held=yes sh -c", "echo bad >&2; exit 7")
+    job = json.loads(node.run("kubectl", "get", "job/mesh", "-ojson").stdout)
+    node.run("kubectl", "patch", "job/mesh", "-p", '{"spec": {"suspend": true}}')
+    eventually(lambda: not node.run("kubectl", "get", "pods", "-oname").stdout)
+    spec, index = job["spec"]["template"]["spec"], "batch.kubernetes.io/job-completion-index"
+    del spec["nodeSelector"]
+    spec["containers"][0]["env"].append({"name": "JOB_COMPLETION_INDEX", "value": "0"})
+    spec["containers"].append({"name": "istio-proxy", "image": TOOLS_IMAGE})
+    labels = {key: value for key, value in job["spec"]["template"]["metadata"]["labels"].items() if "hvdctr" in key}
+    made = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "mesh-0", "labels": labels | {index: "0"}}}
+    node.run("kubectl", "create", "-f-", input=json.dumps(made | {"spec": spec | {"terminationGracePeriodSeconds": 0}}))
+
+    assert "[0] bad" in node.hvdctr("logs -f mesh").stdout
+    assert (ended(node, "mesh")["exit_status"], ended(node, "mesh")["status"]) == (7, "failed")
+
+
+def test_on_the_nodes_network(node, submit):
+    """Two such pods cannot share a node, so there is one."""
+    submit("--name wide --hostNetwork -np 2 hostname")
+
+    assert sorted(node.hvdctr("logs -f wide").stdout.splitlines()) == ["[0] node", "[1] node"]
+
+
+def test_a_private_repository(node, submit):
+    commit = jobs.repository(node, "private/code.git")
+    login = {"GIT_SYNC_USERNAME": "me", "GIT_SYNC_PASSWORD": "s3cret $x"}
+    server = ["python3", REPOSITORY / "tests/data/git_server.py", node.address, "8418", "private", "me:s3cret $x"]
+    source = f"--sync-source http://{node.address}:8418/code.git --sync-commit {commit} --sync-image {TOOLS_IMAGE}"
+
+    with node.started(*server) as serving:
+        serving.stdout.readline()
+        submit(f"--name open {source} -e GIT_SYNC_USERNAME -e GIT_SYNC_PASSWORD sh -c", "ls code/code; env", env=login)
+        submit(f"--name shut {source} true")
+        log, error = node.hvdctr("logs -f open").stdout, ended(node, "shut")["error"]
+
+    assert ("[0] scalars.py" in log, "s3cret" in log + error) == (True, False)
+    assert "its clone failed: " in error
+
+
+def test_a_retry_leaves_no_rank_of_the_try_before(node, submit):
+    first = "touch /tmp/once; [ $OMPI_COMM_WORLD_RANK = 1 ] || { sleep 1; exit 3; }; trap '' TERM; exec sleep 600"
+    script = f"[ -e /tmp/once ] || {{ {first}; }}; ! grep -qs '^sleep' /proc/*/cmdline"
+
+    submit("--name twice --workers 2 --retry 1 sh -c", script)
+
+    assert ended(node, "twice")["status"] == "succeeded"
+    eventually(lambda: "Running" not in node.run("kubectl", "get", "pods").stdout)
+
+
 def test_a_lost_pod_ends_the_job_and_the_log_stays(node, submit):
     submit("--name cut --workers 2 sh -c", "echo weight=; sleep 600")
     jobs.followed(node, "cut", 2)
@@ -211,6 +336,7 @@ def test_a_lost_pod_ends_the_job_and_the_log_stays(node, submit):
 
     assert ended(node, "cut")["error"] == "cut-1: the pod was lost"
     assert "[1] weight=" in node.hvdctr("logs cut").stdout
+    eventually(lambda: not re.search("Running|Pending", node.run("kubectl", "get", "pods").stdout))
 
 
 @pytest.mark.thorough

@@ -182,12 +182,12 @@ def test_gpus_that_are_full_or_of_another_model_or_on_an_old_driver(cluster, sta
     with (
         hardware.gpus(cluster["a"], 1, used=80000),
         hardware.gpus(cluster["b"], 1, model="Tesla T4"),
-        hardware.gpus(cluster["c"], 1, driver="470.57.02"),
+        hardware.gpus(cluster["c"], 1, driver="470.57.02", status=804),
     ):
         start("-H a,b,c --env CUDA_DRIVER_VERSION=560.35.03")
         done = launch("-H a,b,c true")
 
-    warned(done, "a: GPU 0 is nearly full", "b: it has a Tesla T4", "c: its NVIDIA driver is 470.57.02")
+    warned(done, "a: GPU 0 is nearly full", "b: it has a Tesla T4", "c: the NVIDIA driver is too old")
 
 
 @pytest.mark.fault(20)

@@ -40,7 +40,7 @@ def submit(image, site, login):
 
     yield submit
     login.run("sh", "-c", "scancel --me; rm -rf /home/shared/state")
-    eventually(lambda: not login.run("squeue", "-h").stdout, 60)
+    eventually(lambda: not login.run("squeue", "-ah").stdout, 60)
 
 
 @pytest.mark.tensorflow
@@ -187,7 +187,7 @@ def test_results_are_collected_while_it_runs_and_after_it_is_killed(cluster, log
     login.write(f"{WHERE['cwd']}/go", "")
     eventually(lambda: len(list(cluster.shared.glob("state/data/results/*/home/second"))) == 2)
     cluster["a"].run("kill", "-9", *cluster["a"].running("hvdctr launch"))
-    eventually(lambda: not login.run("squeue", "-h").stdout, 60)
+    eventually(lambda: not login.run("squeue", "-ah").stdout, 60)
 
     login.hvdctr("collect kept", **where)
 
@@ -212,3 +212,20 @@ def test_workers_are_staged_started_and_pruned_through_srun(cluster, login, imag
 
     assert {"[0] a", "[1] b", "b: stopped the worker on port 12345"} < set(done.stdout.splitlines())
     assert "b: freed" in done.stdout
+
+
+def test_a_job_file_an_account_a_hidden_partition_and_the_users_filters(login, submit):
+    text = "command: echo weight=$LEVEL; sleep 600\nenv: {LEVEL: 7}\nslurm: {nodes: 2, partition: secret}\n"
+    login.write(f"{WHERE['cwd']}/job.yaml", text)
+    filters = {"SQUEUE_PARTITION": "main", "SQUEUE_ACCOUNT": "other", "SCANCEL_PARTITION": "main"}
+    where = WHERE | {"env": WHERE["env"] | filters}
+
+    submit("--name hidden --job-file job.yaml --account lab")
+    submit("--name held --job-file job.yaml --hold")
+    login.write(f"{WHERE['cwd']}/job.yaml", "edited")
+
+    assert jobs.followed(login, "hidden", 2, **where) == ["[0] weight=7", "[1] weight=7"]
+    assert login.run("squeue", "-aho%a %P", "--name=hidden").stdout == "lab secret\n"
+    assert [jobs.described(login, name, **where)["status"] for name in ("hidden", "held")] == ["running", "pending"]
+    login.hvdctr("delete held hidden", **where)
+    assert not login.run("squeue", "-ah").stdout

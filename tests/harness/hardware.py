@@ -1,14 +1,31 @@
 """Stand-ins for the hardware that a test machine lacks."""
 
 import contextlib
+import subprocess
+
+from tests.harness import needs
+from tests.harness.images import DATA
 
 H100 = "NVIDIA H100 80GB HBM3"
+DRIVER_LIBRARIES = (
+    *("libcuda.so.1", "libnvidia-ml.so.1", "libnvcuvid.so.1", "libnvoptix.so.1"),
+    *("libEGL_nvidia.so.0", "libGLX_nvidia.so.0", "libvdpau_nvidia.so.1"),
+)
 
 
-def gpus(host, count, used=0, model=H100, driver="570.86.10"):
-    """An nvidia-smi that answers our two questions, and refuses all else."""
-    rows = "".join(f'echo "{index}, GPU-{host.name}{index}$more"\n' for index in range(count))
-    script = f"""#!/bin/sh
+def driver(folder, seen_at, name, count, used=0, model=H100, driver="570.86.10", status=0, version=12080, seconds=0):
+    """Builds a libcuda whose cuInit gives this status, or with None none.
+
+    Returns an ldconfig that lists it, and an nvidia-smi that answers our two questions and refuses all else.
+    """
+    settings = [f"-DSTATUS={status or 0}", f"-DVERSION={version}", f"-DDEVICES={count}"]
+    build = [needs.program("gcc"), "-shared", "-fPIC", *settings, "-o", folder / "libcuda.so.1", DATA / "libcuda.c"]
+    subprocess.run(build, check=True)
+    listed = [*(DRIVER_LIBRARIES if status is not None else ()), "libEGL.so.1"]
+    ldconfig = "".join(f"echo '\t{each} (libc6,x86-64) => {seen_at}/libcuda.so.1'\n" for each in listed)
+    rows = "".join(f'echo "{index}, GPU-{name}{index}$more"\n' for index in range(count))
+    smi = f"""#!/bin/sh
+{f"sleep {seconds}" if seconds else ""}
 case $* in
 "--query-gpu=index,uuid --format=csv,noheader") more= ;;
 "--query-gpu=index,uuid,memory.used,memory.total,driver_version,name --format=csv,noheader,nounits")
@@ -16,7 +33,14 @@ case $* in
 *) exit 2 ;;
 esac
 {rows}"""
-    return host.having("nvidia-smi", script)
+    return {"ldconfig": f"#!/bin/sh\n{ldconfig}", "nvidia-smi": smi}
+
+
+@contextlib.contextmanager
+def gpus(host, count, **more):
+    programs = driver(host.folder, "/run/host", host.name, count, **more)
+    with host.having("ldconfig", programs["ldconfig"]), host.having("nvidia-smi", programs["nvidia-smi"]):
+        yield
 
 
 def nvidia_driver(host, version):

@@ -95,11 +95,11 @@ conf_dir = "{HERE}/cni"
 
 def _tools_layer():
     """busybox and git: the pods' first process, and what clones their code."""
-    git = "/usr/bin/git"
-    libraries = re.findall(r"/\S+", subprocess.run(["ldd", git], capture_output=True, text=True).stdout)
+    git = ["/usr/bin/git", "/usr/lib/git-core/git-remote-http"]
+    libraries = set(re.findall(r"(/\S+) \(0x", subprocess.run(["ldd", *git], capture_output=True, text=True).stdout))
     layer = io.BytesIO()
     with tarfile.open(fileobj=layer, mode="w", dereference=True) as tar:
-        for path in (git, *libraries):
+        for path in (*git, *libraries):
             tar.add(path)
         for name in ("sh", "sleep", "mkdir", "mv"):
             tar.add(needs.program("busybox"), f"bin/{name}")

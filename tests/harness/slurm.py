@@ -28,6 +28,7 @@ EnforcePartLimits=ALL
 NodeName=a NodeAddr={a} CPUs=4 Gres=gpu:2
 NodeName=b NodeAddr={b} CPUs=4 Gres=gpu:2
 PartitionName=main Nodes=a,b Default=YES
+PartitionName=secret Nodes=a,b Hidden=YES
 """
 PREPARE = """
 mkdir -p /run/slurm/state /run/slurm/spool /etc/slurm && cd /run/slurm && cat >/etc/slurm/slurm.conf &&
@@ -49,5 +50,5 @@ def running(cluster):
             daemons.enter_context(host.daemon(MUNGED, "/run/slurm"))
             eventually(host.path("/run/slurm/munge").exists)
             daemons.enter_context(host.daemon(daemon, "/run/slurm"))
-        eventually(lambda: cluster["login"].run("sinfo", "-Nho%T", status=None).stdout == "idle\nidle\n")
+        eventually(lambda: cluster["login"].run("sinfo", "-Nho%T", "-pmain", status=None).stdout == "idle\nidle\n")
         yield

@@ -5,6 +5,7 @@ import signal
 import ssl
 import subprocess
 
+import docker
 import pytest
 
 from hvdctr import api
@@ -185,6 +186,23 @@ def test_a_dockerfile_that_needs_buildkit(docker_base, context):
         with Image(done.stdout.strip()) as image:
             assert image.text("/copy") == (context / "note.txt").read_text()
     needs.need(built, "no docker command here has BuildKit")
+
+
+@IN_DOCKER
+def test_steps_do_not_run_under_nvidias_runtime(docker_base, context, monkeypatch):
+    """The daemon is the real one, and is only said to have that runtime as its default."""
+    runtimes, create = [], docker.APIClient.create_container
+    monkeypatch.setattr(docker.APIClient, "info", lambda _: {"DefaultRuntime": "nvidia"})
+    monkeypatch.setattr(
+        docker.APIClient,
+        "create_container",
+        lambda *args, **more: runtimes.append(more["host_config"].get("Runtime")) or create(*args, **more),
+    )
+    (context / "plain.yaml").write_text("steps: [run: touch /made]")
+
+    api.build(context / "plain.yaml", name="hvdctr-test-plain", base=docker_base, builder="docker")
+
+    assert runtimes == ["runc"]
 
 
 def test_a_dockerfile_without_docker(context):

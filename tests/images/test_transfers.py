@@ -66,6 +66,16 @@ def test_retry_after_is_obeyed(fake, pull, pauses):
     assert 30 < pauses[1] <= 60
 
 
+def test_docker_hubs_pull_limit_is_named_at_once(fake, pull, pauses):
+    said = b'{"errors": [{"code": "TOOMANYREQUESTS", "message": "You have reached your pull rate limit."}]}'
+    fake.trick = lambda exchange: exchange.reply(429, said)
+
+    with pytest.raises(HvdctrError, match="refuses more pulls") as raised:
+        pull(fake.name)
+
+    assert ("docker login" in raised.value.fix, pauses) == (True, [])
+
+
 @pytest.mark.parametrize("ranges", [True, False], ids=["resumed", "server ignores Range"])
 def test_a_broken_download_goes_on(fake, pull, ranges):
     cuts = iter([20_000] * 10 if ranges else [20_000, 90_000, 5])

@@ -7,8 +7,7 @@ import pytest
 
 from hvdctr.cluster.hosts import Host
 from hvdctr.cluster.network import Interface, Member, NetworkOptions
-from hvdctr.launch import rdma
-from hvdctr.launch.checks import quick
+from hvdctr.launch import checks, rdma
 from hvdctr.launch.launchers import mpirun
 from hvdctr.launch.spec import Elastic, JobSpec
 from hvdctr.launch.workers import Worker
@@ -37,6 +36,7 @@ def worker(number, driver="570.86", **changes):
     ("job", "changes", "start"),
     [
         ({}, {}, None),
+        ({}, {"rdma_links": ["Ethernet"]}, None),
         ({}, {"lacks_uvm": True}, "CUDA cannot start"),
         ({}, {"allowed_cpus": 8}, "the job may use only 8 processors to feed 8 GPUs"),
         ({}, {"driver": "535.1", "variables": NGC | {"_CUDA_COMPAT_STATUS": "CUDA Driver OK"}}, None),
@@ -48,11 +48,11 @@ def worker(number, driver="570.86", **changes):
     ],
 )
 def test_what_is_found_on_gpu_hosts(job, changes, start):
-    context = quick.CheckContext(
+    context = checks.CheckContext(
         JobSpec(("true",), **job), [worker(1, **changes), worker(2, **changes)], {"n1": 8, "n2": 8}
     )
 
-    assert {each.fact[: len(start or "")] for each in quick.judge(context)} == ({start} if start else set())
+    assert {each.fact[: len(start or "")] for each in checks.judge(context)} == ({start} if start else set())
 
 
 @pytest.mark.parametrize(
@@ -86,3 +86,12 @@ def test_what_nccl_and_ucx_are_told_beside_another_host(env, other, expected):
     found = rdma.defaults(job, workers[0], "eth0", rdma.uses_rdma(job, workers))
 
     assert found == expected | {"NCCL_CUMEM_HOST_ENABLE": "0"}
+
+
+def test_infiniband_beside_roce_is_named():
+    workers = [worker(1, rdma_links=["InfiniBand"]), worker(2, rdma_links=["Ethernet"])]
+
+    (found,) = checks.judge(checks.CheckContext(JobSpec(("true",)), workers, {"n1": 8, "n2": 8}))
+
+    assert str(found).startswith("n2: its RDMA ports are Ethernet and n1's InfiniBand")
+    assert "--tcp" in found.fix

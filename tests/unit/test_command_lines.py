@@ -315,3 +315,10 @@ def test_mpiruns_mapping_in_pods():
 def test_what_is_refused_on_kubernetes(line, words):
     with pytest.raises(UsageError, match=words):
         pod_request(line)
+
+
+def test_a_named_rdma_device_needs_no_other_flag():
+    asked = pod_request("--device rdma/hca_shared_devices_a=1 --runtime-class gpu true")
+
+    assert (asked.rdma, asked.resources) == (True, {"rdma/hca_shared_devices_a": "1"})
+    assert {"IPC_LOCK", "runtimeClassName:"} < set(manifests.as_yaml(asked).split())

@@ -16,6 +16,7 @@ from hvdctr.core.errors import HvdctrError
 # srun takes the others for its own options, though they describe the whole job.
 _KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTER_NAME", "SLURM_JWT", "SLURM_WORKING_CLUSTER")
 _DROPPED = re.compile(r"S(LURM|RUN)_\w+|(CUDA|ROCR)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL")
+_FILTERS = ("SQUEUE_", "SCANCEL_", "SACCT_")  # a user's defaults, which could hide our job from these
 _ANSWER_SECONDS = 60
 _asking = threading.Lock()  # so that slurmctld is asked once, and not by the thread of each host
 
@@ -26,8 +27,9 @@ class Unanswered(HvdctrError):
 
 def ask(*argv: str) -> str:
     """Run one of Slurm's commands. A refusal is raised, in its own words."""
+    env = {name: value for name, value in os.environ.items() if not name.startswith(_FILTERS)}
     try:
-        done = programs.run(argv, timeout=_ANSWER_SECONDS)
+        done = programs.run(argv, timeout=_ANSWER_SECONDS, env=env)
     except FileNotFoundError:
         fix = "run this on one of the cluster's login nodes"
         raise HvdctrError(f"there is no {argv[0]} on this machine", fix) from None
@@ -56,7 +58,7 @@ def allocated_nodes() -> frozenset[str]:
 
 @functools.cache
 def _gpus_of(job: str) -> dict[str, int]:
-    return gpu_counts(ask("scontrol", "--details", "show", "job", job))
+    return gpu_counts(ask("scontrol", "--all", "--details", "show", "job", job))
 
 
 class Srun(Transport):

@@ -7,10 +7,12 @@ from collections.abc import Mapping
 
 from hvdctr.cluster.transport.connection import remote_command
 from hvdctr.images.startup import Startup
+from hvdctr.remote.common import nccl
 from hvdctr.remote.common.shell import exports
 from hvdctr.remote.host import openssh, relay
 from hvdctr.remote.host.keys import AUTHORIZED, HOST_KEY
 
+NCCL_FILE = "nccl.conf"  # what the host's files say
 NO_SSHD = "hvdctr-no-sshd"
 _ENTRYPOINT_SECONDS = 20
 # Under `enroot start --root` there is one user id, and sshd drops each login once it finds that it could not become
@@ -36,6 +38,7 @@ if [ -d "$compat/lib.real" ] && [ ! -w "$compat" ]; then
     export _CUDA_COMPAT_PATH={shared}/compat
     export LD_LIBRARY_PATH="{shared}/compat/lib${{LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}}"
 fi
+[ ! -e {shared}/{NCCL_FILE} ] || ln -s {shared}/{NCCL_FILE} "$HOME/{nccl.USERS_FILE}" 2>/dev/null
 {_home(startup)}\
 {_entrypoint(shared, startup, image_workdir) if startup.wrapper else ""}\
 [ -z "$BASH_ENV" ] || [ ! -x /bin/bash ] || exec /bin/bash -c 'exec /bin/sh {shared}/start'
@@ -103,6 +106,7 @@ exec /bin/sh -c "$1"
 
 
 def sshd_config(shared: str, port: int) -> str:
+    """With only settings that OpenSSH 6.7 knows: it exits on any other."""
     return f"""\
 Port {port}
 HostKey "{shared}/{HOST_KEY}"
@@ -115,8 +119,11 @@ UseDNS no
 AuthenticationMethods publickey
 PasswordAuthentication no
 ChallengeResponseAuthentication no
-PermitRootLogin prohibit-password
-DisableForwarding yes
+PermitRootLogin without-password
+AllowAgentForwarding no
+AllowStreamLocalForwarding no
+AllowTcpForwarding no
+X11Forwarding no
 PermitTunnel no
 PermitUserRC no
 PrintMotd no

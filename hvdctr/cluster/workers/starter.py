@@ -83,10 +83,12 @@ class Starter:
         self._stager = Stager(image, options.network, options.writable) if image else None
         if self._stager:
             _say_what_differs(self._stager)
+        self._is_alone = True  # then nothing connects to the worker
         self._to_lend = self._stager.missing_ssh_programs if self._stager else []
 
     def start_all(self, hosts: Sequence[Host], port: int) -> list[Started]:
         """Start a worker on each host; with port 0, on any free one. No image is sent until all hosts pass."""
+        self._is_alone = self._is_alone and len(hosts) == 1 and self._options.for_one_job
         surveyed = on_each(hosts, lambda host: self._survey(host, port), named=lambda host: host.label)
         if self._stager:
             self._stager.spread([each.target for each in surveyed if each.target], self._options.for_one_job)
@@ -101,7 +103,8 @@ class Starter:
 
     def _survey(self, host: Host, port: int) -> _Surveyed:
         options, connection = self._options, self._fleet.to_host(host)
-        found = connection.call(machine.survey, runtimes.probes(options.runtime), options.host_paths)
+        probes = runtimes.probes(options.runtime, gpus=options.gpu_count != 0, network=not self._is_alone)
+        found = connection.call(machine.survey, probes, options.host_paths)
         node, has_folder, files = found.node, options.folder not in found.missing, None
         if self._files:
             files = self._files.put_on(host, connection, has_folder)
@@ -190,7 +193,9 @@ class Starter:
                     self._copy_workdir(place, folder)
         if not spec.unlimited_memlock and node.rdma_devices and not self._options.for_one_job:  # whose checks say so
             fact = f"{place.host.label}: Docker may not lift the memlock limit, which RDMA needs"
-            report.warn(fact, "have the daemon started with LimitMEMLOCK=infinity")
+            report.warn(
+                fact, "have the daemon started with LimitMEMLOCK=infinity; a launch with --tcp does without RDMA"
+            )
 
     def _copy_workdir(self, place: _Surveyed, folder: str) -> str | None:
         """Returns where on the host the copy of the image's working folder is, if there is one."""

@@ -175,6 +175,7 @@ def plan(
     )
     # The user's variables may be secrets, so they go through a private file and not through the runtime's arguments.
     own = {"HOME": spec.home, "USER": node.user, "LOGNAME": node.user, "HVDCTR_IMAGE": contents.digest}
+    own["HVDCTR_GPUS"] = str(len(spec.gpus))
     own["HVDCTR_MOUNTS"] = "\n".join(mount.target for mount in layout.mounts)
     variables = {**({} if in_place else own), **options.env, "HVDCTR_WORKER": str(port)}
     workdir = layout.workdir or contents.workdir or "/"
@@ -185,6 +186,8 @@ def plan(
         "login": scripts.login(shared),
         "sshd_config": scripts.sshd_config(shared, port),
     }
+    if node.nccl_settings and not in_place:
+        files[scripts.NCCL_FILE] = "".join(f"{name}={value}\n" for name, value in node.nccl_settings.items())
     if options.for_one_job:
         files |= {f"downloads/{each}/": "" for each in jobfolder.DOWNLOADS}
         files |= {f"{relay.TO_AGENT}|": "", f"{relay.FROM_AGENT}|": ""}

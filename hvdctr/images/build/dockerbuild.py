@@ -93,7 +93,7 @@ def _commit(api: docker.APIClient, image: str, step: PlannedStep, name: str, log
         entrypoint=_ENTRYPOINT,
         command=below.get("Cmd"),  # a commit takes missing settings from the container, so it must not add any
         user="0:0" if below.get("User") else None,
-        host_config=api.create_host_config(network_mode="host"),
+        host_config=api.create_host_config(network_mode="host", runtime=_plain_runtime(api)),
         use_config_proxy=False,
     )["Id"]
     try:
@@ -113,6 +113,11 @@ def _commit(api: docker.APIClient, image: str, step: PlannedStep, name: str, log
     finally:
         with contextlib.suppress(docker.errors.APIError):
             api.remove_container(container, force=True, v=True)
+
+
+def _plain_runtime(api: docker.APIClient) -> str | None:
+    """Where NVIDIA's runtime is the default, it would leave empty copies of the driver's files in each layer."""
+    return "runc" if "nvidia" in api.info().get("DefaultRuntime", "") else None
 
 
 def _docker_config(below: Mapping[str, Any], config: ImageConfig) -> dict[str, Any]:

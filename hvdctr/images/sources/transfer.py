@@ -1,5 +1,6 @@
 """HTTP for registries: trust, redirects, and trying again."""
 
+import contextlib
 import email.utils
 import os
 import random
@@ -91,11 +92,22 @@ def send(
             response.close()
             url = response.next_request.url
         elif response.status_code in _TRANSIENT_STATUSES:
-            response.close()
+            _refuse_if_over_the_pull_limit(response)
             raise Transient(f"{_place(url)} answered {response.status_code} {response.reason_phrase}", _pause(response))
         else:
             return response
     raise HvdctrError(f"{_place(first)} redirects without end", TELL_ADMIN)
+
+
+def _refuse_if_over_the_pull_limit(response: httpx.Response) -> None:
+    """Docker Hub counts pulls over hours, so trying again is of no use. This closes the response."""
+    with contextlib.closing(response), contextlib.suppress(httpx.HTTPError):
+        said = next(response.iter_bytes(4096), b"") if response.status_code == 429 else b""
+        if b"pull rate limit" in said:
+            fact = f"{_place(response.url)} refuses more pulls for now: the limit of your address or account is reached"
+            raise HvdctrError(
+                fact, "log in with `docker login`, which raises the limit, or take the image from a mirror"
+            )
 
 
 def body(response: httpx.Response, decoded: bool = False) -> Iterator[bytes]:

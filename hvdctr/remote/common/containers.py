@@ -7,6 +7,18 @@ from .facts import Gpu
 TREE, DOCKER_IMAGE = "tree", "Docker image"  # the forms that runtimes start from
 
 
+class Limit(NamedTuple):
+    """A state of a runtime in which it works, but not for us."""
+
+    pattern: str  # for the output of Probe.info, then the lines `uid=N`, `run=FOLDER` and `found=PROGRAM PROGRAM`
+    problem: str
+    fix: str
+    matters_for: str = "all"  # or GPUS, or NETWORK: a worker that other hosts must reach
+
+
+GPUS, NETWORK = "gpus", "network"
+
+
 class Probe(NamedTuple):
     """How to tell whether a host can use a runtime."""
 
@@ -15,6 +27,8 @@ class Probe(NamedTuple):
     fix: str = ""  # for a test that fails
     skipped_by_root: bool = False
     info: Tuple[str, ...] = ()  # a command whose output the runtime needs, as Node.runtime_info
+    helpers: Tuple[str, ...] = ()  # programs to look for, for the limits
+    limits: Tuple[Limit, ...] = ()
 
 
 class Node(NamedTuple):
@@ -33,6 +47,7 @@ class Node(NamedTuple):
     cuda_visible_devices: Optional[str] = None
     driver_files: Mapping[str, str] = {}  # the NVIDIA driver's, by name
     rdma_devices: Tuple[str, ...] = ()
+    nccl_settings: Mapping[str, str] = {}  # from the host's own files
 
 
 class Command(NamedTuple):

@@ -14,6 +14,7 @@ from typing import List, Mapping, NamedTuple, Optional, Tuple
 from .errors import HvdctrError
 
 _PROBE_SECONDS = 20
+_NVIDIA_SMI_SECONDS = 120  # without nvidia-persistenced, each GPU takes seconds to start
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 USER_NAMESPACES_FIX = (
     "ask an administrator to allow unprivileged user namespaces "
@@ -30,17 +31,15 @@ def find_program(name: str) -> Optional[str]:
     return shutil.which(name) or shutil.which(name, path=SYSTEM_PATH)
 
 
-def probe(name: str, *arguments: str) -> Tuple[bool, str]:
+def probe(name: str, *arguments: str, seconds: int = _PROBE_SECONDS) -> Tuple[bool, str]:
     """Run a program. Returns whether it succeeded, with its output or else its error message."""
     program = find_program(name)
     if not program:
         return False, "not installed"
     try:
-        done = subprocess.run(
-            [program, *arguments], stdout=subprocess.PIPE, stderr=subprocess.PIPE, timeout=_PROBE_SECONDS
-        )
+        done = subprocess.run([program, *arguments], stdout=subprocess.PIPE, stderr=subprocess.PIPE, timeout=seconds)
     except subprocess.TimeoutExpired:
-        return False, f"no answer within {_PROBE_SECONDS} s"
+        return False, f"no answer within {seconds} s"
     except OSError as error:  # NVIDIA's hook leaves its mount points in a tree, as empty programs
         return False, "not installed" if error.errno == errno.ENOEXEC else str(error)
     if done.returncode == 0:
@@ -73,7 +72,9 @@ def driver_error(said: str) -> HvdctrError:
 
 def query_gpus(fields: str, style: str = "") -> Tuple[List[List[str]], Optional[str]]:
     """Ask nvidia-smi. Returns a row for each GPU, and its error message if it fails on a host with GPUs."""
-    works, said = probe("nvidia-smi", f"--query-gpu={fields}", f"--format=csv,noheader{style}")
+    works, said = probe(
+        "nvidia-smi", f"--query-gpu={fields}", f"--format=csv,noheader{style}", seconds=_NVIDIA_SMI_SECONDS
+    )
     if works:
         commas = fields.count(",")
         rows = ([each.strip() for each in line.split(",", commas)] for line in said.splitlines())

@@ -93,6 +93,10 @@ def _has_ipv6() -> bool:
 
 
 def survey(session: Session) -> Addresses:
+    return addresses()
+
+
+def addresses() -> Addresses:
     with open("/proc/sys/kernel/random/boot_id") as stream:
         return Addresses(stream.read().strip() + os.readlink("/proc/self/ns/net"), _addresses(), _has_ipv6())
 

@@ -174,6 +174,12 @@ class _Reaper:
         return 128 + signal.SIGKILL if self.exit_status is None else self.exit_status
 
 
+def raise_open_files_limit() -> None:
+    """From Docker 29 on a container starts with 1024, which data loaders and NCCL's sockets use up."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(max(soft, 1 << 16), hard), hard))
+
+
 def main(settings_path: str) -> int:
     with open(settings_path, "rb") as stream:
         settings = json.loads(os.fsdecode(stream.read()))
@@ -182,6 +188,7 @@ def main(settings_path: str) -> int:
     # RDMA pins its buffers, and a login's soft limit is often far below the hard one.
     hard = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
     resource.setrlimit(resource.RLIMIT_MEMLOCK, (hard, hard))
+    raise_open_files_limit()
     return _Reaper(settings).run()
 
 

@@ -1,27 +1,32 @@
 """What a rank would find in this container. The controller's checks judge it."""
 
 import contextlib
+import glob
 import hashlib
 import os
 import re
 import resource
 import shutil
 import site
+import sys
 import time
 from pathlib import Path
 from typing import Dict, List, Mapping, NamedTuple, Optional, Sequence, Tuple
 
-from ..common import facts, network
+from ..common import facts, nccl, network
 from ..common.session import Session
 from ..host import mountpoints
+from . import cuda
+from .cuda import Cuda
 
 _LOGIN_VARIABLES = ("HOME", "USER", "LOGNAME", "HOSTNAME", "PWD")
 _TELLING = re.compile(
-    "HVDCTR_(ENTRYPOINT|IMAGE|MOUNTS|WORKER)|CUDA_DRIVER_VERSION|_CUDA_COMPAT_STATUS|NVIDIA_BUILD_ID"
+    "HVDCTR_(ENTRYPOINT|GPUS|IMAGE|MOUNTS|WORKER)|(CUDA|CUDA_DRIVER|CUDNN|NCCL)_VERSION|_CUDA_COMPAT_STATUS|NVIDIA_BUILD_ID"
     "|NCCL_(SOCKET_IFNAME|IB_DISABLE|IBEXT_DISABLE|CUMEM_HOST_ENABLE)|UCX_NET_DEVICES"
 )
 _PACKAGE = re.compile(r"(?:nvidia_)?(tensorflow|horovod|keras)(?:_[cg]pu)?-(\d[^-]*)(?:-py.*)?\.(?:dist|egg)-info")
 _HASHED_BYTES = 1 << 20
+_CUDA_SECONDS = 8  # beyond what nvidia-smi has taken
 
 
 class GpuFacts(NamedTuple):
@@ -56,6 +61,10 @@ class ContainerFacts(NamedTuple):
     clock: float
     addresses: network.Addresses
     has_ucx: bool = False  # its Open MPI can use UCX
+    cuda: Optional[Cuda] = None  # how it starts; None without GPUs, or if that takes too long
+    frameworks: Mapping[str, int] = {}  # the major version of each one's CUDA; 0 for a CPU build
+    rdma_links: Sequence[str] = ()  # of those ports: InfiniBand, or Ethernet for RoCE
+    kernel: str = ""
     lacks_uvm: bool = False
     allowed_cpus: Optional[int] = None  # if that is not all of the host's
 
@@ -81,28 +90,35 @@ def started_with(in_place: bool) -> Dict[str, str]:
     return found
 
 
-def survey(
-    session: Session,
-    in_place: bool,
-    workdir: str,
-    named: bool,
-    programs: Sequence[str],
-    program: str,
-    script: Optional[str],
-    path: Optional[str],
-    visible: Optional[str],
-) -> ContainerFacts:
-    """Look at the container as the job would find it.
+class Wanted(NamedTuple):
+    """What a job needs of a container."""
 
-    `named`: the user asked for this working folder. `path` and `visible`: the job's own PATH and CUDA_VISIBLE_DEVICES.
-    """
-    environment = started_with(in_place)
+    workdir: str
+    named: bool  # the user asked for this working folder
+    programs: Sequence[str]  # those of the launcher
+    program: str
+    script: Optional[str]
+    variables: Mapping[str, str]  # the job's own values of those in AFFECTING
+
+
+AFFECTING = ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "CUDA_VISIBLE_DEVICES", "NCCL_CONF_FILE")
+
+
+def survey(session: Optional[Session], in_place: bool, wanted: Wanted) -> ContainerFacts:
+    """Look at the container as the job would find it."""
+    workdir, named, programs, program, script, _ = wanted
+    environment, path = started_with(in_place), wanted.variables.get("PATH")
+    of_a_rank = {**environment, **wanted.variables}
     os.environ["PATH"] = environment.get("PATH", os.defpath)
     has_workdir = os.path.isdir(workdir) if in_place else mountpoints.is_usable(workdir, named)
     folder = workdir if has_workdir else os.getcwd()
     on_path = script and script.endswith(".sh") and shutil.which(script, os.R_OK, path)  # where a shell looks next
-    visible = environment.get("CUDA_VISIBLE_DEVICES") if visible is None else visible
-    gpus, gpu_problem = _gpus(visible) if visible not in ("", "-1") else ([], None)
+    visible, packages = of_a_rank.get("CUDA_VISIBLE_DEVICES"), _package_folders(of_a_rank)
+    gpus, gpu_problem, started = _try_gpus(visible, of_a_rank)
+    variables = {**nccl.configured(of_a_rank), **environment}
+    if visible in ("", "-1"):  # then it is not meant to have any
+        variables.pop("HVDCTR_GPUS", None)
+    ports = _rdma_ports()
     allowed_cpus = len(os.sched_getaffinity(0))
     memlock = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
     # Open MPI is judged by its files. Asking its programs would cost every launch a tenth of a second.
@@ -111,8 +127,8 @@ def survey(
         user=facts.user_name(),
         name=os.uname().nodename,
         in_container=facts.in_container(),
-        variables={name: value for name, value in environment.items() if _TELLING.fullmatch(name)},
-        packages=_packages(),
+        variables={name: value for name, value in variables.items() if _TELLING.fullmatch(name)},
+        packages=_packages(packages),
         programs={name: shutil.which(name) for name in programs},
         open_mpi=4 if mpirun.with_name("orted").exists() else 5,
         excluding=_excluding(mpirun, environment),
@@ -124,20 +140,32 @@ def survey(
         program_is_file=os.path.isfile(os.path.join(folder, program)),
         gpus=gpus,
         gpu_problem=gpu_problem,
+        cuda=started,
+        frameworks=cuda.frameworks(packages),
+        kernel=os.uname().release,
         lacks_uvm=facts.lacks_uvm(),
         allowed_cpus=allowed_cpus if allowed_cpus != os.cpu_count() else None,
         rdma_devices=bool(facts.rdma_devices()),
-        rdma_ports=_rdma_ports(),
+        rdma_ports=list(ports),
+        rdma_links=sorted(set(filter(None, ports.values()))),
         memlock=None if memlock == resource.RLIM_INFINITY else memlock,
         shared_memory=shutil.disk_usage("/dev/shm").free if os.access("/dev/shm", os.W_OK) else 0,
-        addresses=network.survey(session),
+        addresses=network.addresses(),
         clock=time.time(),
     )
 
 
-def _packages() -> Dict[str, str]:
+def _package_folders(environment: Mapping[str, str]) -> List[str]:
+    """Where a rank's Python looks, in its order. The agent runs without `site`, which would know of a venv."""
+    python = shutil.which("python3", path=environment.get("PATH")) or sys.executable
+    prefixes = [f"{environment.get('HOME', '')}/.local", os.path.dirname(os.path.dirname(python))]
+    own = [each for prefix in prefixes for each in glob.glob(f"{glob.escape(prefix)}/lib/python3*/site-packages")]
+    return [*filter(None, environment.get("PYTHONPATH", "").split(":")), *own, *site.getsitepackages()]
+
+
+def _packages(folders: Sequence[str]) -> Dict[str, str]:
     names: List[str] = []
-    for folder in site.getsitepackages()[::-1]:
+    for folder in reversed(folders):
         with contextlib.suppress(OSError):
             names += sorted(os.listdir(folder))
     return {found.group(1): found.group(2) for found in map(_PACKAGE.fullmatch, names) if found}
@@ -160,12 +188,14 @@ def _excluding(mpirun: Path, environment: Mapping[str, str]) -> List[str]:
     return sorted(layers)
 
 
-def _rdma_ports() -> List[str]:
-    found = []
-    for state in sorted(Path("/sys/class/infiniband").glob("*/ports/*/state")):
+def _rdma_ports() -> Dict[str, str]:
+    """The link layer of each port that is up. Like NCCL, we count Ethernet ones too."""
+    found = {}
+    for port in sorted(Path("/sys/class/infiniband").glob("*/ports/*")):
         with contextlib.suppress(OSError):
-            if state.read_text().strip() == "4: ACTIVE":
-                found.append(f"{state.parents[2].name}:{state.parent.name}")
+            if (port / "state").read_text().strip() == "4: ACTIVE":
+                layer = port / "link_layer"
+                found[f"{port.parents[1].name}:{port.name}"] = layer.read_text().strip() if layer.exists() else ""
     return found
 
 
@@ -176,6 +206,18 @@ def _digest(path: str) -> Optional[str]:
     with contextlib.suppress(OSError), open(path, "rb") as stream:
         return hashlib.sha256(stream.read(_HASHED_BYTES) + b"%d" % os.path.getsize(path)).hexdigest()
     return None
+
+
+def _try_gpus(
+    visible: Optional[str], environment: Mapping[str, str]
+) -> Tuple[List[GpuFacts], Optional[str], Optional[Cuda]]:
+    """Ask nvidia-smi and start CUDA side by side, since each may take a second or more."""
+    if visible in ("", "-1") or not facts.find_program("nvidia-smi"):
+        return [], None, None
+    trial = cuda.Trial(environment)
+    gpus, problem = _gpus(visible)
+    started = trial.result(_CUDA_SECONDS if gpus else 0)
+    return gpus, problem, started if gpus else None
 
 
 def _gpus(visible: Optional[str]) -> Tuple[List[GpuFacts], Optional[str]]:

@@ -5,9 +5,9 @@ when many short ones come at once.
 """
 
 import contextlib
+import glob
 import os
 import re
-import resource
 import select
 import time
 import tty
@@ -16,8 +16,9 @@ from typing import Any, Callable, Dict, List, NamedTuple, Optional, Set, Tuple
 
 from ..common import reaper
 
-_FILES_PER_RANK = 8  # here, and in Open MPI's daemon
 _READS_OF_A_FULL_TERMINAL = 20
+_LOOKS_FOR_A_GPU = 9
+_FRAMEWORK = rb"/(libtensorflow_framework|libtorch_python|jaxlib/)"
 _GATHER_SECONDS = 0.1
 _FLOOD_BYTES = 2048  # half of what a terminal gives in one read
 
@@ -41,8 +42,14 @@ class State(NamedTuple):
     state: str  # stopped; or before, inside or after MPI
 
 
+class NoGpu(NamedTuple):
+    """This rank has had its framework loaded for a while, and no rank of its host has opened a GPU."""
+
+    rank: int
+
+
 class LocalRanks:
-    """Turns what happens to the ranks into Output, Exit and State events."""
+    """Turns what happens to the ranks into Output, Exit, State and NoGpu events."""
 
     def __init__(self, folder: Path, send: Callable[[Any, bytes], None], look_every: float, terminal: bool) -> None:
         """`terminal`: each rank's stdout is one, and not a pipe."""
@@ -53,6 +60,7 @@ class LocalRanks:
         self._rank_files: List[int] = []
         self._states: Dict[int, str] = {}
         self._begun: Set[int] = set()
+        self._looks_left = _LOOKS_FOR_A_GPU
         self._memory_kills = _memory_kills()
         self._flood_until, self._next_look = 0.0, time.monotonic() + look_every
         os.set_blocking(self._exits, False)
@@ -60,8 +68,7 @@ class LocalRanks:
 
     def open(self, count: int) -> None:
         """Get ready for this many local ranks."""
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (min(max(soft, 1024 + _FILES_PER_RANK * count), hard), hard))
+        reaper.raise_open_files_limit()
         for slot in range(len(self._rank_files), count):
             # We hold the writing ends too, so a stream never ends: it is drained when the job has.
             rank_file = os.open(str(self._folder / f"rank.{slot}"), os.O_CREAT | os.O_RDONLY, 0o600)
@@ -126,8 +133,10 @@ class LocalRanks:
     def _report_states(self) -> None:
         """Send each rank's state if it has changed. That shows the stalls that Horovod cannot see."""
         family = reaper.children_by_parent()
-        for rank, pid in filter(None, map(_occupant, self._rank_files)):
-            pids = reaper.descendants(pid, family)
+        ranks = {rank: reaper.descendants(pid, family) for rank, pid in filter(None, map(_occupant, self._rank_files))}
+        if self._looks_left:
+            self._look_for_gpus(ranks)
+        for rank, pids in ranks.items():
             if _is_held_up(pids):
                 state = "stopped"
             elif any(map(_is_in_mpi, pids)):
@@ -138,6 +147,29 @@ class LocalRanks:
             if pids and self._states.get(rank) != state:
                 self._states[rank] = state
                 self._send(State(rank, state), b"")
+
+    def _look_for_gpus(self, ranks: Dict[int, List[int]]) -> None:
+        computing = [rank for rank, pids in ranks.items() if any(_maps(pid, _FRAMEWORK) for pid in pids)]
+        if any(_has_opened_a_gpu(pid) for pids in ranks.values() for pid in pids):
+            self._looks_left = 0
+        elif computing:
+            self._looks_left -= 1
+            if not self._looks_left:
+                self._send(NoGpu(computing[0]), b"")
+
+
+def _has_opened_a_gpu(pid: int) -> bool:
+    for link in glob.glob(f"/proc/{pid}/fd/*"):
+        with contextlib.suppress(OSError):
+            if re.fullmatch(r"/dev/(nvidia\d+|dxg)", os.readlink(link)):  # the second is WSL's
+                return True
+    return False
+
+
+def _maps(pid: int, pattern: bytes) -> bool:
+    with contextlib.suppress(OSError):
+        return bool(re.search(pattern, Path(f"/proc/{pid}/maps").read_bytes()))
+    return False
 
 
 def _is_held_up(pids: List[int]) -> bool:
@@ -152,9 +184,7 @@ def _is_held_up(pids: List[int]) -> bool:
 
 def _is_in_mpi(pid: int) -> bool:
     """Whether a process is between MPI_Init, which maps these files, and MPI_Finalize, which unmaps them."""
-    with contextlib.suppress(OSError):
-        return bool(re.search(rb"/(?:hvdctr-job-\S*/pmix|mca_\w+\.so)", Path(f"/proc/{pid}/maps").read_bytes()))
-    return False
+    return _maps(pid, rb"/(?:hvdctr-job-\S*/pmix|mca_\w+\.so)")
 
 
 def _occupant(rank_file: int) -> Optional[Tuple[int, int]]:

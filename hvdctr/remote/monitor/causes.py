@@ -27,7 +27,9 @@ _KNOWN = {
     r"ResourceExhaustedError|CUDA_ERROR_OUT_OF_MEMORY": "lower the batch size, and let each rank see only the GPU "
     "hvd.local_rank()",
     r"CUDA driver version is insufficient": "have the host's NVIDIA driver upgraded, or use an older image",
-    r"nccl\w+ failed|NCCL WARN": "run again with -x NCCL_DEBUG=INFO, and see what `hvdctr doctor --deep` finds",
+    r"nccl\w+ failed|NCCL WARN": "see what `hvdctr doctor --deep` finds, or run again with -x NCCL_DEBUG=INFO; "
+    "--tcp does without RDMA",
+    r"ibv_\w+ failed|UCX +ERROR": "see what `ibstat` and `hvdctr doctor --deep` say; --tcp does without RDMA",
     r"No space left on device|Disk quota exceeded": "free some space on that host; /tmp and /dev/shm may be in memory",
     r"Read-only file system": "write to the working folder, ~ or a --mount; --writable lets a job change its image",
     r"Permission denied: '/(usr|opt|var|etc|root)/": "write to the working folder, ~ or a --mount; or pass --writable",

@@ -8,9 +8,10 @@ from ...workloads.reports.audit import Audit
 from ...workloads.reports.wording import numbered
 from .. import messages
 from ..common.errors import HvdctrError
-from ..job.ranks import Exit, Output, State
+from ..job.ranks import Exit, NoGpu, Output, State
 from . import causes
 from .dedup import Dedup
+from .gpu_use import GpuUse
 from .printer import Printer
 from .ranks import End, Ranks
 from .stalls import Stalls
@@ -23,6 +24,7 @@ class Settings(NamedTuple):
     elastic: bool = False
     audit: bool = False
     stall_timeout: Optional[int] = None
+    on_gpus: bool = False  # it is expected to run on them
 
 
 class Monitor:
@@ -34,6 +36,7 @@ class Monitor:
         self._stalls = Stalls(self._ranks, settings.stall_timeout, settings.elastic)
         # An elastic job's ranks recover from errors, so none of those only follows another.
         self._dedup = Dedup(printer.feed, enabled=not settings.verbose and not settings.elastic)
+        self._gpu_use = GpuUse(settings.on_gpus)
         self._failing = False
         self._reader, self._audit = notes.Reader(), Audit(settings.ranks) if settings.audit else None
         self.notes: List[notes.Note] = []  # of one of our workloads
@@ -44,7 +47,7 @@ class Monitor:
         """Whether the job is to be ended for a stall."""
         return self._stalls.fatal is not None
 
-    def take(self, host: str, event: Union[Output, Exit, State], data: bytes) -> None:
+    def take(self, host: str, event: Union[Output, Exit, State, NoGpu], data: bytes) -> None:
         self.has_begun = self.has_begun or event.rank is not None
         if isinstance(event, Exit):
             self._ranks.seen(event.rank, host).end = End(event.status, event.told, event.memory, time.monotonic())
@@ -54,6 +57,8 @@ class Monitor:
         elif isinstance(event, State):
             self._ranks.seen(event.rank, host)
             self._stalls.note(event.rank, event.state)
+        elif isinstance(event, NoGpu):
+            self._gpu_use.note_unused(host)
         elif event.stream == "notes":
             for note in self._reader.feed(host, data):
                 if self._audit:
@@ -68,6 +73,7 @@ class Monitor:
             elif self._ranks.hear(event.rank, host, event.stream, data):
                 self._stalls.read(data)
                 self._dedup.feed(event, data)
+                self._gpu_use.read(host, event.rank, data)
             else:
                 self._printer.feed(event, data)
 

@@ -6,19 +6,25 @@ import os
 import socket
 import subprocess
 from pathlib import Path
-from typing import Any, Callable, Dict, List, NamedTuple, Optional
+from typing import Any, Callable, Dict, List, NamedTuple, Optional, Union
 
-from ..common import network
-from ..common.errors import HvdctrError
+from ..common import nccl, network, wire
 from ..common.facts import find_program
 from ..common.files import write_private
-from ..job import rank_script, tensorboard
+from ..job import container, rank_script, tensorboard
+from ..job.container import ContainerFacts
 from ..job.ranks import LocalRanks
 from ..monitor import stalls
 from . import GIVEN, OWN, TENSORBOARD_PORT
 
-IMAGE_FIX = "use an image with OpenSSH, Open MPI and TensorFlow, as `hvdctr build` makes"
-START_TENSORBOARD, DRAIN = b"t", b"d"  # what the launcher may ask of a worker
+_IMAGE_FIX = "use an image with Open MPI and TensorFlow, as `hvdctr build` makes"
+
+
+class Request(NamedTuple):
+    """What the launcher asks of a worker."""
+
+    what: str  # daemon, tensorboard, drain or end
+    line: str = ""  # the daemon's
 
 
 class Settings(NamedTuple):
@@ -38,6 +44,11 @@ class Settings(NamedTuple):
     logdir: str
     audit: bool
     bench: Optional[Dict[str, Any]]
+    script: Optional[str]  # the file that the command runs
+    ranks: List[int]  # how many each worker runs
+    skipped: List[str]  # checks
+    oversubscribe: bool
+    rdma: bool
     clone_error: str  # a file that exists if --sync-source has failed
 
 
@@ -46,16 +57,17 @@ def read_json(path: Path) -> Any:
 
 
 def prepare(settings: Settings, command: List[str]) -> None:
-    """Fill the job's private folder. mpirun, and each login, takes its variables from environment.json there."""
+    """Fill the job's private folder. mpirun and its daemons take their variables from environment.json there."""
     # The MPI Operator's settings are for its own logins.
     environment = {k: v for k, v in os.environ.items() if not k.startswith(("OMPI_MCA_orte_", "OMPI_MCA_plm_"))}
     workloads = (GIVEN / rank_script.WORKLOADS).exists()
     variables = read_json(GIVEN / "env.json")
     OWN.mkdir(mode=0o700, exist_ok=True)
-    files = {name: (GIVEN / name).read_text() for name in ("key", "host_key")}
-    files["environment.json"] = json.dumps({**environment, **rank_script.folder_variables(OWN, OWN)})
+    files = {"environment.json": json.dumps({**environment, **rank_script.folder_variables(OWN, OWN)})}
+    configured = nccl.configured({**environment, **variables})
+    defaults = {name: value for name, value in settings.defaults.items() if name not in configured}
     files[rank_script.FILE] = rank_script.script(
-        command, os.getcwd(), rank_script.RankSetup(), variables, settings.defaults, workloads
+        command, os.getcwd(), rank_script.RankSetup(), variables, defaults, workloads
     )
     write_private(OWN, files)
     (OWN / rank_script.WORKLOADS).symlink_to(GIVEN / rank_script.WORKLOADS)
@@ -74,15 +86,23 @@ def watch_link(link: socket.socket, settings: Settings) -> None:
     link.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, settings.host_timeout * 1000)
 
 
-def require(settings: Settings, programs: List[str]) -> None:
-    """Raise what keeps this pod from its work, if anything does."""
+def problem(settings: Settings, programs: List[str]) -> Optional[wire.Failure]:
+    """What keeps this pod from its work, if anything does."""
     with contextlib.suppress(OSError):
         said = " ".join(Path(settings.clone_error).read_text(errors="replace").split())
         fix = "see that the pods reach the repository, and that --sync-image has git"
-        raise HvdctrError(f"its clone failed: {said}", fix)
-    for name in [*programs, "tensorboard"] if settings.tensorboard else programs:
-        if not find_program(name):
-            raise HvdctrError(f"the image has no {name}", IMAGE_FIX)
+        return wire.Failure(f"its clone failed: {said}", fix)
+    missing = [
+        name for name in ([*programs, "tensorboard"] if settings.tensorboard else programs) if not find_program(name)
+    ]
+    return wire.Failure(f"the image has no {missing[0]}", _IMAGE_FIX) if missing else None
+
+
+def look_around(settings: Settings, command: List[str], programs: List[str]) -> Union[ContainerFacts, wire.Failure]:
+    """What a rank would find in this pod."""
+    variables = {name: value for name, value in read_json(GIVEN / "env.json").items() if name in container.AFFECTING}
+    wanted = container.Wanted(os.getcwd(), True, programs, command[0], settings.script, variables)
+    return problem(settings, programs) or container.survey(None, True, wanted)
 
 
 def start_tensorboard(logdir: str) -> "subprocess.Popen[bytes]":

@@ -3,23 +3,31 @@
 import contextlib
 import io
 import os
+import signal
 import socket
 import subprocess
+import sys
 import time
-from typing import Any, Dict, List
+from typing import Any, List
 
 from ...workloads.notes import Note
 from ...workloads.reports import bench, wording
 from .. import messages
+from ..checks.driver import will_use_gpus
+from ..checks.findings import Checked
 from ..common import wire
 from ..common.errors import HvdctrError
+from ..common.files import write_private
 from ..job import rank_script
 from ..monitor import job
 from ..monitor.printer import Printer
-from . import CONTROL_PORT, GIVEN, OWN, SSH_PORT
-from .common import DRAIN, START_TENSORBOARD, Settings, local_ranks, read_json, require, start_tensorboard, watch_link
+from . import OWN, REPLACE_ME, checks, peers
+from .common import Request, Settings, local_ranks, look_around, problem, read_json, start_tensorboard
+from .peers import Peer
 
 _RANKS_SECONDS = 120  # for mpirun to start a rank, once all pods are up
+# mpirun's stand-in for ssh. It leaves the line that starts a daemon where we look for it, and we pass it on.
+_RSH = f'host=$1; shift; printf %s "$*" >{OWN}/.$host && mv {OWN}/.$host {OWN}/daemon-$host\n'
 
 
 class _Log(io.BytesIO):
@@ -30,59 +38,41 @@ class _Log(io.BytesIO):
         return len(data)
 
 
-def _connect(names: List[str], settings: Settings) -> Dict[socket.socket, str]:
-    """A link to each worker, with its pod's name. Such a name resolves only some time after the pod has started."""
-    links, problems, started, told = {}, [], time.monotonic(), False
-    for name in names:
-        pod, answer = name.partition(".")[0], None
-        while True:
-            with contextlib.suppress(OSError):
-                link = socket.create_connection((name, CONTROL_PORT), 5)
-                link.sendall((GIVEN / "token").read_bytes())
-                answer = wire.receive(link.fileno(), lambda _, size: link.recv(size))  # noqa: B023
-            if answer:
-                break
-            if time.monotonic() > started + settings.start_timeout:
-                fix = "see why it does not run with `hvdctr get`, and that no NetworkPolicy parts the pods"
-                raise HvdctrError(f"it has not answered within {settings.start_timeout} s", fix, pod)
-            if not told and time.monotonic() > started + 15:
-                messages.note(f"waiting for {pod}")
-                told = True
-            time.sleep(0.3)
-        watch_link(link, settings)
-        links[link] = pod
-        if answer[0]:
-            problems.append(HvdctrError(answer[0].fact, answer[0].fix, pod))
-    if problems:  # only now, so that every worker learns of the end
-        raise problems[0]
-    return links
-
-
 class _Launcher:
-    def __init__(self, settings: Settings, links: Dict[socket.socket, str], argv: List[str]) -> None:
-        self._settings, self._links, self._argv, self._own = settings, links, argv, socket.gethostname()
+    def __init__(self, settings: Settings, workers: List[Peer], argv: List[str], on_gpus: bool) -> None:
+        self._settings, self._argv, self._own, self._on_gpus = settings, argv, socket.gethostname(), on_gpus
+        self._workers = {each.link.getpeername()[0]: each for each in workers}  # by the address that mpirun knows
         self._ranks = local_ranks(settings, lambda event, data: self._monitor.take(self._own, event, data))
         said, self._mpiruns_output = os.pipe()
         self._ranks.add_stream(said, "stderr")
 
-    def _hear(self, link: socket.socket) -> bool:
-        """Take one frame from a worker. Returns False for the empty one that answers DRAIN."""
-        frame = None
+    def _hear(self, address: str) -> bool:
+        """Take one frame from a worker. Returns False for the empty one that answers `drain`."""
+        frame, worker = None, self._workers[address]
         with contextlib.suppress(OSError):
-            frame = wire.receive(link.fileno())
+            frame = wire.receive(worker.link.fileno())
         if not frame:
+            del self._workers[address]
             fix = "see with `hvdctr get` whether it was evicted or ran out of memory"
-            raise HvdctrError("the pod was lost", fix, self._links.pop(link))
+            raise HvdctrError("the pod was lost", fix, worker.pod)
+        if isinstance(frame[0], wire.Failure):
+            raise HvdctrError(frame[0].fact, frame[0].fix, worker.pod)
         if frame[0]:
-            self._monitor.take(self._links[link], *frame)
+            self._monitor.take(worker.pod, *frame)
         return frame[0] is not None
+
+    def _start_daemons(self) -> None:
+        for path in OWN.glob("daemon-*"):
+            self._workers[path.name.partition("-")[2]].ask(Request("daemon", os.fsdecode(path.read_bytes())))
+            path.unlink()
 
     def _follow(self, mpirun: "subprocess.Popen[bytes]") -> None:
         """Feed the monitor until mpirun has exited, and all that its ranks wrote has come."""
-        links = {link.fileno(): link for link in self._links}
+        links = {each.link.fileno(): address for address, each in self._workers.items()}
         patience = min(self._settings.start_timeout, _RANKS_SECONDS + len(self._settings.workers))
         deadline, ending = time.monotonic() + patience, False
         while mpirun.poll() is None:
+            self._start_daemons()
             for fd in self._ranks.forward(list(links), 0.1):
                 self._hear(links[fd])
             self._monitor.tick(ending)
@@ -100,10 +90,9 @@ class _Launcher:
 
     def _drain(self) -> None:
         self._ranks.drain()
-        for link in list(self._links):
-            with contextlib.suppress(OSError):  # receiving will tell
-                link.sendall(DRAIN)
-            while self._hear(link):
+        for address, worker in list(self._workers.items()):
+            worker.ask(Request("drain"))
+            while self._hear(address):
                 pass
 
     def run(self, ranks: int) -> List[Note]:
@@ -111,6 +100,7 @@ class _Launcher:
         settings, retries = self._settings, self._settings.retry
         argv, env = [*self._argv, "-np", str(ranks), *rank_script.COMMAND], read_json(OWN / "environment.json")
         how = job.Settings(ranks, verbose=settings.verbose, audit=settings.audit, stall_timeout=settings.stall_timeout)
+        how = how._replace(on_gpus=self._on_gpus)
         while True:
             self._monitor = job.Monitor(how, Printer({"stdout": _Log(), "stderr": _Log()}), {})
             output, lost = self._mpiruns_output, None
@@ -132,18 +122,48 @@ class _Launcher:
             retries -= 1
 
 
-def launch(settings: Settings, with_ranks: bool) -> None:
-    links = _connect(settings.workers[1:] if with_ranks else settings.workers, settings)
-    require(settings, ["mpirun", "ssh"] if links else ["mpirun"])
+def launch(settings: Settings, command: List[str], with_ranks: bool) -> None:
+    workers = peers.connect(settings.workers[1:] if with_ranks else settings.workers, settings)
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # no other pod can take over from here on
+    status = 1
+    try:
+        _run(settings, command, with_ranks, workers)
+        status = 0
+    except HvdctrError as error:
+        status = error.exit_status
+        raise
+    finally:
+        # After these, Kubernetes would start us again. Workers that are not told of the end fail, which ends the Job.
+        for each in workers if status not in (REPLACE_ME, 128 + signal.SIGKILL) else ():
+            each.ask(Request("end"))
+
+
+def _checked(settings: Settings, command: List[str], with_ranks: bool, workers: List[Peer]) -> List[Checked]:
+    """What each worker has found in its pod. The first that cannot work is raised."""
+    own = look_around(settings, command, ["mpirun"]) if with_ranks else problem(settings, ["mpirun"])
+    found = [(socket.gethostname(), own), *((each.pod, each.found) for each in workers)]
+    checked: List[Checked] = []
+    for pod, each in found:
+        if isinstance(each, wire.Failure):
+            raise HvdctrError(each.fact, each.fix, pod)
+        if each:
+            checked.append(Checked(pod, settings.ranks[len(checked)], each))
+    return checked
+
+
+def _run(settings: Settings, command: List[str], with_ranks: bool, workers: List[Peer]) -> None:
+    checked = _checked(settings, command, with_ranks, workers)
+    checks.enforce(checked, settings, command[0])
     if settings.tensorboard and with_ranks:
         start_tensorboard(settings.logdir)
     elif settings.tensorboard:  # where the first rank writes
-        next(iter(links)).sendall(START_TENSORBOARD)
-    hosts = (["localhost"] if with_ranks else []) + [link.getpeername()[0] for link in links]
-    ssh = f"-p {SSH_PORT} -F /dev/null -i {OWN}/key -oBatchMode=yes -oStrictHostKeyChecking=yes -oCheckHostIP=no"
-    ssh += f" -oHostKeyAlias=worker -oUserKnownHostsFile={GIVEN}/known_hosts"
+        workers[0].ask(Request("tensorboard"))
+    write_private(OWN, {"rsh": _RSH})
+    hosts = (["localhost"] if with_ranks else []) + [each.link.getpeername()[0] for each in workers]
     argv = ["mpirun", "--allow-run-as-root", "-H", ",".join(f"{host}:{settings.slots}" for host in hosts)]
-    launcher = _Launcher(settings, links, [*argv, "--mca", "plm_rsh_args", ssh, *settings.mpirun])
+    argv += ["--mca", "plm_rsh_agent", f"/bin/sh {OWN}/rsh", *settings.mpirun]
+    on_gpus = "gpus" not in settings.skipped and all(map(will_use_gpus, checked))
+    launcher = _Launcher(settings, workers, argv, on_gpus)
     notes = [note for count in settings.counts for note in launcher.run(count)]
     if settings.bench:
         _report(notes, settings.counts, **settings.bench)

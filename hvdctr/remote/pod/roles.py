@@ -8,24 +8,21 @@ from pathlib import Path
 
 from .. import messages
 from ..common.errors import HvdctrError
-from . import GIVEN, OWN, launcher, worker
+from . import GIVEN, REPLACE_ME, launcher, worker
 from .common import Settings, prepare, read_json, start_tensorboard
 
 
 def main(role: str, *command: str) -> None:
-    if role == "login":  # sshd starts this
-        line = os.environ.get("SSH_ORIGINAL_COMMAND", "")
-        os.execve("/bin/sh", ["sh", "-c", line], read_json(OWN / "environment.json"))
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # a first process has no default
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(REPLACE_ME))  # a first process has no default
     if role == "board":  # `hvdctr tensorboard` asks this of the programs of earlier releases too
         sys.exit(start_tensorboard(command[0]).wait())
     settings = Settings(**read_json(GIVEN / "settings.json"))
     prepare(settings, list(command))
     try:
         if role == "launcher" or (role == "indexed" and os.environ["JOB_COMPLETION_INDEX"] == "0"):
-            launcher.launch(settings, with_ranks=role == "indexed")
+            launcher.launch(settings, list(command), with_ranks=role == "indexed")
         else:
-            worker.work(settings)
+            worker.work(settings, list(command))
     except HvdctrError as error:
         messages.show(error)
         last_line = error.detail.rpartition("\n")[2]

@@ -1,77 +1,75 @@
-"""A worker's pod: sshd, and its link to the launcher."""
+"""A worker's pod: it waits for the launcher, starts Open MPI's daemon when asked to, and reports on its ranks."""
 
 import contextlib
 import hmac
 import os
 import select
-import shlex
-import shutil
 import socket
 import subprocess
-import sys
-import threading
 import time
-from functools import partial
+from typing import Any, List, Optional
 
 from ..common import wire
 from ..common.errors import HvdctrError
-from ..common.facts import find_program
-from . import CONTROL_PORT, GIVEN, OWN, PROGRAM, SSH_PORT
-from .common import DRAIN, IMAGE_FIX, START_TENSORBOARD, Settings, local_ranks, require, start_tensorboard, watch_link
+from . import CONTROL_PORT, GIVEN, OWN
+from .common import Request, Settings, local_ranks, look_around, read_json, start_tensorboard, watch_link
+
+_LINGER_SECONDS = 5
 
 
-def _start_sshd() -> None:
-    if os.getuid() == 0:
-        os.makedirs("/run/sshd", exist_ok=True)
-    settings = [
-        f"Port={SSH_PORT}",
-        f"HostKey={OWN}/host_key",
-        f"AuthorizedKeysFile={GIVEN}/authorized_keys",
-        f"ForceCommand={shlex.quote(sys.executable)} {PROGRAM} login",
-        "AuthenticationMethods=publickey",
-        "DisableForwarding=yes",
-        "PermitRootLogin=prohibit-password",
-        "PidFile=none",
-        "StrictModes=no",
-        "UsePAM=no",
-    ]
-    argv = [find_program("sshd") or "sshd", "-De", "-f", "/dev/null", *(f"-o{each}" for each in settings)]
-    sshd = subprocess.Popen(argv, stderr=subprocess.PIPE, universal_newlines=True, errors="replace")
-    assert sshd.stderr
-    said = []
-    for line in sshd.stderr:
-        if "Server listening" in line:
-            threading.Thread(target=shutil.copyfileobj, args=(sshd.stderr, sys.stderr), daemon=True).start()
-            return
-        said.append(line.strip())
-    raise HvdctrError(f"its sshd did not start: {' '.join(said)}", IMAGE_FIX)
+class _Worker:
+    def __init__(self, settings: Settings, command: List[str]) -> None:
+        self._settings, self._command = settings, command
+        self._ranks = local_ranks(settings, self._send)
+        said, self._daemons_output = os.pipe()
+        self._ranks.add_stream(said, "stderr")
+        self._daemon: Optional[subprocess.Popen[bytes]] = None
+        self._has_begun = False
+
+    def _send(self, message: Any, data: bytes = b"") -> None:
+        wire.send(self._link.fileno(), message, data)
+
+    def serve(self, link: socket.socket) -> bool:
+        """Returns whether the job is over. If not, the launcher's pod has gone before the start, and another may come."""
+        self._link = link
+        with contextlib.suppress(OSError):
+            watch_link(link, self._settings)
+            self._send(look_around(self._settings, self._command, ["mpirun"]))
+            while True:
+                if self._ranks.forward([link.fileno()], 0.5):
+                    frame = wire.receive(link.fileno())
+                    if not frame:
+                        break
+                    if frame[0].what == "end":
+                        return True
+                    self._obey(frame[0])
+                self._mind_the_daemon()
+        if self._has_begun:
+            time.sleep(_LINGER_SECONDS)  # our failure ends the Job, which would delete a launcher that is not yet over
+            raise HvdctrError("the launcher's pod was lost", "see with `hvdctr get` what has become of it")
+        return False
+
+    def _obey(self, request: Request) -> None:
+        if request.what == "tensorboard":
+            start_tensorboard(self._settings.logdir)
+        elif request.what == "drain":
+            self._ranks.drain()
+            self._send(None)
+        else:
+            self._has_begun, output = True, self._daemons_output
+            argv, env = ["/bin/sh", "-c", request.line], read_json(OWN / "environment.json")
+            self._daemon = subprocess.Popen(argv, env=env, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+
+    def _mind_the_daemon(self) -> None:
+        """mpirun would wait for ever for one that has not started. One that ends with a job is not told of."""
+        if self._daemon and self._daemon.poll() in (126, 127):
+            self._ranks.drain()
+            self._send(wire.Failure("Open MPI's daemon cannot be started", "see its words above"))
+            self._daemon = None
 
 
-def _serve(link: socket.socket, settings: Settings, problem: object) -> None:
-    """Tell the launcher whether this pod is ready, and then what happens to its ranks, until the launcher has gone."""
-    watch_link(link, settings)
-    send = partial(wire.send, link.fileno())
-    ranks = local_ranks(settings, send)
-    send(problem)
-    while True:
-        if ranks.forward([link.fileno()], 0.5):
-            request = link.recv(1)
-            if request == START_TENSORBOARD:
-                start_tensorboard(settings.logdir)
-            elif request == DRAIN:
-                ranks.drain()
-                send(None)
-            else:
-                return
-
-
-def work(settings: Settings) -> None:
-    problem, token = None, (GIVEN / "token").read_bytes()
-    try:
-        require(settings, ["sshd", "mpirun"])
-        _start_sshd()
-    except HvdctrError as error:  # the launcher reports it, so that all pods end
-        problem = wire.Failure(error.fact, error.fix)
+def work(settings: Settings, command: List[str]) -> None:
+    worker, token = _Worker(settings, command), (GIVEN / "token").read_bytes()
     deadline = time.monotonic() + settings.start_timeout
     with socket.socket() as server:
         server.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -80,8 +78,6 @@ def work(settings: Settings) -> None:
         while select.select([server], [], [], max(deadline - time.monotonic(), 0))[0]:
             with contextlib.suppress(OSError), server.accept()[0] as link:
                 link.settimeout(5)
-                if hmac.compare_digest(link.recv(len(token), socket.MSG_WAITALL), token):
-                    with contextlib.suppress(OSError):
-                        _serve(link, settings, problem)
+                if hmac.compare_digest(link.recv(len(token), socket.MSG_WAITALL), token) and worker.serve(link):
                     return
     raise HvdctrError(f"the launcher has not come within {settings.start_timeout} s", "see why its pod does not run")

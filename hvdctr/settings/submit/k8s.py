@@ -14,13 +14,14 @@ from hvdctr.core.names import new_name
 from hvdctr.images.build import recipe
 from hvdctr.images.sources import reference
 from hvdctr.jobs import records
-from hvdctr.jobs.schedulers.k8s.manifests import Request, Volume
+from hvdctr.jobs.schedulers.k8s.manifests import USUAL_RDMA, Request, Volume
 from hvdctr.launch import placement
 from hvdctr.runtimes.base import Mount
 from hvdctr.settings import flags, launch_settings
 from hvdctr.settings.flags import Flag, Parsed, SchedulerFlags, one_of
 from hvdctr.settings.submit import line as submit_line
 
+_RDMA = re.compile("rdma|mlnx|mellanox|infiniband|roce(?!s)")  # in the name that a site gives the resource
 _MOST_FILE_BYTES = 512 << 10  # a Secret holds 1 MiB
 
 
@@ -64,7 +65,8 @@ _OWN = [
         ("--scheduler", "NAME", "The pods' scheduler."),
         ("--queue", "NAME", "Kueue's local queue."),
         ("--gang", "", "Have the MPI Operator schedule all pods, or none."),
-        ("--rdma", "", "Ask for rdma/hca, and let Open MPI choose UCX."),
+        ("--rdma", "", "Ask for an RDMA device, and let Open MPI choose UCX."),
+        ("--runtime-class", "NAME", "The pods' RuntimeClass. Default with GPUs: nvidia, if the cluster has it."),
         ("--hostNetwork", "", "Use the nodes' network."),
         ("--hostIPC", "", "Use the nodes' IPC namespace."),
         ("--hostPID", "", "Use the nodes' PID namespace."),
@@ -83,7 +85,7 @@ _WHY_NOT = {  # launch's flags that are about hosts that we reach ourselves
     "gpu-ids": "ask for a number with --gpus, and choose nodes with --selector",
     "sync": "put the code in the image or on a --data volume, or use --sync-source",
     "collect collect-every output-filename": "write to a volume, which --data mounts",
-    "network-interfaces port-range skip-check lease": "leave it out: the pods use the cluster's network",
+    "network-interfaces port-range lease": "leave it out: the pods use the cluster's network",
     "prefix-output-with-timestamp": "read the log with `kubectl logs --timestamps`",
     "launcher gloo min-np max-np slots-per-host elastic-timeout reset-limit blacklist-cooldown-range": (
         "leave it out: pods run mpirun, and --retry runs a failed job again"
@@ -135,7 +137,10 @@ def request(given: Parsed) -> Request:
     slots = max(count for _, count in shares)  # all pods have the same
     listed = (given.text("kubeconfig") or os.environ.get("KUBECONFIG") or "").split(os.pathsep)
     resources = {key: amount for key in ("cpu", "memory") if (amount := given.text(key))}
-    resources |= ({"nvidia.com/gpu": str(gpus)} if gpus else {}) | ({"rdma/hca": "1"} if given.switch("rdma") else {})
+    resources |= {"nvidia.com/gpu": str(gpus)} if gpus else {}
+    resources |= dict(given.each("device", _pair))
+    names_rdma = any(_RDMA.search(name) for name in resources)
+    finds_rdma = given.switch("rdma") and not names_rdma
     volumes = [*given.each("data", _claim), *given.each("mount", _host_path), *given.each("file", _file)]
     request = Request(
         name=records.checked_name(job.name or new_name(job.title)),
@@ -147,7 +152,7 @@ def request(given: Parsed) -> Request:
         context=given.text("context"),
         namespace=given.text("namespace"),
         slots=slots,
-        resources=resources | dict(given.each("device", _pair)),
+        resources=resources | ({USUAL_RDMA: "1"} if finds_rdma else {}),
         volumes=volumes,
         source=source,
         sync_image=given.text("sync-image"),
@@ -156,7 +161,8 @@ def request(given: Parsed) -> Request:
         labels=dict(given.each("label", _pair)),
         annotations=dict(given.each("annotation", _pair)),
         placement=_placement(given),
-        rdma=given.switch("rdma"),
+        rdma=given.switch("rdma") if "rdma" in given else names_rdma,
+        finds_rdma=finds_rdma,
         gang=given.switch("gang"),
         queue=given.text("queue"),
         clean_policy=given.last("clean-task-policy", one_of("All", "Running", "None")) or Request.clean_policy,
@@ -176,6 +182,7 @@ def _placement(given: Parsed) -> dict[str, object]:
     fields["nodeSelector"] = dict(given.each("selector", _pair))
     fields["tolerations"] = given.each("toleration", _toleration)
     fields |= {"priorityClassName": given.text("priority"), "schedulerName": given.text("scheduler")}
+    fields["runtimeClassName"] = given.text("runtime-class")
     return {key: value for key, value in fields.items() if value}
 
 

@@ -117,6 +117,21 @@ class Api:
             return False
         return True
 
+    def runtime_classes(self) -> list[str]:
+        return [each["metadata"]["name"] for each in self._list_of_the_cluster(client.NodeV1Api, "runtime_class")]
+
+    def node_resources(self) -> set[str]:
+        """The names of the resources of which some node has any."""
+        offers = (each["status"].get("allocatable", {}) for each in self._list_of_the_cluster(client.CoreV1Api, "node"))
+        return {name for offer in offers for name, amount in offer.items() if amount != "0"}
+
+    def _list_of_the_cluster(self, group: Any, noun: str) -> list[Manifest]:
+        """Nothing, if the user may not list these."""
+        with contextlib.suppress(Refused), self._translated():
+            answer = getattr(group(self._client), f"list_{noun}")(_preload_content=False, _request_timeout=_SECONDS)
+            return list(json.loads(answer.data).get("items", []))
+        return []
+
     def log(self, pod: str, tail: int | None, follow: bool) -> Iterator[bytes]:
         timeout = None if follow else _SECONDS
         with self._translated():

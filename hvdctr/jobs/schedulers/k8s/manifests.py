@@ -4,6 +4,7 @@ import base64
 import json
 import posixpath
 import secrets
+import signal
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -11,7 +12,6 @@ from typing import Any
 import yaml
 
 from hvdctr.cluster.gitsource import Source
-from hvdctr.cluster.keys import KeyPair
 from hvdctr.launch import bundle, rdma
 from hvdctr.launch.launchers import mpirun
 from hvdctr.launch.placement import Placement
@@ -28,6 +28,8 @@ Manifest = dict[str, Any]
 JOB_LABEL, ID_LABEL, ROLE_LABEL = "hvdctr/job", "hvdctr/id", "hvdctr/role"
 CONTAINER = "main"
 OF_NEW_OPERATORS = "launcherCreationPolicy"
+USUAL_RDMA = "rdma/hca"
+_REPLACEMENTS = 3  # of a pod that is lost before the job starts
 _WITHHELD = "(withheld)"
 _BRIDGES = "lo,docker0,cni0,flannel.1,kube-ipvs0,tunl0,nodelocaldns"  # of a node, which do not lead to the others
 _START = '[ -z "$BASH_ENV" ] || [ ! -x /bin/bash ] || exec /bin/bash -c \'exec "$@"\' bash "$@"; exec "$@"'
@@ -44,6 +46,8 @@ git checkout -q --detach "$2" --
 _HELPER = '!f() { echo "username=$GIT_SYNC_USERNAME"; echo "password=$GIT_SYNC_PASSWORD"; }; f'
 _LAUNCHERS_SHARE = {"cpu": "1", "memory": "1Gi"}  # a quota admits only containers that state theirs
 _NO_GPUS = {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}  # NGC images ask for all
+# A mesh's proxy would stand between the ranks, and outlive them.
+_NO_MESH = {"sidecar.istio.io/inject": "false", "linkerd.io/inject": "disabled"}
 _GIT_LOGIN = ("GIT_SYNC_USERNAME", "GIT_SYNC_PASSWORD")
 
 
@@ -79,6 +83,7 @@ class Request:
     annotations: Mapping[str, str] = field(default_factory=dict)
     placement: Mapping[str, object] = field(default_factory=dict)  # fields of the pod's spec, such as nodeSelector
     rdma: bool = False
+    finds_rdma: bool = False  # the user has not named the resource
     gang: bool = False
     queue: str | None = None
     clean_policy: str = "All"
@@ -93,10 +98,14 @@ class Request:
 
 @dataclass(frozen=True)
 class Secrets:
-    login: KeyPair = field(default_factory=KeyPair.generate)
-    host: KeyPair = field(default_factory=KeyPair.generate)
     token: str = field(default_factory=lambda: secrets.token_hex(16))
     tensorboard_path: str = field(default_factory=lambda: f"/{secrets.token_hex(16)}")
+
+
+def gpu_count(asked: Request) -> int:
+    """Of each worker; at least 1 if it has any."""
+    counts = [count for name, count in asked.resources.items() if name.endswith("/gpu") or "/mig-" in name]
+    return sum(int(each) if each.isdigit() else 1 for each in counts)
 
 
 def secret_name(name: str) -> str:
@@ -144,6 +153,11 @@ def _secret(asked: Request, workers: Sequence[str], made: Secrets | None) -> Man
         logdir=job.logdir,
         audit=job.audit,
         bench=asdict(job.bench) if job.bench else None,
+        script=job.script,
+        ranks=[len(each.ranks) for each in asked.placements],
+        skipped=sorted(job.skipped_checks),
+        oversubscribe=job.oversubscribe,
+        rdma=asked.rdma,
         clone_error=f"{job.workdir}/code/.failed",
     )
     env = mpirun.ranks_variables(job)
@@ -154,10 +168,6 @@ def _secret(asked: Request, workers: Sequence[str], made: Secrets | None) -> Man
     private = {name: job.env[name] for name in _GIT_LOGIN if name in job.env}
     private |= {f"file-{at}": each.source for at, each in enumerate(asked.volumes) if each.kind == "file"}
     private |= {
-        "key": made.login.private if made else "",
-        "authorized_keys": made.login.public if made else "",
-        "host_key": made.host.private if made else "",
-        "known_hosts": f"worker {made.host.bare_public}\n" if made else "",
         "token": made.token if made else "",
         "tensorboard_path": made.tensorboard_path if made else "",
     }
@@ -180,8 +190,12 @@ def _job(asked: Request) -> Manifest:
     template = _template(asked, "indexed")
     template["spec"]["subdomain"] = asked.name
     spec = {"completionMode": "Indexed", "completions": asked.workers, "parallelism": asked.workers}
-    # Under a plain backoffLimit, one pod's failure would delete the others, and the launcher's log with them.
-    spec |= {"backoffLimitPerIndex": 0, "template": template}
+    # A pod that is evicted or killed is replaced, since the job may not have started. Any other failure is the
+    # launcher's, or follows its loss, and ends the Job: that deletes the pods that still wait, and keeps its log.
+    # Under a plain backoffLimit, a worker's failure would delete the launcher.
+    codes = {"containerName": CONTAINER, "operator": "NotIn", "values": [128 + signal.SIGKILL, pod.REPLACE_ME]}
+    spec |= {"backoffLimitPerIndex": _REPLACEMENTS if asked.workers > 1 else 0, "maxFailedIndexes": 0}
+    spec |= {"podFailurePolicy": {"rules": [{"action": "FailJob", "onExitCodes": codes}]}, "template": template}
     return _head(asked, "batch/v1", "Job", asked.name) | {"spec": spec}
 
 
@@ -233,8 +247,6 @@ def _volumes(asked: Request) -> tuple[list[Manifest], list[Manifest]]:
 
 def _template(asked: Request, role: str) -> Manifest:
     volumes, mounts = _volumes(asked)
-    # sshd needs the first two, which CRI-O does not give.
-    capabilities = ["SYS_CHROOT", "AUDIT_WRITE", *(["IPC_LOCK"] if asked.rdma else [])]
     container: Manifest = {
         "name": CONTAINER,
         "image": asked.image,
@@ -242,15 +254,17 @@ def _template(asked: Request, role: str) -> Manifest:
         "command": _verbatim(["/bin/sh", "-c", _START, "sh", "python3", str(pod.PROGRAM), role]),
         "args": _verbatim(asked.job.command),
         "volumeMounts": mounts,
-        "securityContext": {"capabilities": {"add": capabilities}},
     }
+    container |= {"securityContext": {"capabilities": {"add": ["IPC_LOCK"]}}} if asked.rdma else {}
     if role == "launcher":
         container["resources"] = {"limits": {k: v for k, v in _LAUNCHERS_SHARE.items() if k in asked.resources}}
     else:
         container["resources"] = {"limits": dict(asked.resources)}
-        container["ports"] = [{"containerPort": port} for port in (pod.SSH_PORT, pod.CONTROL_PORT)]
-    if role == "launcher" or not any(name.endswith("/gpu") or "/mig-" in name for name in asked.resources):
-        container["env"] = [_NO_GPUS]
+        container["ports"] = [{"containerPort": pod.CONTROL_PORT}]
+    gpus = 0 if role == "launcher" else gpu_count(asked)
+    container["env"] = [] if gpus else [_NO_GPUS]
+    if gpus and any(name.startswith("nvidia.com/") for name in asked.resources):
+        container["env"] = [{"name": "HVDCTR_GPUS", "value": str(gpus)}]
     container |= {"workingDir": asked.job.workdir} if asked.job.workdir else {}
     container |= {"imagePullPolicy": asked.pull_policy} if asked.pull_policy else {}
     spec: Manifest = {"automountServiceAccountToken": False, **asked.placement}
@@ -259,7 +273,7 @@ def _template(asked: Request, role: str) -> Manifest:
     spec |= {"imagePullSecrets": [{"name": name} for name in asked.pull_secrets]} if asked.pull_secrets else {}
     spec |= {"initContainers": [_clone(asked, container)]} if asked.source and role != "launcher" else {}
     labels = {**asked.labels, JOB_LABEL: asked.name, ID_LABEL: asked.id, ROLE_LABEL: role}
-    return {"metadata": {"labels": labels, "annotations": dict(asked.annotations)}, "spec": spec}
+    return {"metadata": {"labels": labels, "annotations": {**_NO_MESH, **asked.annotations}}, "spec": spec}
 
 
 def _clone(asked: Request, main: Manifest) -> Manifest:

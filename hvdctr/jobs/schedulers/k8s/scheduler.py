@@ -15,7 +15,7 @@ from hvdctr.jobs import logs as log_lines
 from hvdctr.jobs import records
 from hvdctr.jobs.records import ENDED, Record
 from hvdctr.jobs.schedulers.base import Scheduler, Status
-from hvdctr.jobs.schedulers.k8s import manifests, status
+from hvdctr.jobs.schedulers.k8s import manifests, site, status
 from hvdctr.jobs.schedulers.k8s.api import Api, Refused, reference_to
 from hvdctr.jobs.schedulers.k8s.manifests import Manifest, Request, Secrets
 from hvdctr.remote.common.files import is_within
@@ -27,7 +27,7 @@ _STOP_SECONDS = 120
 class Kubernetes(Scheduler[Request]):
     def submit(self, request: Request) -> None:
         api = Api(request.kubeconfig, request.context, request.namespace)
-        request = replace(request, source=request.source and request.source.pinned())
+        request = site.fitted(replace(request, source=request.source and request.source.pinned()), api)
         for kind in _kinds(api, request):
             try:
                 _create(api, request, kind)
@@ -101,6 +101,7 @@ def _create(api: Api, request: Request, kind: str) -> None:
     *parts, main = manifests.build(request, kind, made)
     details: dict[str, object] = {"kubeconfig": request.kubeconfig, "context": api.context, "namespace": api.namespace}
     details |= {"kind": main["kind"], "id": request.id, "board": made.tensorboard_path, "has_board": job.tensorboard}
+    details["replaces_pods"] = bool(main["spec"].get("backoffLimitPerIndex"))
     record = Record(
         name=request.name,
         backend="k8s",
@@ -136,7 +137,7 @@ def _trial_pods(main: Manifest) -> Iterator[Manifest]:
 def _has_ended(api: Api, name: str) -> bool:
     """Whether a pod ends within a few seconds. Its status lags behind the end of its log."""
     for _ in range(20):
-        if not (pod := api.read("Pod", name)) or pod["status"]["phase"] != "Running":
+        if not (pod := api.read("Pod", name)) or status.phase(pod) != "Running":
             return True
         time.sleep(0.3)
     return False

@@ -8,8 +8,8 @@ from hvdctr.jobs import records
 from hvdctr.jobs.records import ENDED, Record
 from hvdctr.jobs.schedulers.base import Instance, Status
 from hvdctr.jobs.schedulers.k8s.api import Api
-from hvdctr.jobs.schedulers.k8s.manifests import ID_LABEL, ROLE_LABEL, Manifest
-from hvdctr.remote.pod import TENSORBOARD_PORT
+from hvdctr.jobs.schedulers.k8s.manifests import CONTAINER, ID_LABEL, ROLE_LABEL, Manifest
+from hvdctr.remote.pod import REPLACE_ME, TENSORBOARD_PORT
 
 _VERSIONS = {"Job": "batch/v1", "MPIJob": "kubeflow.org/v2beta1"}
 
@@ -41,7 +41,19 @@ def _index(pod: Manifest) -> int:
 
 def pods(api: Api, record: Record) -> list[Manifest]:
     found = api.select("Pod", label_selector=f"{selector(record)},{ROLE_LABEL}!=board")
-    return sorted(found, key=lambda pod: (_role(pod) != "launcher", _index(pod)))
+    if record.details.get("replaces_pods"):
+        found = [pod for pod in found if not _was_lost(pod)]
+    places: dict[tuple[bool, int], Manifest] = {}
+    for pod in sorted(found, key=lambda pod: pod["metadata"]["creationTimestamp"]):  # the first has had the job
+        places.setdefault((_role(pod) != "launcher", _index(pod)), pod)
+    return [places[each] for each in sorted(places)]
+
+
+def _was_lost(pod: Manifest) -> bool:
+    """Whether it has failed without a part in the job, or was taken from it. The Job then makes another."""
+    end = container_status(pod)["state"].get("terminated", {})
+    never_ran = not end or end.get("reason") == "ContainerStatusUnknown"
+    return phase(pod) == "Failed" and (never_ran or (end["exitCode"] == REPLACE_ME and not end.get("message")))
 
 
 def launcher_among(found: list[Manifest]) -> Manifest | None:
@@ -53,13 +65,23 @@ def first_worker_among(found: list[Manifest]) -> Manifest | None:
 
 
 def container_status(pod: Manifest) -> Manifest:
-    return dict(next(iter(pod["status"].get("containerStatuses", [])), {"state": {}}))
+    """That of our own container: a cluster may add others."""
+    listed = pod["status"].get("containerStatuses", [])
+    return dict(next((each for each in listed if each["name"] == CONTAINER), {"state": {}}))
+
+
+def phase(pod: Manifest) -> str:
+    """As Kubernetes' own, but a pod has ended once our container has, even if a sidecar goes on."""
+    if end := container_status(pod)["state"].get("terminated"):
+        return "Failed" if end["exitCode"] else "Succeeded"
+    return str(pod["status"]["phase"])
 
 
 def trouble(pod: Manifest) -> str | None:
     """Why a pod does not run, in Kubernetes' words."""
     status = pod["status"]
-    states = [each["state"] for each in status.get("initContainerStatuses", []) + status.get("containerStatuses", [])]
+    states = [each["state"] for each in [*status.get("initContainerStatuses", []), container_status(pod)]]
+    states = states[-1:] if "terminated" in states[-1] else states
     found = [status, *(each for each in status.get("conditions", []) if each.get("reason") == "Unschedulable")]
     found += [state.get("waiting") or state.get("terminated") or {} for state in states]
     for each in found:
@@ -79,23 +101,23 @@ def _latest_warning(api: Api, names: list[str]) -> str | None:
 
 def _instances(record: Record, found: list[Manifest]) -> Iterator[Instance]:
     for pod in found:
-        name, node, phase = pod["metadata"]["name"], pod["spec"].get("nodeName"), pod["status"]["phase"].lower()
+        name, node, state = pod["metadata"]["name"], pod["spec"].get("nodeName"), phase(pod).lower()
         if pod is launcher_among(found):
-            yield Instance(name, "launcher", node, phase)
+            yield Instance(name, "launcher", node, state)
         if _role(pod) != "launcher":
-            yield Instance(name, "worker", node, phase, tuple(record.hosts[_index(pod)]["ranks"]))
+            yield Instance(name, "worker", node, state, tuple(record.hosts[_index(pod)]["ranks"]))
 
 
 def describe(record: Record) -> Status:
     api = api_of(record)
     found = pods(api, record)
     launcher, reason = launcher_among(found), None
-    phases = [pod["status"]["phase"] for pod in found]
-    if launcher and launcher["status"]["phase"] in ("Succeeded", "Failed"):
+    phases = [phase(pod) for pod in found]
+    if launcher and phase(launcher) in ("Succeeded", "Failed"):
         end = container_status(launcher)["state"].get("terminated", {})
         at = end.get("finishedAt")
         ended = datetime.fromisoformat(at.replace("Z", "+00:00")).timestamp() if at else None
-        state, error = launcher["status"]["phase"].lower(), trouble(launcher)
+        state, error = phase(launcher).lower(), trouble(launcher)
         record = replace(record, state=state, exit_status=end.get("exitCode"), ended=ended, error=error)
     elif record.state in ENDED:
         pass
@@ -123,7 +145,8 @@ def _by_the_job_itself(api: Api, record: Record, found: list[Manifest]) -> tuple
     holding = {each["type"]: each.get("message") for each in status.get("conditions", []) if each["status"] == "True"}
     if holding.keys() & {"Complete", "Succeeded"}:
         return replace(record, state="succeeded", exit_status=0), None
-    if "Failed" in holding or (status.get("failed") and not launcher_among(found)):
+    is_final = status.get("failed") and not record.details.get("replaces_pods")
+    if "Failed" in holding or (is_final and not launcher_among(found)):
         return replace(record, state="failed", error=holding.get("Failed") or "its launcher's pod has gone"), None
     if "Suspended" in holding:
         return record, "it is suspended, as a queue does until it admits a job"

@@ -106,7 +106,8 @@ class Slurm(supervised.Supervised[Request]):
 def _queued(record: Record) -> tuple[str | None, str, str]:
     """The job's id, state and reason in squeue. It is found by its script: ids are reused, and we may lack it."""
     number = (record.folder / _ID).read_text() if (record.folder / _ID).exists() else None
-    said = ask("squeue", "--noheader", "--states=all", "--me", f"--name={record.name}", "--format=%i|%T|%r|%o")
+    everywhere = ("--all", "--states=all")  # in hidden partitions too
+    said = ask("squeue", "--noheader", *everywhere, "--me", f"--name={record.name}", "--format=%i|%T|%r|%o")
     for found, state, reason, command in (line.split("|", 3) for line in said.splitlines() if line.count("|") > 2):
         if command == str(record.folder / SCRIPT) and (found == number or (not number and state in _ACTIVE)):
             return found, state, reason

@@ -5,22 +5,25 @@ import functools
 import re
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from hvdctr.core.report import printable, size_text
+from hvdctr.core.report import printable
 from hvdctr.launch import rdma
-from hvdctr.launch.checks import gpus
-from hvdctr.launch.findings import Finding, refusal, warning
 from hvdctr.launch.launchers import LAUNCHERS
 from hvdctr.launch.launchers.base import Needs
 from hvdctr.launch.placement import Placement
 from hvdctr.launch.spec import JobSpec
 from hvdctr.launch.workers import Worker
+from hvdctr.remote.checks import containers, gpus
+from hvdctr.remote.checks.findings import Checked, Finding, refusal, warning
 from hvdctr.remote.common.files import is_within
 
-_LEAST_SHARED_MEMORY = 256_000_000
-_LEAST_MEMLOCK = 1 << 30
 _MOST_CLOCK_SECONDS = 60
+_SAME_IMAGE_FIX = (
+    "start all workers from one image: `hvdctr start-worker -H` and `launch --image` send each host the same"
+)
+_RDMA_DEVICES_FIX = "start it with --device=/dev/infiniband --cap-add=IPC_LOCK; on the host, ib_uverbs must be loaded"
+_GPUS_FIX = "see that the runtime's NVIDIA hook works there, or try --runtime bwrap"
 
 
 @dataclass(frozen=True)
@@ -41,13 +44,9 @@ class CheckContext:
     def working(self) -> list[Worker]:
         return [worker for worker in self.workers if self.ranks[worker.label]]
 
-
-def _odd_ones(values: Mapping[str, str | None]) -> Iterator[tuple[str, str, str, str]]:
-    """For each host whose value is known and not the commonest: (host, value, a host with the commonest, that)."""
-    known = {host: value for host, value in values.items() if value is not None}
-    for usual, _ in collections.Counter(known.values()).most_common(1):
-        example = next(host for host, value in known.items() if value == usual)
-        yield from ((host, value, example, usual) for host, value in known.items() if value != usual)
+    def checked(self, workers: Sequence[Worker] | None = None) -> list[Checked]:
+        """By default, those that run ranks."""
+        return [Checked(each.label, self.ranks[each.label], each.facts) for each in workers or self.working]
 
 
 def _names(context: CheckContext) -> Iterator[Finding]:
@@ -84,14 +83,7 @@ def _programs(context: CheckContext) -> Iterator[Finding]:
             yield refusal(worker.label, fact, "give the worker's port with -p, or use an image with Open MPI")
         else:
             yield refusal(worker.label, "there is no mpirun on the container's PATH", "use an image with Open MPI")
-    program = job.command[0]
-    for worker in context.working:
-        left_to_script_check = program == job.script and not worker.facts.script
-        if not worker.facts.runnable and not left_to_script_check:
-            fix = "check its spelling; it must be in the image, or in a folder that the worker has mounted"
-            if worker.facts.program_is_file:
-                fix = f"put its interpreter first (python {program}), or make it executable and write ./{program}"
-            yield refusal(worker.label, f"the worker cannot run {program!r}", fix)
+    yield from containers.command(context.checked(), job.command[0], job.script)
     version = re.match(r"0\.(\d+).*", primary.facts.packages.get("horovod", ""))
     if not primary.facts.programs[needs.program] and primary not in without_mpi:
         fact = f"there is no {needs.program} on the container's PATH"
@@ -106,7 +98,7 @@ def _programs(context: CheckContext) -> Iterator[Finding]:
 
 def _image(context: CheckContext) -> Iterator[Finding]:
     yield from _entrypoints(context)
-    yield from _differing_images(context)
+    yield from containers.images(context.checked(context.workers), _SAME_IMAGE_FIX)
 
 
 def _entrypoints(context: CheckContext) -> Iterator[Finding]:
@@ -117,26 +109,6 @@ def _entrypoints(context: CheckContext) -> Iterator[Finding]:
             fact = f"the image's entrypoint {ending} before it ran its command, so ranks lack what it sets up"
             fix = "it runs as you, and not as root; if it writes to the image, pass --writable"
             yield warning(worker.label, fact + (f": {printable(said.strip())}" if said.strip() else ""), fix)
-
-
-def _differing_images(context: CheckContext) -> Iterator[Finding]:
-    """Refuse workers whose images differ: by digest if we started them, else by the versions that matter."""
-    traits = {
-        worker.label: {
-            "digest": worker.facts.variables.get("HVDCTR_IMAGE", "")[:19],
-            "NGC build": worker.facts.variables.get("NVIDIA_BUILD_ID"),
-            "Open MPI": worker.facts.programs["mpirun"] and str(worker.facts.open_mpi),
-            **worker.facts.packages,
-        }
-        for worker in context.workers
-    }
-    fix = "start all workers from one image: `hvdctr start-worker -H` and `launch --image` send each host the same"
-    told = set()
-    for trait in dict.fromkeys(name for each in traits.values() for name in each):
-        for host, value, other, usual in _odd_ones({host: each.get(trait) or None for host, each in traits.items()}):
-            if host not in told:
-                yield refusal(host, f"its image differs from {other}'s: its {trait} is {value}, not {usual}", fix)
-            told.add(host)
 
 
 def _mounts(context: CheckContext) -> Iterator[Finding]:
@@ -157,47 +129,12 @@ def _mounts(context: CheckContext) -> Iterator[Finding]:
 
 
 def _script(context: CheckContext) -> Iterator[Finding]:
-    script, folder = context.job.script, context.job.workdir or context.job.folder
-    for worker in context.working:
-        if not script or worker.facts.script:
-            continue
-        if script.startswith("/"):
-            yield refusal(worker.label, f"the container cannot read {script}", "put it on that host, and --mount it")
-        elif worker.facts.has_workdir:
-            fix = "check its spelling and its mode, or copy it to that host"
-            yield refusal(worker.label, f"the container cannot read {script} in {folder}", fix)
-        else:
-            fact = f"there is no {script}, since the container does not see {folder}"
-            yield refusal(worker.label, fact, "use --image with --sync, or start the worker from that folder")
-    for host, _, other, _ in _odd_ones({worker.label: worker.facts.script for worker in context.working}):
-        yield warning(host, f"its {script} differs from {other}'s", "copy the same version to all hosts")
-
-
-def _shared_memory(context: CheckContext) -> Iterator[Finding]:
-    for worker in context.working:
-        if worker.facts.shared_memory < _LEAST_SHARED_MEMORY:
-            fact = f"/dev/shm has only {size_text(worker.facts.shared_memory)} free, and ranks may die of a bus error"
-            fix = "start the container with --ipc=host or --shm-size=1g; if it has the host's, make room in that"
-            yield warning(worker.label, fact, fix)
+    return containers.scripts(context.checked(), context.job.script, context.job.workdir or context.job.folder)
 
 
 def _rdma(context: CheckContext) -> Iterator[Finding]:
-    if len(context.working) < 2 or any(rdma.forgoes_rdma(context.job, worker) for worker in context.working):
-        return
-    able = next((worker for worker in context.working if worker.facts.has_rdma), None)
-    for worker in context.working:
-        found = worker.facts
-        if found.rdma_ports and not found.rdma_devices:
-            fact = "the host has RDMA cards, but the container has no /dev/infiniband, so the job falls back on TCP"
-            fix = "start it with --device=/dev/infiniband --cap-add=IPC_LOCK; on the host, ib_uverbs must be loaded"
-            yield warning(worker.label, fact, fix)
-        elif able and not found.rdma_ports:
-            fact = f"it has no RDMA port that is up, as {able.label} has, so the job falls back on TCP"
-            yield warning(worker.label, fact, "see what `ibstat` says there, or leave it out; --tcp accepts this")
-        elif found.has_rdma and found.memlock is not None and found.memlock < _LEAST_MEMLOCK:
-            fact = f"the memlock limit is {size_text(found.memlock)}, which is too low for RDMA"
-            fix = "have it set to unlimited in /etc/security/limits.conf; for Docker, pass --ulimit memlock=-1"
-            yield warning(worker.label, fact, fix)
+    if not any(rdma.forgoes_rdma(context.job, worker) for worker in context.working):
+        yield from containers.rdma(context.checked(), _RDMA_DEVICES_FIX)
 
 
 def _nccl(context: CheckContext) -> Iterator[Finding]:
@@ -247,8 +184,8 @@ CHECKS: Mapping[str, Callable[[CheckContext], Iterator[Finding]]] = {
     "image": _image,
     "mounts": _mounts,
     "script": _script,
-    "gpus": lambda context: gpus.judge(context.working, context.ranks, context.job.oversubscribe),
-    "shm": _shared_memory,
+    "gpus": lambda context: gpus.judge(context.checked(), context.job.oversubscribe, _GPUS_FIX),
+    "shm": lambda context: containers.shared_memory(context.checked()),
     "rdma": _rdma,
     "nccl": _nccl,
     "clocks": lambda context: clock_findings({each.label: each.facts.clock for each in context.workers}),
@@ -259,7 +196,7 @@ NAMES = (*CHECKS, "idle", "network")  # the last two are made while the job is l
 def judge(context: CheckContext) -> list[Finding]:
     """Run all checks that are not skipped. Of a host that proves to be no container, only that is reported."""
     found = [
-        replace(finding, check=name)
+        finding._replace(check=name)
         for name, check in CHECKS.items()
         if name not in context.job.skipped_checks
         for finding in check(context)

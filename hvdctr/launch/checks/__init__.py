@@ -1,1 +1,0 @@
-"""The checks that are made before a job starts."""
