@@ -2,14 +2,12 @@
 
 import shlex
 import sys
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-import typer
-
 from hvdctr import __version__
-from hvdctr.cli import options
 from hvdctr.core.errors import UsageError
 from hvdctr.settings import flags
 from hvdctr.settings.launch_flags import launch_help
@@ -18,11 +16,11 @@ if TYPE_CHECKING:
     from hvdctr.launch.plan import Plan
 
 
-def launch(context: typer.Context) -> None:
+def launch(words: Sequence[str]) -> None:
     """Run a command as an MPI job: on workers that are up, or with --image on workers of its own."""
     from hvdctr.settings import mpirun_flags
 
-    given = mpirun_flags.parse(context.args)
+    given = mpirun_flags.parse(words)
     if "help" in given:
         print(f"Usage: hvdctr launch [OPTIONS] COMMAND...\n\n  {launch.__doc__}\n\n{launch_help()}")
     else:
@@ -34,7 +32,6 @@ def carry_out(given: flags.Parsed) -> None:
     if "version" in given:
         print(f"hvdctr {__version__}")
         return
-    from hvdctr.bench import run as bench
     from hvdctr.launch import lifecycle, planning
     from hvdctr.launch.output import supervisor
     from hvdctr.settings import launch_settings
@@ -42,7 +39,11 @@ def carry_out(given: flags.Parsed) -> None:
     given = launch_settings.with_files(given)
     job = lifecycle.located(launch_settings.read(given))
     job = replace(job, terminal=sys.stdout.isatty() and not job.detach)
-    run = bench.launch if job.bench else lifecycle.launch
+    run: Callable[..., object] = lifecycle.launch
+    if job.bench:
+        from hvdctr.bench import run as bench
+
+        run = bench.launch
     if "dry-run" in given:
         job = replace(job, hosts=tuple(lifecycle.with_primary(job, job.hosts)))
         _print_plan(planning.for_dry_run(job), "json" in given)
@@ -60,6 +61,8 @@ def carry_out(given: flags.Parsed) -> None:
 
 def _print_plan(plan: "Plan", as_json: bool) -> None:
     """Of the variables, only the names: their values may be secrets."""
+    from hvdctr.cli import options
+
     job, own, primary = plan.job, plan.job.own_workers, plan.hosts[0]
     placements = [each.placement for each in plan.topology.hosts if each.placement.slots] + list(plan.topology.idle)
     argv = primary.start.argv if primary.start else ()

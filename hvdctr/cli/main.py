@@ -2,57 +2,15 @@
 
 import contextlib
 import ctypes
+import gc
 import io
+import os
 import signal
 import sys
-from typing import Annotated, Any
+from typing import Any
 
-import typer
-
-from hvdctr import __version__
-from hvdctr.cli import bench, build, collect, demo, doctor, images, jobs, keys, launch, submit, unparsed, workers
 from hvdctr.core import report
 from hvdctr.core.errors import HostErrors, HvdctrError, from_os_error, out_of_processes
-from hvdctr.settings import launch_flags
-
-app = typer.Typer(
-    name="hvdctr",
-    help="From a TensorFlow+Horovod container image to a running multi-node training job.",
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
-)
-app.command(short_help="Train a small model on two workers on this machine.")(demo.demo)
-app.command(short_help="Build an image from a recipe or a Dockerfile.")(build.build)
-app.command("import", short_help="Convert an image to a squashfs file.")(images.import_image)
-app.add_typer(images.app, name="images")
-app.add_typer(keys.app, name="keys")
-app.command(short_help="Start an sshd worker container on each host.")(workers.start_worker)
-app.command()(workers.stop_worker)
-unparsed.add(app, "launch", launch.launch, lambda: launch_flags.FLAGS, short_help="Run a command as an MPI job.")
-unparsed.add(app, "doctor", doctor.doctor, lambda: doctor.TABLE, short_help="Check this machine, or a job's hosts.")
-app.add_typer(bench.app, name="bench")
-app.add_typer(submit.app, name="submit")
-app.command(short_help="Fetch what a job has written on its hosts.")(collect.collect)
-app.command("list")(jobs.list_jobs)
-for _command in (jobs.get, jobs.logs, jobs.delete, jobs.tensorboard, jobs.dashboard, jobs.logviewer):
-    app.command()(_command)
-
-
-def _print_version(asked: bool) -> None:
-    if asked:
-        print(f"hvdctr {__version__}")
-        raise typer.Exit
-
-
-@app.callback()
-def _root(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
-    ] = False,
-) -> None:
-    pass
 
 
 def _terminate(number: int, _frame: Any) -> None:
@@ -75,6 +33,7 @@ def _keep_freed_memory() -> None:
 
 def main() -> None:
     _keep_freed_memory()
+    gc.set_threshold(20_000)  # loading modules makes many objects, and no garbage
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # names and paths are printed as they are, whatever the locale
             stream.reconfigure(encoding="utf-8" if stream.encoding == "ascii" else None, errors="surrogateescape")
@@ -85,9 +44,24 @@ def main() -> None:
         _run()
 
 
+def _dispatch(words: list[str]) -> None:
+    """`launch` parses its own options, and loading Typer would add a tenth to a short job."""
+    if words[:1] == ["launch"]:
+        from hvdctr.cli.launch import launch
+
+        launch(words[1:])
+    else:
+        from hvdctr.cli.app import app
+
+        app()
+
+
 def _run() -> None:
     try:
-        app()
+        _dispatch(sys.argv[1:])
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at the exit would fail too
+        sys.exit(1)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
     except (HvdctrError, OSError) as raised:

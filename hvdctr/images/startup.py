@@ -6,12 +6,14 @@ import re
 import stat
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from hvdctr.images.config import ImageConfig
 from hvdctr.remote.host.jobfolder import DOWNLOADS
 from hvdctr.remote.host.transfer import Entry
 from hvdctr.remote.squashfs.reader import Image, Inode
+
+if TYPE_CHECKING:  # a launch on running workers does without pydantic
+    from hvdctr.images.config import ImageConfig
 
 _SHELL = re.compile(r"(ba|da|z|a)?sh")
 _INIT = r"(?:tini|tini-static|dumb-init|catatonit)(?: -\S*)*"
@@ -44,7 +46,7 @@ class Startup:
     has_closed_files: bool = False  # it needs files that only their owner can read
 
 
-def survey(image: Image, config: ImageConfig) -> Startup:
+def survey(image: Image, config: "ImageConfig") -> Startup:
     words = tuple(config.entrypoint)
     while (count := _wrapper_length(words)) and words[count:]:  # as in `tini -- /entrypoint.sh`
         words = words[count:]
@@ -75,7 +77,7 @@ def _wrapper_length(words: tuple[str, ...]) -> int:
     return next((count for count in range(len(words), 0, -1) if _WRAPPER.fullmatch(" ".join(words[:count]))), 0)
 
 
-def _program(image: Image, config: ImageConfig, words: tuple[str, ...]) -> str | None:
+def _program(image: Image, config: "ImageConfig", words: tuple[str, ...]) -> str | None:
     """The path of the file that an entrypoint runs, which may be a shell's script."""
     if words and _SHELL.fullmatch(posixpath.basename(words[0])):
         words = tuple(each for each in words[1:] if not each.startswith("-"))
@@ -85,7 +87,7 @@ def _program(image: Image, config: ImageConfig, words: tuple[str, ...]) -> str |
     return next((path for each in folders if image.find(path := posixpath.join(each, words[0]))), None)
 
 
-def _runs_its_arguments(image: Image, config: ImageConfig, text: str, is_shell: bool, depth: int = 3) -> bool:
+def _runs_its_arguments(image: Image, config: "ImageConfig", text: str, is_shell: bool, depth: int = 3) -> bool:
     """Whether a shell script has `exec "$@"` or the like, as opposed to `exec python app.py "$@"`."""
     if not depth or not (is_shell or re.search(r"(?m)^#!.*sh\b", text)):
         return False
@@ -101,7 +103,7 @@ def _runs_its_arguments(image: Image, config: ImageConfig, text: str, is_shell: 
     return False
 
 
-def _home(image: Image, config: ImageConfig) -> str:
+def _home(image: Image, config: "ImageConfig") -> str:
     user = config.user.partition(":")[0] or "root"
     rows = (line.split(":") for line in (image.text("/etc/passwd") or "").splitlines())
     listed = next((row[5] for row in rows if len(row) > 5 and user in (row[0], row[2])), "/")

@@ -4,7 +4,7 @@ import re
 
 import typer
 
-from hvdctr.cli.main import app
+from hvdctr.cli.app import app
 from hvdctr.cli.unparsed import Unparsed
 from tests.harness.cluster import REPOSITORY
 

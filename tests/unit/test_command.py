@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -52,3 +53,23 @@ def test_all_that_is_sent_to_other_machines_loads_on_python_3_6(package):
     script = "import importlib, sys; print(len([importlib.import_module(name) for name in sys.argv[1:]]))"
 
     assert int(output(needs.python36(), "-BSc", script, *names, cwd=folder.parents[1])) == len(names) > 15
+
+
+def test_a_launch_on_running_workers_loads_no_heavy_library():
+    argv = [sys.executable, "-X", "importtime", "-m", "hvdctr", "launch", "-H", "localhost", "-p", "1", "true"]
+
+    said = subprocess.run(argv, capture_output=True, text=True).stderr
+
+    loaded = {line.rpartition("|")[2].strip() for line in said.splitlines()}
+    assert "hvdctr.launch.lifecycle" in loaded
+    assert not loaded & {"docker", "httpx", "pydantic", "rich", "sh", "typer", "yaml"}
+
+
+def test_a_reader_that_has_left_gets_no_traceback():
+    reading, writing = os.pipe()
+    os.close(reading)
+
+    done = subprocess.run([sys.executable, "-m", "hvdctr", "launch", "--help"], stdout=writing, stderr=subprocess.PIPE)
+
+    os.close(writing)
+    assert (done.returncode, done.stderr) == (1, b"")

@@ -6,7 +6,7 @@ import shlex
 import pytest
 from typer.testing import CliRunner
 
-from hvdctr.cli.main import app
+from hvdctr.cli.app import app
 from tests.harness import manual, needs, promises
 from tests.harness.cluster import REPOSITORY
 from tests.harness.command import hvdctr

@@ -106,7 +106,7 @@ exec /bin/sh -c "$1"
 
 
 def sshd_config(shared: str, port: int) -> str:
-    """With only settings that OpenSSH 6.7 knows: it exits on any other."""
+    """With only settings that OpenSSH 6.8 knows: it exits on any other."""
     return f"""\
 Port {port}
 HostKey "{shared}/{HOST_KEY}"

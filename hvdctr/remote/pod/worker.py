@@ -30,7 +30,7 @@ class _Worker:
         wire.send(self._link.fileno(), message, data)
 
     def serve(self, link: socket.socket) -> bool:
-        """Returns whether the job is over. If not, the launcher's pod has gone before the start, and another may come."""
+        """Returns whether the job is over. If not, the launcher went before the start, and another may come."""
         self._link = link
         with contextlib.suppress(OSError):
             watch_link(link, self._settings)

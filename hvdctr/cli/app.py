@@ -1,0 +1,53 @@
+"""The table of hvdctr's commands."""
+
+from typing import Annotated
+
+import typer
+
+from hvdctr import __version__
+from hvdctr.cli import bench, build, collect, demo, doctor, images, jobs, keys, launch, submit, unparsed, workers
+from hvdctr.settings import launch_flags
+
+
+def _launch(context: typer.Context) -> None:
+    launch.launch(context.args)
+
+
+app = typer.Typer(
+    name="hvdctr",
+    help="From a TensorFlow+Horovod container image to a running multi-node training job.",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+)
+app.command(short_help="Train a small model on two workers on this machine.")(demo.demo)
+app.command(short_help="Build an image from a recipe or a Dockerfile.")(build.build)
+app.command("import", short_help="Convert an image to a squashfs file.")(images.import_image)
+app.add_typer(images.app, name="images")
+app.add_typer(keys.app, name="keys")
+app.command(short_help="Start an sshd worker container on each host.")(workers.start_worker)
+app.command()(workers.stop_worker)
+unparsed.add(app, "launch", _launch, lambda: launch_flags.FLAGS, short_help="Run a command as an MPI job.")
+unparsed.add(app, "doctor", doctor.doctor, lambda: doctor.TABLE, short_help="Check this machine, or a job's hosts.")
+app.add_typer(bench.app, name="bench")
+app.add_typer(submit.app, name="submit")
+app.command(short_help="Fetch what a job has written on its hosts.")(collect.collect)
+app.command("list")(jobs.list_jobs)
+for _command in (jobs.get, jobs.logs, jobs.delete, jobs.tensorboard, jobs.dashboard, jobs.logviewer):
+    app.command()(_command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"hvdctr {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
