@@ -122,7 +122,7 @@ def test_a_docker_that_cannot_serve_is_passed_over_with_the_reason(tmp_path, mon
     assert words in said if words else said == "docker"
 
 
-def test_the_workers_sshd_has_no_setting_that_is_newer_than_openssh_6_7():
+def test_the_workers_sshd_has_no_setting_that_is_newer_than_openssh_6_8():
     """These are from the keywords in servconf.c of that release."""
     known = "allowagentforwarding allowstreamlocalforwarding allowtcpforwarding authenticationmethods "
     known += "authorizedkeysfile challengeresponseauthentication forcecommand hostkey maxstartups "
