@@ -37,14 +37,16 @@ def record_transports(outcome: Report, output: str, hosts: Mapping[int, str], ex
         logged.setdefault(hosts[int(rank)], []).append(line.strip())
     for host, lines in logged.items():
         text = "\n".join(lines)
-        ways = re.findall(r" via (NET/[^/\s]+|P2P|SHM)\S*?(/GDRDMA)?(?!\S)", text)
-        used = sorted(
-            {"".join(each) for each in ways} or {f"NET/{x}" for x in re.findall(r"Using network (\S+)", text)}
-        )
+        used = sorted(_ways(text) or {f"NET/{name}" for name in re.findall(r"Using network (.+)", text)})
         outcome.record("transport", [host], note=", ".join(used))
-        outcome.facts.setdefault(host, {})["nccl_log"] = [x for x in dict.fromkeys(lines) if _TELLING.search(x)][
-            :_MOST_LINES
-        ]
+        telling = [line for line in dict.fromkeys(lines) if _TELLING.search(line)]
+        outcome.facts.setdefault(host, {})["nccl_log"] = telling[:_MOST_LINES]
         if expects_rdma and "NET/Socket" in used:
             fix = "see nccl_log in --json, and that the image has libibverbs and the card's driver; --tcp accepts this"
             outcome.record("transport", [], [warning(host, "NCCL uses TCP sockets, though there are RDMA cards", fix)])
+
+
+def _ways(log: str) -> set[str]:
+    """From the lines on NCCL's channels."""
+    found = re.findall(r" via (NET/[^/\n]+|P2P|SHM)(\S*)", log.replace("direct shared memory", "SHM"))
+    return {f"{way}/GDRDMA" if "/GDRDMA" in rest else way for way, rest in found}

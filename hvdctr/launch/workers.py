@@ -42,7 +42,7 @@ def survey(job: JobSpec, host: Host, port: int | None, entered: login.Login) -> 
         programs=list({"mpirun", "ssh", LAUNCHERS[job.launcher].needs(job).program}),
         program=job.command[0],
         script=job.script,
-        variables={name: job.env[name] for name in container.AFFECTING if name in job.env},
+        variables=container.affecting(job.env),
     )
     facts = link.call(container.survey, in_place=port is None, wanted=wanted)
     slots = (len(facts.gpus) or host.slots_without_gpus) if host.slots is None else host.slots

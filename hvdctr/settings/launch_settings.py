@@ -56,6 +56,8 @@ def read(given: Parsed) -> JobSpec:
     runtime = given.last("runtime", one_of(runtimes.AUTO, *runtimes.RUNTIMES)) or runtimes.AUTO
     own = _own_workers(given, runtime, job)
     timeout = given.number("start-timeout", 86400) or _seconds_in("HOROVOD_START_TIMEOUT")
+    if not own and given.text("gpus") == "0":
+        job = replace(job, env={**job.env, "CUDA_VISIBLE_DEVICES": ""})
     usual_keys = os.environ.get(values.SSH_DIR_VARIABLE)
     return replace(
         job,
@@ -223,7 +225,8 @@ def _hosts(given: Parsed) -> Sequence[Host]:
 def _own_workers(given: Parsed, runtime: str, job: JobSpec) -> OwnWorkers | None:
     image = given.text("image")
     if not image:
-        if keys := [flag.key for flag in OWN_WORKERS[1:] if given.text(flag.key) not in (None, flags.OFF)]:
+        keys = [flag.key for flag in OWN_WORKERS[1:] if given.text(flag.key) not in (None, flags.OFF)]
+        if keys := [key for key in keys if (key, given.text(key)) != ("gpus", "0")]:
             other_way = "" if keys[0].startswith(("sync", "collect")) else ", or give it to start-worker"
             fix = f"name an image with --image{other_way}"
             raise UsageError(f"--{keys[0]} is for workers that launch starts itself", fix)

@@ -76,12 +76,14 @@ def test_ranks_that_never_open_a_gpu(cluster, launch):
     cluster["a"].write(f"work/{library}", "code")
     line = f"-H a --stall-timeout 4 {FOR_CUDA_12} python -c"  # which makes it look twice a second
 
-    with hardware.gpus(cluster["a"], 1), hardware.device(cluster["a"], "nvidia0"):
-        warned(launch(line, COMPUTES, library), "a: the ranks are computing, and none has opened a GPU")
+    with hardware.gpus(cluster["a"], 1, used=500), hardware.device(cluster["a"], "nvidia0"):
+        warned(launch(line, COMPUTES, library), "a: the ranks are computing, and none uses a GPU")
         warned(launch(line, COMPUTES, library, "/dev/nvidia0"))
+    with hardware.gpus(cluster["a"], 1, used=3), hardware.device(cluster["a"], "nvidia0"):
+        warned(launch(line, COMPUTES, library, "/dev/nvidia0"), "none uses a GPU")
         said = launch(line, "import sys; print('Cannot dlopen some GPU libraries.', file=sys.stderr)")
 
-    warned(said, "a: rank 0 runs on CPUs, since a CUDA library is missing")
+    warned(said, "a: in rank 0, TensorFlow runs on CPUs, since a CUDA library is missing")
 
 
 def test_auto_takes_a_runtime_that_can_hand_out_the_gpus(cluster, login, image):
@@ -123,14 +125,23 @@ def test_ranks_may_open_many_files_under_docker_29(cluster, launch):
 
 
 def test_the_hosts_nccl_files_reach_the_ranks_and_beat_our_defaults(cluster, launch):
-    site = "printf 'NCCL_SOCKET_IFNAME=en\\nNCCL_ALGO=Tree\\n' >/etc/nccl.conf"
+    paths = "NCCL_NET=OFI\\nNCCL_DEBUG_FILE=/opt/log\\nNCCL_TOPO_FILE=/etc/topo.xml\\n"
+    site = f"printf 'NCCL_SOCKET_IFNAME=en\\nNCCL_ALGO=Tree\\n{paths}' >/etc/nccl.conf; echo '<system/>' >/etc/topo.xml"
     own = f"printf '# mine\\nNCCL_ALGO=Ring\\nNCCL_CUMEM_HOST_ENABLE=1\\n' >{HOME}/.nccl.conf"
+    script = "! env | grep NCCL_; grep -v TOPO ~/.nccl.conf; . ~/.nccl.conf; cat $NCCL_TOPO_FILE"
 
-    with cluster["a"].changed(f"{site}; {own}", f"rm /etc/nccl.conf {HOME}/.nccl.conf"):
-        done = launch("-H a sh -c 'cat ~/.nccl.conf; ! env | grep NCCL_'")
+    with cluster["a"].changed(f"{site}; {own}", f"rm /etc/nccl.conf /etc/topo.xml {HOME}/.nccl.conf"):
+        done = launch("-H a sh -c", script)
 
-    assert done.stdout == "[0] NCCL_ALGO=Ring\n[0] NCCL_CUMEM_HOST_ENABLE=1\n[0] NCCL_SOCKET_IFNAME=en\n"
-    assert done.stderr == ""
+    expected = ["NCCL_ALGO=Ring", "NCCL_CUMEM_HOST_ENABLE=1", "NCCL_SOCKET_IFNAME=en", "<system/>"]
+    assert (done.stdout.replace("[0] ", "").split(), done.stderr) == (expected, "")
+
+
+def test_gpus_0_on_workers_that_are_up(cluster, login, start):
+    with hardware.gpus(cluster["a"], 1, status=802):
+        start("-H a")
+        warned(login.hvdctr("launch -H a true", cwd="work"), "--gpus 0")
+        warned(login.hvdctr("launch -H a --gpus 0 true", cwd="work"))
 
 
 @pytest.mark.thorough

@@ -269,6 +269,7 @@ def test_the_clusters_runtime_class_and_rdma_devices(node, submit):
         log = node.hvdctr("logs -f found").stdout
         with offering(node, "rdma/other", 1):
             refused(submit("--rdma true", status=2), "several kinds of RDMA device", "--device")
+    refused(submit("--rdma true", status=2), "no node offers", "--device")
     node.run("kubectl", "delete", "runtimeclass/nvidia")
 
     spec = json.loads(node.run("kubectl", "get", "job/found", "-ojson").stdout)["spec"]["template"]["spec"]

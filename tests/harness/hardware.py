@@ -16,7 +16,7 @@ DRIVER_LIBRARIES = (
 def driver(folder, seen_at, name, count, used=0, model=H100, driver="570.86.10", status=0, version=12080, seconds=0):
     """Builds a libcuda whose cuInit gives this status, or with None none.
 
-    Returns an ldconfig that lists it, and an nvidia-smi that answers our two questions and refuses all else.
+    Returns an ldconfig that lists it, and an nvidia-smi that answers our questions and refuses all else.
     """
     settings = [f"-DSTATUS={status or 0}", f"-DVERSION={version}", f"-DDEVICES={count}"]
     build = [needs.program("gcc"), "-shared", "-fPIC", *settings, "-o", folder / "libcuda.so.1", DATA / "libcuda.c"]
@@ -30,6 +30,7 @@ case $* in
 "--query-gpu=index,uuid --format=csv,noheader") more= ;;
 "--query-gpu=index,uuid,memory.used,memory.total,driver_version,name --format=csv,noheader,nounits")
     more=", {used}, 81559, {driver}, {model}" ;;
+"--query-gpu=index,memory.used --format=csv,noheader,nounits") echo 0, {used}; exit ;;
 *) exit 2 ;;
 esac
 {rows}"""

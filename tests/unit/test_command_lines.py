@@ -322,3 +322,10 @@ def test_a_named_rdma_device_needs_no_other_flag():
 
     assert (asked.rdma, asked.resources) == (True, {"rdma/hca_shared_devices_a": "1"})
     assert {"IPC_LOCK", "runtimeClassName:"} < set(manifests.as_yaml(asked).split())
+
+
+def test_rdma_with_a_resource_of_any_name_and_no_runtime_class():
+    asked = pod_request("--rdma --gpus 1 --device nvidia.com/hostdev=1 --runtime-class none true")
+
+    assert (asked.rdma, list(asked.resources)) == (True, ["nvidia.com/gpu", "nvidia.com/hostdev"])
+    assert (asked.finds_rdma, asked.finds_runtime, asked.placement) == (False, False, {})

@@ -11,9 +11,11 @@ from hvdctr.core.errors import HvdctrError
 from hvdctr.doctor import gpus
 from hvdctr.doctor.report import Report
 from hvdctr.remote.checks import driver
+from hvdctr.remote.checks import gpus as gpu_checks
 from hvdctr.remote.checks.findings import Checked
 from hvdctr.remote.host import machine
-from hvdctr.remote.job import cuda
+from hvdctr.remote.job import container, cuda
+from hvdctr.remote.monitor.gpu_use import GpuUse
 from tests.harness import hardware
 from tests.unit.test_checks import worker
 
@@ -45,6 +47,43 @@ def test_a_driver_that_hangs_is_not_waited_for(tmp_path):
     hardware.driver(tmp_path, "", "a", 1, status=-3)
 
     assert cuda.Trial({"LD_LIBRARY_PATH": str(tmp_path)}).result(0.5) is None
+
+
+def test_a_driver_without_nvidia_smi(tmp_path, monkeypatch):
+    hardware.driver(tmp_path, "", "a", 2)
+    monkeypatch.setenv("HVDCTR_GPUS", "2")
+    monkeypatch.setattr("hvdctr.remote.common.facts.find_program", lambda name: None)
+    variables = container.affecting({"LD_LIBRARY_PATH": str(tmp_path), "SECRET": "x"})
+
+    found = container.survey(None, True, container.Wanted("/", False, ["mpirun"], "true", None, variables))
+
+    pods = [Checked(name, 2, found._replace(frameworks={"PyTorch": 12}, allowed_cpus=None)) for name in "ab"]
+    assert (len(found.gpus), list(variables), list(gpu_checks.judge(pods, False, ""))) == (2, ["LD_LIBRARY_PATH"], [])
+
+
+@pytest.mark.parametrize("in_pods", [False, True])
+def test_only_pods_may_share_a_gpu(in_pods):
+    sharing = [Checked(name, 1, worker(1).facts) for name in "ab"]
+
+    assert [each.refusal for each in gpu_checks.judge(sharing, False, "", in_pods)] == [not in_pods]
+
+
+@pytest.mark.parametrize(
+    ("said", "words"),
+    [
+        (b"gpu_device.cc:1] Ignoring visible gpu device (device: 0, name: K40)", "TensorFlow does not take"),
+        (b"cuda_driver.cc:2] failed call to cuInit: CUDA_ERROR_UNKNOWN", "TensorFlow runs on CPUs"),
+        (b"UserWarning: CUDA initialization: The NVIDIA driver on your system is too old", "driver is too old"),
+        (b"An NVIDIA GPU may be present on this machine, but a CUDA-enabled jaxlib is not installed.", "JAX runs on"),
+    ],
+)
+def test_a_frameworks_own_words_give_one_warning(capfd, said, words):
+    watch = GpuUse(expected=True)
+
+    for rank in (0, 1):
+        watch.read("a", rank, said)
+
+    assert capfd.readouterr().err.count(words) == 1
 
 
 def test_gpus_that_were_given_and_are_not_there():
@@ -79,14 +118,17 @@ def test_the_transport_that_nccl_has_chosen():
     output = """\
 [0] a:7:9 [0] NCCL INFO Using network IB
 [0] a:7:9 [0] NCCL INFO Channel 00/0 : 0[0] -> 1[1] via P2P/CUMEM/read
-[1] a:8:9 [1] NCCL INFO Channel 00/0 : 1[1] -> 2[0] [send] via NET/IB/1/GDRDMA
+[1] a:8:9 [1] NCCL INFO Channel 00/0 : 1[1] -> 2[0] [send] via NET/IB/1/GDRDMA(PCI)
+[3] c:7:9 [0] NCCL INFO Channel 00 : 3[0] -> 4[1] via direct shared memory
+[3] c:7:9 [0] NCCL INFO Channel 01/0 : 3[0] -> 0[0] [send] via NET/AWS Libfabric/0/GDRDMA/Shared
 [2] b:7:9 [0] NCCL INFO Using network Socket
 """
     outcome = Report({})
 
-    gpus.record_transports(outcome, output, {0: "a", 1: "a", 2: "b"}, expects_rdma=True)
+    gpus.record_transports(outcome, output, {0: "a", 1: "a", 2: "b", 3: "c"}, expects_rdma=True)
 
-    assert outcome.notes == {"a": {"transport": "NET/IB/GDRDMA, P2P"}, "b": {"transport": "NET/Socket"}}
+    used = [each["transport"] for each in outcome.notes.values()]
+    assert used == ["NET/IB/GDRDMA, P2P", "NET/AWS Libfabric/GDRDMA, SHM", "NET/Socket"]
     assert [(each.hosts, "--tcp" in each.fix) for each in outcome.findings] == [(("b",), True)]
     assert outcome.facts["b"]["nccl_log"] == ["Using network Socket"]
 

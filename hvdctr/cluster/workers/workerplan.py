@@ -186,8 +186,8 @@ def plan(
         "login": scripts.login(shared),
         "sshd_config": scripts.sshd_config(shared, port),
     }
-    if node.nccl_settings and not in_place:
-        files[scripts.NCCL_FILE] = "".join(f"{name}={value}\n" for name, value in node.nccl_settings.items())
+    if (for_nccl := {**node.nccl.settings, **{name: f"{shared}/{name}" for name in node.nccl.files}}) and not in_place:
+        files |= {**node.nccl.files, scripts.NCCL_FILE: "".join(f"{name}={x}\n" for name, x in for_nccl.items())}
     if options.for_one_job:
         files |= {f"downloads/{each}/": "" for each in jobfolder.DOWNLOADS}
         files |= {f"{relay.TO_AGENT}|": "", f"{relay.FROM_AGENT}|": ""}

@@ -11,7 +11,9 @@ _NEARLY_FULL = 0.75
 _LEAST_CPUS = 2  # for each rank: Horovod's own thread keeps one busy
 
 
-def judge(workers: Sequence[Checked], oversubscribe: bool, without_gpus_fix: str) -> Iterator[Finding]:
+def judge(
+    workers: Sequence[Checked], oversubscribe: bool, without_gpus_fix: str, in_pods: bool = False
+) -> Iterator[Finding]:
     """`without_gpus_fix` is for a container that sees none of the GPUs which it was given."""
     for worker in (worker for worker in workers if worker.facts.gpu_problem):
         fix = "start the worker again; if nvidia-smi fails on the host too, have the driver mended"
@@ -31,8 +33,11 @@ def judge(workers: Sequence[Checked], oversubscribe: bool, without_gpus_fix: str
             fact = f"it is to run {counted(worker.ranks, 'rank')}, and its container sees {counted(len(cards), 'GPU')}"
             fix = "give it no more slots than GPUs; for a job on CPUs, pass -x CUDA_VISIBLE_DEVICES="
             yield Finding((host,), fact, fix, refusal=not (oversubscribe and cards))
-        for other in {owners.setdefault(card.uuid, host) for card in cards} - {host}:
-            yield refusal(host, f"it has the same GPUs as {other}", "name each machine once")
+        for other in {owners.setdefault(card.uuid, host) for card in cards if card.uuid} - {host}:
+            if in_pods:  # by MIG, MPS or time-slicing
+                yield warning(host, f"it shares a GPU with {other}, which NCCL refuses", "for NCCL, ask for whole GPUs")
+            else:
+                yield refusal(host, f"it has the same GPUs as {other}", "name each machine once")
         for card in cards:
             if card.total and card.used > _NEARLY_FULL * card.total:
                 fact = f"GPU {card.number} is nearly full: {card.used} of {card.total} MiB are in use"

@@ -3,6 +3,7 @@
 from typing import Mapping, NamedTuple, Optional, Tuple
 
 from .facts import Gpu
+from .nccl import OfHost
 
 TREE, DOCKER_IMAGE = "tree", "Docker image"  # the forms that runtimes start from
 
@@ -47,7 +48,7 @@ class Node(NamedTuple):
     cuda_visible_devices: Optional[str] = None
     driver_files: Mapping[str, str] = {}  # the NVIDIA driver's, by name
     rdma_devices: Tuple[str, ...] = ()
-    nccl_settings: Mapping[str, str] = {}  # from the host's own files
+    nccl: OfHost = OfHost()
 
 
 class Command(NamedTuple):

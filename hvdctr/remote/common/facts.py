@@ -14,7 +14,7 @@ from typing import List, Mapping, NamedTuple, Optional, Tuple
 from .errors import HvdctrError
 
 _PROBE_SECONDS = 20
-_NVIDIA_SMI_SECONDS = 120  # without nvidia-persistenced, each GPU takes seconds to start
+NVIDIA_SMI_SECONDS = 120  # without nvidia-persistenced, each GPU takes seconds to start
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 USER_NAMESPACES_FIX = (
     "ask an administrator to allow unprivileged user namespaces "
@@ -55,6 +55,10 @@ def in_container() -> bool:
     # enroot leaves its lock file in the root, and bwrap is known by its user namespace.
     if os.path.exists("/.lock") and os.path.exists("/etc/rc"):
         return True
+    return in_user_namespace()
+
+
+def in_user_namespace() -> bool:
     with contextlib.suppress(FileNotFoundError), open("/proc/self/uid_map") as stream:
         return stream.read().split() != ["0", "0", "4294967295"]
     return False
@@ -73,7 +77,7 @@ def driver_error(said: str) -> HvdctrError:
 def query_gpus(fields: str, style: str = "") -> Tuple[List[List[str]], Optional[str]]:
     """Ask nvidia-smi. Returns a row for each GPU, and its error message if it fails on a host with GPUs."""
     works, said = probe(
-        "nvidia-smi", f"--query-gpu={fields}", f"--format=csv,noheader{style}", seconds=_NVIDIA_SMI_SECONDS
+        "nvidia-smi", f"--query-gpu={fields}", f"--format=csv,noheader{style}", seconds=NVIDIA_SMI_SECONDS
     )
     if works:
         commas = fields.count(",")

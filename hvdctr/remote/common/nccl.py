@@ -3,9 +3,10 @@
 import contextlib
 import os
 from pathlib import Path
-from typing import Dict, Mapping
+from typing import Dict, Mapping, NamedTuple
 
 USERS_FILE = ".nccl.conf"
+_NAMING_A_FILE = ("NCCL_TOPO_FILE", "NCCL_GRAPH_FILE")
 
 
 def configured(environment: Mapping[str, str]) -> Dict[str, str]:
@@ -19,3 +20,23 @@ def configured(environment: Mapping[str, str]) -> Dict[str, str]:
                 if equals and not name.startswith("#"):
                     found.setdefault(name, value)
     return found
+
+
+class OfHost(NamedTuple):
+    """A host's settings, as far as they can hold in a container."""
+
+    settings: Mapping[str, str] = {}
+    files: Mapping[str, str] = {}  # the text of each file that NCCL is to read, by the setting that names it
+
+
+def of_host() -> OfHost:
+    """Without the host's plugins and paths, since NCCL fails to start if they are missing."""
+    settings, files = {}, {}
+    for name, value in configured(os.environ).items():
+        is_plugin = name.endswith("_PLUGIN") or (name == "NCCL_NET" and value.lower() not in ("ib", "socket"))
+        if name in _NAMING_A_FILE:
+            with contextlib.suppress(OSError):
+                files[name] = os.fsdecode(Path(value).read_bytes())
+        elif not is_plugin and not value.startswith("/"):
+            settings[name] = value
+    return OfHost(settings, files)

@@ -104,7 +104,7 @@ def node(probes: Dict[str, Probe]) -> Node:
         cuda_visible_devices=os.environ.get("CUDA_VISIBLE_DEVICES"),
         driver_files=driver_files,
         rdma_devices=tuple(facts.rdma_devices()),
-        nccl_settings=nccl.configured(os.environ),
+        nccl=nccl.of_host(),
     )
 
 

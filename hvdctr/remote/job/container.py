@@ -25,13 +25,15 @@ _TELLING = re.compile(
     "|NCCL_(SOCKET_IFNAME|IB_DISABLE|IBEXT_DISABLE|CUMEM_HOST_ENABLE)|UCX_NET_DEVICES"
 )
 _PACKAGE = re.compile(r"(?:nvidia_)?(tensorflow|horovod|keras)(?:_[cg]pu)?-(\d[^-]*)(?:-py.*)?\.(?:dist|egg)-info")
+_AFFECTING = re.compile(r"PATH|PYTHONPATH|LD_LIBRARY_PATH|LD_PRELOAD|CUDA_\w+|NCCL_CONF_FILE")
+_CAP_IPC_LOCK = 14
 _HASHED_BYTES = 1 << 20
 _CUDA_SECONDS = 8  # beyond what nvidia-smi has taken
 
 
 class GpuFacts(NamedTuple):
     number: str
-    uuid: str
+    uuid: str  # empty without nvidia-smi
     used: int  # MiB, or 0 where the driver does not say
     total: int
     driver: str
@@ -98,10 +100,12 @@ class Wanted(NamedTuple):
     programs: Sequence[str]  # those of the launcher
     program: str
     script: Optional[str]
-    variables: Mapping[str, str]  # the job's own values of those in AFFECTING
+    variables: Mapping[str, str]  # the job's own, as far as they are `affecting`
 
 
-AFFECTING = ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "CUDA_VISIBLE_DEVICES", "NCCL_CONF_FILE")
+def affecting(variables: Mapping[str, str]) -> Dict[str, str]:
+    """Those of a job's variables that change what its ranks would find."""
+    return {name: value for name, value in variables.items() if _AFFECTING.fullmatch(name)}
 
 
 def survey(session: Optional[Session], in_place: bool, wanted: Wanted) -> ContainerFacts:
@@ -120,7 +124,6 @@ def survey(session: Optional[Session], in_place: bool, wanted: Wanted) -> Contai
         variables.pop("HVDCTR_GPUS", None)
     ports = _rdma_ports()
     allowed_cpus = len(os.sched_getaffinity(0))
-    memlock = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
     # Open MPI is judged by its files. Asking its programs would cost every launch a tenth of a second.
     mpirun = Path(os.path.realpath(shutil.which("mpirun") or "/bin/mpirun"))
     return ContainerFacts(
@@ -148,7 +151,7 @@ def survey(session: Optional[Session], in_place: bool, wanted: Wanted) -> Contai
         rdma_devices=bool(facts.rdma_devices()),
         rdma_ports=list(ports),
         rdma_links=sorted(set(filter(None, ports.values()))),
-        memlock=None if memlock == resource.RLIM_INFINITY else memlock,
+        memlock=_memlock(),
         shared_memory=shutil.disk_usage("/dev/shm").free if os.access("/dev/shm", os.W_OK) else 0,
         addresses=network.addresses(),
         clock=time.time(),
@@ -199,6 +202,14 @@ def _rdma_ports() -> Dict[str, str]:
     return found
 
 
+def _memlock() -> Optional[int]:
+    """None if there is no limit. IPC_LOCK lifts it, unless it is held only within a user namespace."""
+    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
+    held = int(re.findall(r"CapEff:\s*(\w+)", Path("/proc/self/status").read_text("latin-1"))[0], 16)
+    is_lifted = held >> _CAP_IPC_LOCK & 1 and not facts.in_user_namespace()
+    return None if limit == resource.RLIM_INFINITY or is_lifted else limit
+
+
 def _digest(path: str) -> Optional[str]:
     """A digest of a file's size and first megabyte; None if a rank could not read it."""
     if os.path.exists(path) and not os.path.isfile(path):
@@ -212,11 +223,16 @@ def _try_gpus(
     visible: Optional[str], environment: Mapping[str, str]
 ) -> Tuple[List[GpuFacts], Optional[str], Optional[Cuda]]:
     """Ask nvidia-smi and start CUDA side by side, since each may take a second or more."""
-    if visible in ("", "-1") or not facts.find_program("nvidia-smi"):
+    has_smi, was_given = facts.find_program("nvidia-smi"), environment.get("HVDCTR_GPUS", "0") != "0"
+    if visible in ("", "-1") or not (has_smi or was_given):
         return [], None, None
     trial = cuda.Trial(environment)
-    gpus, problem = _gpus(visible)
-    started = trial.result(_CUDA_SECONDS if gpus else 0)
+    if has_smi:
+        gpus, problem = _gpus(visible)
+        started = trial.result(_CUDA_SECONDS if gpus else 0)
+    else:  # a cluster may mount the driver's libraries alone
+        started, problem = trial.result(facts.NVIDIA_SMI_SECONDS), None
+        gpus = [GpuFacts(str(at), "", 0, 0, "unknown", "") for at in range(started.devices if started else 0)]
     return gpus, problem, started if gpus else None
 
 

@@ -5,7 +5,6 @@ when many short ones come at once.
 """
 
 import contextlib
-import glob
 import os
 import re
 import select
@@ -15,10 +14,9 @@ from pathlib import Path
 from typing import Any, Callable, Dict, List, NamedTuple, Optional, Set, Tuple
 
 from ..common import reaper
+from .gpu_watch import GpuWatch, maps
 
 _READS_OF_A_FULL_TERMINAL = 20
-_LOOKS_FOR_A_GPU = 9
-_FRAMEWORK = rb"/(libtensorflow_framework|libtorch_python|jaxlib/)"
 _GATHER_SECONDS = 0.1
 _FLOOD_BYTES = 2048  # half of what a terminal gives in one read
 
@@ -43,7 +41,7 @@ class State(NamedTuple):
 
 
 class NoGpu(NamedTuple):
-    """This rank has had its framework loaded for a while, and no rank of its host has opened a GPU."""
+    """This rank has had its framework loaded for a while, and no rank of its host uses a GPU."""
 
     rank: int
 
@@ -60,7 +58,7 @@ class LocalRanks:
         self._rank_files: List[int] = []
         self._states: Dict[int, str] = {}
         self._begun: Set[int] = set()
-        self._looks_left = _LOOKS_FOR_A_GPU
+        self._gpu_watch = GpuWatch()
         self._memory_kills = _memory_kills()
         self._flood_until, self._next_look = 0.0, time.monotonic() + look_every
         os.set_blocking(self._exits, False)
@@ -134,8 +132,9 @@ class LocalRanks:
         """Send each rank's state if it has changed. That shows the stalls that Horovod cannot see."""
         family = reaper.children_by_parent()
         ranks = {rank: reaper.descendants(pid, family) for rank, pid in filter(None, map(_occupant, self._rank_files))}
-        if self._looks_left:
-            self._look_for_gpus(ranks)
+        idle = self._gpu_watch.look(ranks)
+        if idle is not None:
+            self._send(NoGpu(idle), b"")
         for rank, pids in ranks.items():
             if _is_held_up(pids):
                 state = "stopped"
@@ -147,29 +146,6 @@ class LocalRanks:
             if pids and self._states.get(rank) != state:
                 self._states[rank] = state
                 self._send(State(rank, state), b"")
-
-    def _look_for_gpus(self, ranks: Dict[int, List[int]]) -> None:
-        computing = [rank for rank, pids in ranks.items() if any(_maps(pid, _FRAMEWORK) for pid in pids)]
-        if any(_has_opened_a_gpu(pid) for pids in ranks.values() for pid in pids):
-            self._looks_left = 0
-        elif computing:
-            self._looks_left -= 1
-            if not self._looks_left:
-                self._send(NoGpu(computing[0]), b"")
-
-
-def _has_opened_a_gpu(pid: int) -> bool:
-    for link in glob.glob(f"/proc/{pid}/fd/*"):
-        with contextlib.suppress(OSError):
-            if re.fullmatch(r"/dev/(nvidia\d+|dxg)", os.readlink(link)):  # the second is WSL's
-                return True
-    return False
-
-
-def _maps(pid: int, pattern: bytes) -> bool:
-    with contextlib.suppress(OSError):
-        return bool(re.search(pattern, Path(f"/proc/{pid}/maps").read_bytes()))
-    return False
 
 
 def _is_held_up(pids: List[int]) -> bool:
@@ -184,7 +160,7 @@ def _is_held_up(pids: List[int]) -> bool:
 
 def _is_in_mpi(pid: int) -> bool:
     """Whether a process is between MPI_Init, which maps these files, and MPI_Finalize, which unmaps them."""
-    return _maps(pid, rb"/(?:hvdctr-job-\S*/pmix|mca_\w+\.so)")
+    return maps(pid, rb"/(?:hvdctr-job-\S*/pmix|mca_\w+\.so)")
 
 
 def _occupant(rank_file: int) -> Optional[Tuple[int, int]]:

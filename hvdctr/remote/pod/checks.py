@@ -19,7 +19,7 @@ def enforce(workers: Sequence[Checked], settings: Settings, program: str) -> Non
         "programs": containers.command(working, program, settings.script),
         "image": containers.images(workers, _SAME_IMAGE_FIX),
         "script": containers.scripts(working, settings.script, working[0].facts.start_folder),
-        "gpus": gpus.judge(working, settings.oversubscribe, _GPUS_FIX),
+        "gpus": gpus.judge(working, settings.oversubscribe, _GPUS_FIX, in_pods=True),
         "shm": containers.shared_memory(working),
         "rdma": containers.rdma(working if settings.rdma else [], "see that the RDMA device plugin runs on that node"),
     }

@@ -100,7 +100,7 @@ def problem(settings: Settings, programs: List[str]) -> Optional[wire.Failure]:
 
 def look_around(settings: Settings, command: List[str], programs: List[str]) -> Union[ContainerFacts, wire.Failure]:
     """What a rank would find in this pod."""
-    variables = {name: value for name, value in read_json(GIVEN / "env.json").items() if name in container.AFFECTING}
+    variables = container.affecting(read_json(GIVEN / "env.json"))
     wanted = container.Wanted(os.getcwd(), True, programs, command[0], settings.script, variables)
     return problem(settings, programs) or container.survey(None, True, wanted)
 

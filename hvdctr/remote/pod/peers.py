@@ -13,7 +13,7 @@ from ..job.container import ContainerFacts
 from . import CONTROL_PORT, GIVEN
 from .common import Request, Settings, watch_link
 
-_ANSWER_SECONDS = 150  # a pod first asks nvidia-smi
+_ANSWER_SECONDS = 30
 
 
 class Peer(NamedTuple):

@@ -19,7 +19,7 @@ _LINGER_SECONDS = 5
 
 class _Worker:
     def __init__(self, settings: Settings, command: List[str]) -> None:
-        self._settings, self._command = settings, command
+        self._settings, self._found = settings, look_around(settings, command, ["mpirun"])
         self._ranks = local_ranks(settings, self._send)
         said, self._daemons_output = os.pipe()
         self._ranks.add_stream(said, "stderr")
@@ -34,7 +34,7 @@ class _Worker:
         self._link = link
         with contextlib.suppress(OSError):
             watch_link(link, self._settings)
-            self._send(look_around(self._settings, self._command, ["mpirun"]))
+            self._send(self._found)
             while True:
                 if self._ranks.forward([link.fileno()], 0.5):
                     frame = wire.receive(link.fileno())

@@ -14,7 +14,7 @@ from hvdctr.core.names import new_name
 from hvdctr.images.build import recipe
 from hvdctr.images.sources import reference
 from hvdctr.jobs import records
-from hvdctr.jobs.schedulers.k8s.manifests import USUAL_RDMA, Request, Volume
+from hvdctr.jobs.schedulers.k8s.manifests import USUAL_RDMA, Request, Volume, is_gpu
 from hvdctr.launch import placement
 from hvdctr.runtimes.base import Mount
 from hvdctr.settings import flags, launch_settings
@@ -66,7 +66,7 @@ _OWN = [
         ("--queue", "NAME", "Kueue's local queue."),
         ("--gang", "", "Have the MPI Operator schedule all pods, or none."),
         ("--rdma", "", "Ask for an RDMA device, and let Open MPI choose UCX."),
-        ("--runtime-class", "NAME", "The pods' RuntimeClass. Default with GPUs: nvidia, if the cluster has it."),
+        ("--runtime-class", "NAME", "The pods' RuntimeClass, or none. Default with GPUs: nvidia, if it is usable."),
         ("--hostNetwork", "", "Use the nodes' network."),
         ("--hostIPC", "", "Use the nodes' IPC namespace."),
         ("--hostPID", "", "Use the nodes' PID namespace."),
@@ -140,7 +140,7 @@ def request(given: Parsed) -> Request:
     resources |= {"nvidia.com/gpu": str(gpus)} if gpus else {}
     resources |= dict(given.each("device", _pair))
     names_rdma = any(_RDMA.search(name) for name in resources)
-    finds_rdma = given.switch("rdma") and not names_rdma
+    finds_rdma = given.switch("rdma") and not any("/" in name and not is_gpu(name) for name in resources)
     volumes = [*given.each("data", _claim), *given.each("mount", _host_path), *given.each("file", _file)]
     request = Request(
         name=records.checked_name(job.name or new_name(job.title)),
@@ -163,6 +163,7 @@ def request(given: Parsed) -> Request:
         placement=_placement(given),
         rdma=given.switch("rdma") if "rdma" in given else names_rdma,
         finds_rdma=finds_rdma,
+        finds_runtime="runtime-class" not in given,
         gang=given.switch("gang"),
         queue=given.text("queue"),
         clean_policy=given.last("clean-task-policy", one_of("All", "Running", "None")) or Request.clean_policy,
@@ -182,7 +183,7 @@ def _placement(given: Parsed) -> dict[str, object]:
     fields["nodeSelector"] = dict(given.each("selector", _pair))
     fields["tolerations"] = given.each("toleration", _toleration)
     fields |= {"priorityClassName": given.text("priority"), "schedulerName": given.text("scheduler")}
-    fields["runtimeClassName"] = given.text("runtime-class")
+    fields["runtimeClassName"] = given.text("runtime-class") != "none" and given.text("runtime-class")
     return {key: value for key, value in fields.items() if value}
 
 

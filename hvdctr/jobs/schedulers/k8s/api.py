@@ -120,10 +120,8 @@ class Api:
     def runtime_classes(self) -> list[str]:
         return [each["metadata"]["name"] for each in self._list_of_the_cluster(client.NodeV1Api, "runtime_class")]
 
-    def node_resources(self) -> set[str]:
-        """The names of the resources of which some node has any."""
-        offers = (each["status"].get("allocatable", {}) for each in self._list_of_the_cluster(client.CoreV1Api, "node"))
-        return {name for offer in offers for name, amount in offer.items() if amount != "0"}
+    def nodes(self) -> list[Manifest]:
+        return self._list_of_the_cluster(client.CoreV1Api, "node")
 
     def _list_of_the_cluster(self, group: Any, noun: str) -> list[Manifest]:
         """Nothing, if the user may not list these."""

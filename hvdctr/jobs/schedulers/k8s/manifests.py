@@ -84,6 +84,7 @@ class Request:
     placement: Mapping[str, object] = field(default_factory=dict)  # fields of the pod's spec, such as nodeSelector
     rdma: bool = False
     finds_rdma: bool = False  # the user has not named the resource
+    finds_runtime: bool = False  # nor the RuntimeClass
     gang: bool = False
     queue: str | None = None
     clean_policy: str = "All"
@@ -102,9 +103,13 @@ class Secrets:
     tensorboard_path: str = field(default_factory=lambda: f"/{secrets.token_hex(16)}")
 
 
+def is_gpu(resource: str) -> bool:
+    return resource.endswith(("/gpu", "/gpu.shared")) or "/mig-" in resource
+
+
 def gpu_count(asked: Request) -> int:
     """Of each worker; at least 1 if it has any."""
-    counts = [count for name, count in asked.resources.items() if name.endswith("/gpu") or "/mig-" in name]
+    counts = [count for name, count in asked.resources.items() if is_gpu(name)]
     return sum(int(each) if each.isdigit() else 1 for each in counts)
 
 
