@@ -38,4 +38,4 @@ def _rdma_resource(nodes: list[Manifest]) -> str:
         fix = f"name its resource with --device, as in --device {(names or [USUAL_RDMA])[0]}=1"
         raise UsageError(fact if names else "no node offers a resource whose name starts with rdma/", fix)
     report.note(f"--rdma asks for {names[0]}, which the nodes offer")
-    return names[0]
+    return str(names[0])
