@@ -47,7 +47,8 @@ def launch(cluster, login, image):
 def test_a_job_that_would_run_on_cpus_is_refused(cluster, launch, driver, words):
     with hardware.gpus(cluster["a"], 2, **driver):
         refused(launch(f"-H a {FOR_CUDA_12} true", status=1), "error: a: ", words, "--gpus 0")
-        assert words in launch("-H a true").stderr  # an image that is not for GPUs gets a warning
+        if "version" not in driver:  # an image that is not for GPUs needs no version, and else gets a warning
+            assert words in launch("-H a true").stderr
         assert launch(f"-H a --gpus 0 {FOR_CUDA_12} true").stderr == ""
 
 

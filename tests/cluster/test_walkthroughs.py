@@ -88,4 +88,7 @@ def test_the_json_of_commands_that_reach_hosts(cluster, login, image):
     }.items():
         done = login.hvdctr(f"{command} -H a,b --json {more}", cwd="work", status=int(command == "doctor"))
 
-        promises.keys_kept(command, json.loads(done.stdout))
+        result = json.loads(done.stdout)
+        for host in result["hosts"] if command == "doctor" else ():
+            host["facts"] = {}  # these are for a bug report, and depend on the host
+        promises.keys_kept(command, result)

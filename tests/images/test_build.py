@@ -9,7 +9,7 @@ import docker
 import pytest
 
 from hvdctr import api
-from hvdctr.images.build import bootstrap, recipe
+from hvdctr.images.build import bootstrap
 from hvdctr.images.build.buildlog import BuildLog
 from hvdctr.images.store import LocalImage
 from hvdctr.remote.squashfs.reader import Image
@@ -262,4 +262,4 @@ def test_the_cpu_image_has_gloo_and_no_ssh_key(cpu_image):
     assert b"MPIController" in compiled
     assert b"usr/sbin/sshd" in paths
     assert not [path for path in paths if path.startswith((b"etc/ssh/ssh_host_", b"root/.ssh/"))]
-    assert "horovod==0.28.1" in recipe.load("cpu").file.steps[-1].pip.packages
+    assert any(b"horovod-0.28.1" in path for path in paths)
