@@ -18,6 +18,7 @@ from hvdctr.core.parallel import run_all
 from hvdctr.remote.common import folders, wire
 
 FAN_OUT = 32
+_FRESH_SECONDS = 10  # a login that has idled for longer, as during a build, may have been dropped
 _OPEN_FILES = 5 * MOST_HOSTS  # up to two connections a host, of two descriptors each; a login starts with 1024
 
 Item = TypeVar("Item")
@@ -50,6 +51,7 @@ class Fleet:
         self._connections: list[Direct] = []
         self.cleanup = contextlib.ExitStack()  # for what must last as long as they do
         self._over = threading.Event()
+        self._begun: dict[tuple[str, ...], Direct] = {}  # logins that are under way, by host and command
 
     def __enter__(self) -> "Fleet":
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -72,9 +74,24 @@ class Fleet:
             for each in self._connections:
                 each.beat(lease)
 
+    def begin_logins(self, hosts: Sequence[Host]) -> None:
+        """Let the first of these run while we do other work. `to_host` takes them up, and reports their errors."""
+        for host in hosts[:FAN_OUT]:
+            with contextlib.suppress(HvdctrError):
+                argv = self.transport(host).command(host, self.options)
+                self._begun[(host.label, *argv)] = self._spawn(host.label, argv)
+
+    def _spawn(self, label: str, argv: Sequence[str]) -> Direct:
+        spawned = Direct(label, argv, self.options.host_timeout)
+        self._connections.append(spawned)
+        return spawned
+
     def open(self, label: str, argv: Sequence[str]) -> Connection:
-        opened = Direct(label, argv, self.options.host_timeout)
-        self._connections.append(opened)
+        opened = self._begun.pop((label, *argv), None)
+        if opened and time.monotonic() > opened.heard + _FRESH_SECONDS:
+            opened.close()
+            opened = None
+        opened = opened or self._spawn(label, argv)
         opened.start(self.options.timeout)
         if self.options.lease:
             opened.beat(self.options.lease)

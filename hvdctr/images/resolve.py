@@ -6,14 +6,13 @@ from pathlib import Path
 
 from hvdctr.core.errors import HvdctrError, UsageError
 from hvdctr.images import store
-from hvdctr.images.build import recipe
 from hvdctr.images.config import oci_architecture
-from hvdctr.images.sources import opening, reference
-from hvdctr.images.sources.reference import DaemonImage, FileImage, RegistryImage
 from hvdctr.images.store import LocalImage
 
 
 def known_names() -> list[str]:
+    from hvdctr.images.build import recipe
+
     return sorted({*recipe.bundled(), *(record.name for record in store.records())})
 
 
@@ -39,6 +38,17 @@ def resolve(text: str) -> LocalImage:
     """The image's file, which is built or imported first if it has to be."""
     if record := store.find(text):
         return record.open()
+    if text.endswith(".sqsh") and os.path.isfile(text):
+        return LocalImage.at(Path(text))
+    return _made(text)
+
+
+def _made(text: str) -> LocalImage:
+    """What this needs is slow to load, and most launches do without it."""
+    from hvdctr.images.build import recipe
+    from hvdctr.images.sources import opening, reference
+    from hvdctr.images.sources.reference import DaemonImage, FileImage, RegistryImage
+
     if text in recipe.bundled() or text.lower().endswith((".yaml", ".yml")):
         from hvdctr.images.build import building
 

@@ -93,6 +93,7 @@ def launch(job: JobSpec, started: Callable[[Running], None] = lambda _: None, st
 def provider_for(job: JobSpec, fleet: Fleet) -> "RunningWorkers | NewWorkers":
     if not job.own_workers:
         return RunningWorkers(fleet, job)
+    fleet.begin_logins(job.hosts)
     from hvdctr.launch.own_workers import NewWorkers  # only now, since the image libraries are slow to load
 
     return NewWorkers(fleet, job, job.own_workers)
