@@ -16,7 +16,7 @@ from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
 from hvdctr.images import startup
 from hvdctr.images.config import oci_architecture
-from hvdctr.images.software import missing_ssh_programs
+from hvdctr.images.software import has_mpirun, missing_ssh_programs
 from hvdctr.images.source import file_chunks
 from hvdctr.images.store import LocalImage
 from hvdctr.remote.common.containers import DOCKER_IMAGE, Node
@@ -47,6 +47,7 @@ class Stager:
         with Image(str(image.path)) as opened:
             self._compression = opened.compression
             self.missing_ssh_programs = missing_ssh_programs(opened, image.info.config)
+            self.has_mpirun = has_mpirun(opened, image.info.config)
             self.startup = startup.survey(opened, image.info.config)
         self._needs_owner = writable or self.startup.has_closed_files
 

@@ -17,9 +17,10 @@ from hvdctr.launch.findings import as_error
 from hvdctr.launch.spec import JobSpec
 from hvdctr.launch.workers import Worker
 from hvdctr.remote.checks.driver import ON_CPUS
-from hvdctr.remote.checks.findings import refusal, warning
+from hvdctr.remote.checks.findings import Finding, refusal, warning
 from hvdctr.remote.common import links
 from hvdctr.remote.common.network import Endpoint, stop_serving
+from hvdctr.remote.launchers import choice
 from hvdctr.workloads.reports import bench
 
 _SEND_SECONDS = 0.5
@@ -56,7 +57,15 @@ def measure_links(outcome: Report, connections: Sequence[Connection], chosen: Ne
 
 def allreduce(outcome: Report, job: JobSpec, workers: Sequence[Worker], key: KeyPair | None) -> None:
     """Run an allreduce with a known answer. Do this last: like any job, it ends the connections to the workers."""
+    packages = workers[0].facts.packages
+    if "horovod" not in packages and "torch" not in packages and choice.installed(workers[0].facts):
+        fact = "no allreduce was run, since that takes Horovod or PyTorch"
+        outcome.record(
+            "allreduce", [each.label for each in workers], [Finding((), fact, "try a short job of your own")]
+        )
+        return
     command = bundle.command("allreduce", _ONE_SUM)
+    job = replace(job, launcher="torch", torchrun=None) if job.torchrun else job
     with_gpus = [each.label for each in workers if each.facts.gpus]
     env = {**(gpus.NCCL_LOGGING if with_gpus else {}), **job.env}
     job = replace(job, env=env, command=command, skipped_checks=frozenset(checks.NAMES), stall_timeout=_STALL_SECONDS)
@@ -79,5 +88,5 @@ def allreduce(outcome: Report, job: JobSpec, workers: Sequence[Worker], key: Key
         outcome.record("allreduce", hosts, note=f"right on {ranks} ranks")
         if any(note.get("about", {}).get("device") == "CPU" for note in result.notes):
             fix = f"mend what the gpus check has found, or see why with -x TF_CPP_MIN_LOG_LEVEL=0; {ON_CPUS}"
-            fact = "the allreduce ran on CPUs: TensorFlow sees none of the GPUs"
+            fact = "the allreduce ran on CPUs: the framework sees none of the GPUs"
             outcome.record("allreduce", [], [refusal(host, fact, fix) for host in with_gpus])

@@ -90,6 +90,7 @@ class DoctorRun:
 
     def _examine(self, found: Sequence[Worker], key: KeyPair | None, whole: bool) -> None:
         outcome, job = self._outcome, self._job if whole else replace(self._job, ranks=None)
+        job = planning.with_launcher(job, found)
         if not (placements := self._lay_out(job, planning.slots_of(job, found))):
             job = replace(job, ranks=None)
             placements = self._lay_out(job, planning.slots_of(job, found))
@@ -98,7 +99,7 @@ class DoctorRun:
             outcome.facts.setdefault(worker.label, {}).update(gpus.for_a_bug_report(worker))
         findings = checks.judge(checks.CheckContext.of(job, found, placements))
         for check in (name for name in checks.CHECKS if name not in job.skipped_checks):
-            if check != "script" or job.script:
+            if check not in ("script", "world") or job.script:
                 outcome.record(check, labels, [each for each in findings if each.check == check])
         with outcome.trying("network", labels):
             chosen = planning.choose_network(job, found)

@@ -19,6 +19,8 @@ from hvdctr.remote.squashfs.reader import Image
 class Software:
     tensorflow: str | None
     horovod: str | None
+    pytorch: str | None
+    jax: str | None
     cuda: str | None
     open_mpi: str | None
     sshd: bool
@@ -37,6 +39,8 @@ def survey(image: Image, config: ImageConfig) -> Software:
         tensorflow=_package(packages, r"(?:nvidia_|intel_)?tensorflow(?:_cpu|_gpu|_cpu_aws)?")
         or env.get("TENSORFLOW_VERSION"),
         horovod=_package(packages, "(?:nvidia_)?horovod") or env.get("HOROVOD_VERSION"),
+        pytorch=_package(packages, "torch") or env.get("PYTORCH_VERSION"),
+        jax=_package(packages, "jax"),
         cuda=env.get("CUDA_VERSION")
         or _search(image, ["/usr/local/cuda/version.json"], r'"cuda"\s*:\s*\{[^}]*"version"\s*:\s*"([\w.]+)"')
         or _search(image, ["/usr/local/cuda/version.txt"], r"CUDA Version ([\w.]+)"),
@@ -50,6 +54,10 @@ def missing_ssh_programs(image: Image, config: ImageConfig) -> list[str]:
     path = _program_folders(config)
     places = {"sshd": [*path, "/usr/local/sbin", "/usr/sbin", "/sbin"], "ssh": path}
     return [name for name, folders in places.items() if not _has_program(image, folders, name)]
+
+
+def has_mpirun(image: Image, config: ImageConfig) -> bool:
+    return _has_program(image, _program_folders(config), "mpirun")
 
 
 def _program_folders(config: ImageConfig) -> list[str]:

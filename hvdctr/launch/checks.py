@@ -14,9 +14,10 @@ from hvdctr.launch.launchers.base import Needs
 from hvdctr.launch.placement import Placement
 from hvdctr.launch.spec import JobSpec
 from hvdctr.launch.workers import Worker
-from hvdctr.remote.checks import containers, gpus
+from hvdctr.remote.checks import containers, gpus, world
 from hvdctr.remote.checks.findings import Checked, Finding, refusal, warning
 from hvdctr.remote.common.files import is_within
+from hvdctr.remote.launchers import choice
 
 _MOST_CLOCK_SECONDS = 60
 _SAME_IMAGE_FIX = (
@@ -82,10 +83,12 @@ def _programs(context: CheckContext) -> Iterator[Finding]:
             fact = f"a login on port {worker.port} finds no mpirun: that may be the host's own sshd"
             yield refusal(worker.label, fact, "give the worker's port with -p, or use an image with Open MPI")
         else:
-            yield refusal(worker.label, "there is no mpirun on the container's PATH", "use an image with Open MPI")
-    yield from containers.command(context.checked(), job.command[0], job.script)
+            yield refusal(
+                worker.label, "there is no mpirun on the container's PATH", choice.without_mpirun_fix(worker.facts)
+            )
+    yield from containers.command(context.checked(), job.ranks_command[0], job.script)
     version = re.match(r"0\.(\d+).*", primary.facts.packages.get("horovod", ""))
-    if not primary.facts.programs[needs.program] and primary not in without_mpi:
+    if needs.program and not primary.facts.programs[needs.program] and primary not in without_mpi:
         fact = f"there is no {needs.program} on the container's PATH"
         yield refusal(primary.label, fact, f"use an image with {needs.package}")
     elif version and int(version[1]) < needs.least_horovod:
@@ -184,6 +187,7 @@ CHECKS: Mapping[str, Callable[[CheckContext], Iterator[Finding]]] = {
     "image": _image,
     "mounts": _mounts,
     "script": _script,
+    "world": lambda context: world.judge(context.checked(), context.job.launcher),
     "gpus": lambda context: gpus.judge(context.checked(), context.job.oversubscribe, _GPUS_FIX),
     "shm": lambda context: containers.shared_memory(context.checked()),
     "rdma": _rdma,

@@ -122,8 +122,9 @@ class _Attempt:
 
     def _prepare(self, worker: Worker, planned: HostPlan, index: int) -> Participant:
         address, slots = planned.host.address, planned.host.placement.slots
-        if self._needs.own_name_on_network:
-            worker.connection.call(etc_hosts.point_at, address)
+        # JAX's Gloo takes no interface.
+        if self._needs.own_name_on_network or "jax" in self._plan.topology.uses:
+            worker.connection.call(etc_hosts.point_at, address, must=self._job.gloo)
         command = worker.connection.call(
             runner.prepare,
             in_place=worker.port is None,

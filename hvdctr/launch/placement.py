@@ -57,7 +57,8 @@ def _shares(total: int, count: int) -> list[int]:
 
 
 def _slots_for(per_host: int, job: JobSpec, host: Host) -> int:
-    if host.slots and host.slots < min(per_host, job.ranks or per_host) and not job.oversubscribe:
+    may_exceed = job.oversubscribe or (job.torchrun and host.slots == 1)  # that slot is torchrun's own
+    if host.slots and host.slots < min(per_host, job.ranks or per_host) and not may_exceed:
         fact = f"{host.label} is to run {per_host} ranks, but has only {host.slots} slots"
         raise UsageError(fact, f"write {host.label}:{per_host}, or add --oversubscribe")
     return 0 if host.slots == 0 else per_host

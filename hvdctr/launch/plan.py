@@ -40,6 +40,6 @@ def plan_host(job: JobSpec, topology: Topology, host: JobHost, start: Start | No
     fallbacks = {} if host.has_nccl_interface else {"NCCL_SOCKET_IFNAME": f"={host.interface}"}
     python_path = () if "PYTHONPATH" in job.env else job.python_path
     script = rank_script.script(
-        job.command, host.workdir, setup, variables, fallbacks, job.needs_workloads, python_path
+        job.ranks_command, host.workdir, setup, variables, fallbacks, job.needs_workloads, python_path
     )
-    return HostPlan(host, fallbacks | variables, script, start)
+    return HostPlan(host, {**setup.fallbacks, **fallbacks, **variables}, script, start)

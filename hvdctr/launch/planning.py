@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from hvdctr.cluster import network
+from hvdctr.cluster.fleet import on_each
 from hvdctr.cluster.network import Interface, Network
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
@@ -15,10 +16,13 @@ from hvdctr.launch.spec import JobSpec
 from hvdctr.launch.topology import JobHost, Topology
 from hvdctr.launch.workers import Worker
 from hvdctr.remote.checks.driver import will_use_gpus
+from hvdctr.remote.common.network import free_port
+from hvdctr.remote.launchers import choice, frameworks
 
 
 def for_workers(job: JobSpec, workers: Sequence[Worker]) -> Plan:
     """Check the workers, choose their network, and make the plan. What the checks refuse is raised."""
+    job = with_launcher(job, workers)
     job = replace(job, mpirun_options=mpirun_options.for_version(job.mpirun_options, workers[0].facts.open_mpi))
     slots = slots_of(job, workers)
     placements, idle = _place(job, slots)
@@ -31,11 +35,12 @@ def for_workers(job: JobSpec, workers: Sequence[Worker]) -> Plan:
     chosen, uses_rdma = choose_network(job, used), rdma.uses_rdma(job, used)
     if by_ucx := mpi_tcp.needs_ucx(job, used, chosen):
         report.note("an interface has several addresses, which Open MPI's own TCP transport mixes up, so it uses UCX's")
-    ports = None if chosen.is_loopback else job.network.port_range
+    ports = job.network.port_range if context.needs.open_mpi and not chosen.is_loopback else None
     interfaces = {each.name for worker in used for each in worker.member.interfaces}
     rows = zip(used, placements, workdirs, chosen.interfaces, strict=True)
+    hosts = [_job_host(job, uses_rdma, *row, by_ucx) for row in rows]
     topology = Topology(
-        hosts=tuple(_job_host(job, uses_rdma, *row, by_ucx) for row in rows),
+        hosts=_with_ports(job, hosts, used, None if context.needs.open_mpi else job.network.port_range),
         ranks=_rank_count(job, placements),
         subnet=str(chosen),
         control_port=str(network.common_port([worker.connection for worker in used], ports)) if ports else "",
@@ -46,8 +51,33 @@ def for_workers(job: JobSpec, workers: Sequence[Worker]) -> Plan:
         excluding=frozenset(layer for worker in used for layer in worker.facts.excluding),
         other_interfaces=tuple(sorted(interfaces - {each.name for each in chosen.interfaces})),
         idle=idle,
+        uses=frozenset(context.working[0].facts.uses),
     )
     return make_plan(job, topology)
+
+
+def with_launcher(job: JobSpec, workers: Sequence[Worker]) -> JobSpec:
+    """The job with the launcher that suits its workers, unless the user has named one."""
+    if not job.chooses_launcher:
+        return job
+    job = replace(job, launcher=choice.choose([each.facts for each in workers]), chooses_launcher=False)
+    if job.launcher != choice.MPIRUN and (job.bind_to != JobSpec.bind_to or job.mpirun_options):
+        report.warn(f"the launcher {job.launcher} does not bind ranks, and has none of mpirun's other options")
+    return job
+
+
+def _with_ports(
+    job: JobSpec, hosts: Sequence[JobHost], workers: Sequence[Worker], within: tuple[int, int] | None
+) -> tuple[JobHost, ...]:
+    """Reserve the ports on which the ranks meet."""
+    working = [at for at, host in enumerate(hosts) if host.placement.ranks]
+
+    def reserve(at: int) -> JobHost:
+        host, call = hosts[at], workers[at].connection.call
+        count = frameworks.ports_needed(job.launcher, at == working[0], len(host.placement.ranks))
+        return replace(host, ports=tuple(str(call(free_port, within or frameworks.PORTS)) for _ in range(count)))
+
+    return tuple(on_each(range(len(hosts)), reserve))
 
 
 def for_dry_run(job: JobSpec) -> Plan:
@@ -104,8 +134,16 @@ def _job_host(
     defaults |= mpi_tcp.ucx_variables(job, interface.device) if by_ucx else {}
     if job.verbose:
         report.note(f"{worker.label}: {interface.address} on {interface.name}, in {workdir}")
-    is_named = bool(worker.facts.variables.get("NCCL_SOCKET_IFNAME"))
-    return JobHost(placed, workdir, str(interface.address.ip), interface.name, defaults, is_named)
+    return JobHost(
+        placed,
+        workdir,
+        str(interface.address.ip),
+        interface.name,
+        defaults,
+        has_nccl_interface=bool(worker.facts.variables.get("NCCL_SOCKET_IFNAME")),
+        has_other_address=next(each for each in worker.member.interfaces if each.name == interface.name) != interface,
+        gpus=tuple(each.uuid or each.number for each in worker.facts.gpus),
+    )
 
 
 def _workdirs(job: JobSpec, used: Sequence[Worker]) -> list[str]:

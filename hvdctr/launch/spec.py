@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from hvdctr.cluster.network import NetworkOptions
 from hvdctr.cluster.transport.base import ConnectOptions
 from hvdctr.cluster.workers.workerplan import WorkerOptions
 from hvdctr.launch import bundle
+from hvdctr.remote.launchers.world import Torchrun
 
 _INTERPRETER = re.compile(r"python[0-9.]*|(?:ba|da)?sh")
 
@@ -60,6 +61,8 @@ class JobSpec:
     folder: str | None = None  # the user's current folder, in which the job runs if the workers see it
     workdir: str | None = None  # a folder that it must run in
     launcher: str = "mpirun"
+    chooses_launcher: bool = False  # the user has named none, so an image without mpirun gets another
+    torchrun: Torchrun | None = None  # if the command is a line of torchrun's
     gloo: bool = False
     elastic: Elastic | None = None
     mca: Mapping[str, str] = field(default_factory=dict)
@@ -97,6 +100,10 @@ class JobSpec:
         return self.audit or self.command[: len(bundle.START)] == bundle.START
 
     @property
+    def ranks_command(self) -> Sequence[str]:
+        return self.torchrun.command if self.torchrun else self.command
+
+    @property
     def title(self) -> str | None:
         """What to name the job after."""
         return self.bench.name if self.bench else self.script
@@ -104,7 +111,7 @@ class JobSpec:
     @property
     def script(self) -> str | None:
         """The file that the command runs, where its words leave no doubt of that."""
-        program, *words = self.command
+        program, *words = self.ranks_command
         if not _INTERPRETER.fullmatch(os.path.basename(program)):
             return program if "/" in program else None
         harmless = re.compile("-[uBOEIsSbqv]+" if "python" in os.path.basename(program) else "-[euxv]+")

@@ -39,8 +39,8 @@ def survey(job: JobSpec, host: Host, port: int | None, entered: login.Login) -> 
     wanted = container.Wanted(
         workdir=job.workdir or job.folder or "/",
         named=bool(job.workdir),
-        programs=list({"mpirun", "ssh", LAUNCHERS[job.launcher].needs(job).program}),
-        program=job.command[0],
+        programs=list(filter(None, {"mpirun", "ssh", LAUNCHERS[job.launcher].needs(job).program})),
+        command=job.ranks_command,
         script=job.script,
         variables=container.affecting(job.env),
     )

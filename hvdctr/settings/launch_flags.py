@@ -83,7 +83,12 @@ MPIRUN = section(
 )
 LAUNCHER = section(
     "The launcher",
-    Flag("launcher", "--launcher", "NAME", "mpirun, the default, or horovodrun: the image's own."),
+    Flag(
+        "launcher",
+        "--launcher",
+        "NAME",
+        "mpirun, horovodrun, torch, torchrun, jax or tensorflow. Default: auto.",
+    ),
     Flag("gloo", "--gloo", "", "Use Gloo in place of MPI, through horovodrun.", "", "--mpi"),
     Flag("jsrun", "--jsrun", "", "As --mpi: jsrun cannot start ranks in a worker."),
 )

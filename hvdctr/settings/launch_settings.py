@@ -21,14 +21,23 @@ from hvdctr.launch import bundle, checks
 from hvdctr.launch.launchers import LAUNCHERS
 from hvdctr.launch.spec import Bench, Elastic, JobSpec, OwnWorkers
 from hvdctr.runtimes.base import Mount
-from hvdctr.settings import bench_flags, flags, horovod_flags, mpirun_flags, mpirun_settings, rank_variables, values
+from hvdctr.settings import (
+    bench_flags,
+    flags,
+    horovod_flags,
+    mpirun_flags,
+    mpirun_settings,
+    rank_variables,
+    torchrun_flags,
+    values,
+)
 from hvdctr.settings.flags import Parsed, SchedulerFlags, Use, one_of, whole_number
 from hvdctr.settings.launch_flags import ELASTIC, FLAGS, OWN_WORKERS
 
 _TO_GET_BACK_IN = ("image", "runtime", "mount", "workdir", "ssh-config", "ssh-dir", "ssh-identity-file", "port-range")
 _LEASE_SECONDS = 600
 _MOST = 1_000_000
-_FOR_GLOO = "horovodrun"
+_AUTO, _FOR_GLOO = "auto", "horovodrun"
 
 
 def with_files(given: Parsed, scheduler: SchedulerFlags | None = None) -> Parsed:
@@ -49,7 +58,8 @@ def with_files(given: Parsed, scheduler: SchedulerFlags | None = None) -> Parsed
 
 def read(given: Parsed) -> JobSpec:
     given, job = job_of(given)
-    job = _with_launcher(given, job)
+    named = tuple(_hosts(given))
+    job = with_launcher(given, job, named)
     if job.elastic and (job.audit or job.bench):
         what = "a benchmark" if job.bench else "--audit"
         raise UsageError(f"{what} needs ranks that stay the same", "leave out the elastic options")
@@ -61,7 +71,7 @@ def read(given: Parsed) -> JobSpec:
     usual_keys = os.environ.get(values.SSH_DIR_VARIABLE)
     return replace(
         job,
-        hosts=tuple(_hosts(given)),
+        hosts=named,
         first_host_only=given.switch("check-build"),
         port=given.number("port", 65535) or (0 if own else values.DEFAULT_PORT),
         runtime=runtime,
@@ -145,15 +155,20 @@ def _job(given: Parsed, mca: dict[str, str], passed_on: tuple[str, ...]) -> JobS
     return mpirun_settings.with_mapping(given, job)
 
 
-def _with_launcher(given: Parsed, job: JobSpec) -> JobSpec:
+def with_launcher(given: Parsed, job: JobSpec, named: Sequence[Host]) -> JobSpec:
     """Add the launcher that the flags ask for, and an elastic job's settings."""
-    launcher = given.last("launcher", one_of(*LAUNCHERS))
+    launcher = given.last("launcher", one_of(_AUTO, *LAUNCHERS))
+    launcher = None if launcher == _AUTO else launcher
     if given.switch("check-build"):
         return job
     elastic = _elastic(given, job.ranks)
     gloo = given.switch("gloo") or bool(elastic)
     if not gloo:
-        return replace(job, launcher=launcher or job.launcher)
+        job = replace(job, launcher=launcher or job.launcher, chooses_launcher=not launcher)
+        if launcher in (None, "torch", "torchrun") and torchrun_flags.program_of(job.command):
+            job = torchrun_flags.applied(job, named)
+        uses_mpi = LAUNCHERS[job.launcher].needs(job).open_mpi
+        return job if uses_mpi else _without_mpi(given, job, f"the launcher {job.launcher}")
     what = "an elastic job" if elastic else "Gloo"
     if launcher not in (None, _FOR_GLOO):
         raise UsageError(f"{what} needs {_FOR_GLOO}", f"leave out --launcher {launcher}")
@@ -161,11 +176,15 @@ def _with_launcher(given: Parsed, job: JobSpec) -> JobSpec:
         raise UsageError(f"{what} does not run on MPI", "leave out --mpi and --jsrun")
     if job.network.port_range:
         raise UsageError(f"{what} cannot be kept to a range of ports", "leave out --port-range, or use MPI")
-    if unused := [f"--{key}" for key in ("mca", "bind-to", "map-by", "rank-by", "mpi-args") if key in given]:
-        report.warn(f"{what} does not use {', '.join(unused)}")
-    network = replace(job.network, mca_included=(), mca_excluded=())
     map_by = job.map_by if "npernode" in given else JobSpec.map_by
-    return replace(job, launcher=_FOR_GLOO, gloo=True, elastic=elastic, map_by=map_by, rank_by=None, network=network)
+    job = replace(job, launcher=_FOR_GLOO, gloo=True, elastic=elastic, map_by=map_by, rank_by=None)
+    return _without_mpi(given, job, what, "map-by", "rank-by")
+
+
+def _without_mpi(given: Parsed, job: JobSpec, what: str, *also_unused: str) -> JobSpec:
+    if unused := [f"--{key}" for key in ("mca", "bind-to", *also_unused, "mpi-args") if key in given]:
+        report.warn(f"{what} does not use {', '.join(unused)}")
+    return replace(job, network=replace(job.network, mca_included=(), mca_excluded=()))
 
 
 def _cooldown(low: str, high: str) -> tuple[int, int]:
@@ -236,7 +255,8 @@ def _own_workers(given: Parsed, runtime: str, job: JobSpec) -> OwnWorkers | None
         runtime, image, mounts, [], job.workdir, count, given.text("gpu-ids"), given.switch("writable")
     )
     collect = given.each("collect", lambda text: names.pattern(text, values.current_folder()))
-    options = replace(options, network=job.network, for_one_job=True)
+    needs_sshd = None if job.chooses_launcher else LAUNCHERS[job.launcher].needs(job).ssh
+    options = replace(options, network=job.network, for_one_job=True, needs_sshd=needs_sshd)
     if given.switch("sync") and any(each.target == options.folder != each.source for each in mounts):
         raise UsageError(f"both --sync and a --mount would fill {options.folder}", "give one of them")
     own = OwnWorkers(image, options, given.switch("sync"), tuple(collect), source_of(given, job))

@@ -10,8 +10,9 @@ from hvdctr.settings import values
 
 # These tune a library, and so mean the same in the container.
 _PASSED_UNASKED = re.compile(
-    r"(HOROVOD|NCCL|TF|UCX|XLA|CUBLAS|CUDNN|OMP|GOMP|KMP|MKL|NUMEXPR)_\w+|OPENBLAS_NUM_THREADS|CUDA_LAUNCH_BLOCKING"
-    r"|KERAS_BACKEND|PYTHON(FAULTHANDLER|HASHSEED|WARNINGS)"
+    r"(HOROVOD|NCCL|TF|TORCH|PYTORCH|UCX|XLA|CUBLAS|CUDNN|OMP|GOMP|KMP|MKL|NUMEXPR)_\w+|OPENBLAS_NUM_THREADS"
+    r"|JAX_(?!PLATFORM|COORDINATOR|LOCAL_DEVICE)\w+"  # which describe this machine
+    r"|CUDA_LAUNCH_BLOCKING|KERAS_BACKEND|PYTHON(FAULTHANDLER|HASHSEED|WARNINGS)"
 )
 _FOLDERS = re.compile(r"(?!(HOROVOD|NCCL|TF|UCX)_)\w+_(DIR|HOME|PATH|ROOT)")  # such as a module sets, for the host
 # Bare, these mean the container's own values, which every rank has anyway.

@@ -8,7 +8,7 @@ import sys
 from typing import List, Optional, Sequence
 
 from . import notes
-from .rank import quieten
+from .frameworks.horovod import quieten
 
 _SCRIPT = "tf_cnn_benchmarks.py"
 _FOR_HOROVOD = {"variable_update": "horovod"}

@@ -11,7 +11,7 @@ Note = Dict[str, Any]
 
 def send(**fields: Any) -> None:
     # The launcher's rank is known without hvd.init(), and equals Horovod's except in elastic jobs.
-    rank = int(os.environ.get("OMPI_COMM_WORLD_RANK") or os.environ["HOROVOD_RANK"])
+    rank = int(os.environ.get("OMPI_COMM_WORLD_RANK") or os.environ.get("HOROVOD_RANK") or os.environ["RANK"])
     with open(os.open(os.environ[VARIABLE], os.O_WRONLY | os.O_NONBLOCK), "wb") as stream:
         os.set_blocking(stream.fileno(), True)
         fcntl.flock(stream, fcntl.LOCK_EX)  # a pipe keeps only short writes whole

@@ -38,7 +38,7 @@ print(json.dumps([cuda.Trial(os.environ).result(120), facts.gpus()]))
 
 
 def survey(**variables):
-    return container.survey(None, True, container.Wanted("/", False, ["mpirun"], "true", None, variables))
+    return container.survey(None, True, container.Wanted("/", False, ["mpirun"], ["true"], None, variables))
 
 
 def test_every_gpu_is_found_with_its_memory_and_its_driver():

@@ -107,8 +107,8 @@ def test_each_documented_fault_has_a_test():
 
 def test_a_killed_rank_that_mpirun_does_not_name_is_the_one_without_an_end():
     ranks, words = Ranks({0: "a", 1: "b"}), b"Primary job  terminated normally, but 1 process returned\n"
-    assert causes.by_mpiruns_words(words, ranks, 137) is None
+    assert causes.by_launchers_words(words, ranks, 137) is None
 
     ranks.all[0].end = End(143, told=True, memory=False, at=0)
 
-    assert str(causes.by_mpiruns_words(words, ranks, 137)) == "b: rank 1 was killed by signal 9"
+    assert str(causes.by_launchers_words(words, ranks, 137)) == "b: rank 1 was killed by signal 9"

@@ -55,7 +55,7 @@ def test_a_driver_without_nvidia_smi(tmp_path, monkeypatch):
     monkeypatch.setattr("hvdctr.remote.common.facts.find_program", lambda name: None)
     variables = container.affecting({"LD_LIBRARY_PATH": str(tmp_path), "SECRET": "x"})
 
-    found = container.survey(None, True, container.Wanted("/", False, ["mpirun"], "true", None, variables))
+    found = container.survey(None, True, container.Wanted("/", False, ["mpirun"], ["true"], None, variables))
 
     pods = [Checked(name, 2, found._replace(frameworks={"PyTorch": 12}, allowed_cpus=None)) for name in "ab"]
     assert (len(found.gpus), list(variables), list(gpu_checks.judge(pods, False, ""))) == (2, ["LD_LIBRARY_PATH"], [])

@@ -9,7 +9,7 @@ from hvdctr.cluster.transport.connection import remote_command
 from hvdctr.images.startup import Startup
 from hvdctr.remote.common import nccl
 from hvdctr.remote.common.shell import exports
-from hvdctr.remote.host import openssh, relay
+from hvdctr.remote.host import openssh, relay, workers
 from hvdctr.remote.host.keys import AUTHORIZED, HOST_KEY
 
 NCCL_FILE = "nccl.conf"  # what the host's files say
@@ -72,20 +72,22 @@ fi
 """
 
 
-def start(shared: str, workdir: str, lent_ssh: bool, with_agent: bool, in_place: bool) -> str:
+def start(shared: str, workdir: str, lent_ssh: bool, with_agent: bool, in_place: bool, needs_sshd: bool) -> str:
     """The script that starts sshd. It saves the container's variables, which logins lack without PAM."""
     lent = f'export PATH="$PATH:{openssh.MOUNT_POINT}/bin"\n'
     agent = f'( ({remote_command()}) <"$shared/{relay.TO_AGENT}" >"$shared/{relay.FROM_AGENT}" & )\n'
     return f"""\
 shared={shlex.quote(shared)}
 {lent if lent_ssh else ""}\
-sshd=$(PATH=$PATH:/usr/local/sbin:/usr/sbin:/sbin command -v sshd) || {{ echo {NO_SSHD} >&2; exit 127; }}
+sshd=$(PATH=$PATH:/usr/local/sbin:/usr/sbin:/sbin command -v sshd)
+{f'[ -n "$sshd" ] || {{ echo {NO_SSHD} >&2; exit 127; }}' if needs_sshd else ""}
 cd {shlex.quote(workdir)} || exit
 [ "$(id -u)" != 0 ] || mkdir -p /run/sshd
 unset SSH_AUTH_SOCK SSH_CLIENT SSH_CONNECTION SSH_TTY OLDPWD SHLVL
 export PWD
 export -p >"$shared/environment"
 {agent if with_agent else ""}\
+[ -n "$sshd" ] || {{ echo {workers.READY_WITHOUT_SSHD} >&2; exec sleep 2000000000; }}
 set -- "$sshd" -De -f "$shared/sshd_config"
 # From 9.8 on, a few logins with a wrong key would lock the controller out, and hide what was wrong.
 ! grep -qis persourcepenalties "$sshd" {openssh.MOUNT_POINT}/libexec/sshd || set -- "$@" -oPerSourcePenalties=no

@@ -120,10 +120,20 @@ class Starter:
         if port and (running := connection.call(workers.look, port)):
             self._require_same(WorkerAddress(host, port), running, settings)
         target = self._stager.look(connection, node) if self._stager else None
-        lent = connection.call(openssh.lend, self._to_lend) if self._to_lend else None
+        lent = self._lend(connection) if self._to_lend else None
         return _Surveyed(
             host, connection, found, layout, has_folder or bool(files and files.has_copy), files, settings, target, lent
         )
+
+    def _lend(self, connection: Connection) -> openssh.LentSsh | None:
+        """Where it is in doubt whether the launcher logs in, a host that has no OpenSSH is given its chance."""
+        needed = self._options.needs_sshd
+        try:
+            return None if needed is False else connection.call(openssh.lend, self._to_lend)
+        except HvdctrError:
+            if needed or (self._stager and self._stager.has_mpirun):
+                raise
+            return None
 
     def _start(self, place: _Surveyed, port: int) -> Started:
         connection, keys, contents = place.connection, self._keys, Contents()

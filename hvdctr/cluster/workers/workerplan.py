@@ -38,6 +38,7 @@ class WorkerOptions:
     network: NetworkOptions = field(default_factory=NetworkOptions)  # for a free port, and for passing the image on
     writable: bool = False  # its root, whose changes are thrown away
     for_one_job: bool = False  # then it starts an agent, which is reached through its host's
+    needs_sshd: bool | None = True  # None: only if its image has mpirun
 
     @property
     def host_paths(self) -> list[str]:
@@ -182,7 +183,9 @@ def plan(
     files = {
         "home/": "",
         "enter": scripts.enter(shared, variables, in_place, contents.startup, contents.workdir),
-        "start": scripts.start(shared, workdir, bool(contents.lent), options.for_one_job, in_place),
+        "start": scripts.start(
+            shared, workdir, bool(contents.lent), options.for_one_job, in_place, bool(options.needs_sshd)
+        ),
         "login": scripts.login(shared),
         "sshd_config": scripts.sshd_config(shared, port),
     }

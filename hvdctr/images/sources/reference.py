@@ -97,6 +97,8 @@ def parse(text: str, folder: Path = Path()) -> Reference:
     if scheme in ("docker-archive", "oci", "oci-archive") and rest:
         return _file(rest.removeprefix("//"), folder)
     if scheme == "ngc" and rest:
+        if found := re.fullmatch(r"(\d\d\.\d\d)-(pytorch|jax)(?:-py3)?(.*)", rest.lower()):
+            return parse_registry(f"{NGC}/nvidia/{found[2]}:{found[1]}-py3{found[3]}")
         tag = re.sub(r"^(\d\d\.\d\d-tf[12])$", r"\1-py3", rest.lower())
         return parse_registry(f"{NGC}/nvidia/tensorflow:{tag}")
     if os.path.exists(folder / os.path.expanduser(text)) or text.startswith((".", "/", "~")):

@@ -12,8 +12,8 @@ from hvdctr.remote.job.runner import Start
 
 @dataclass(frozen=True)
 class Needs:
-    program: str  # on the primary's PATH
-    package: str  # what provides that
+    program: str = ""  # on the primary's PATH
+    package: str = ""  # what provides that
     open_mpi: bool = False  # in every worker, where it runs a daemon
     ssh: bool = False  # the primary logs in to the other workers, as rsh.py describes
     least_horovod: int = 0  # N of the oldest Horovod 0.N that will do

@@ -11,6 +11,7 @@ from hvdctr.launch.topology import JobHost, Topology
 from hvdctr.remote.job import rank_script
 from hvdctr.remote.job.rank_script import RankSetup
 from hvdctr.remote.job.runner import Start
+from hvdctr.remote.launchers import frameworks
 
 # The parameters that mpirun or its daemons read, and those that we set too. The rest go to the ranks alone, since
 # mpirun puts all that it is given on its daemons' command lines, unquoted and for anyone to see.
@@ -30,7 +31,9 @@ class Mpirun(Launcher):
         return {0: Start((*argv, *options(job, settings(job, topology)), *rank_script.COMMAND))}
 
     def rank_setup(self, job: JobSpec, topology: Topology, host: JobHost) -> RankSetup:
-        return RankSetup(variables=ranks_variables(job))
+        index = topology.member_index(host)
+        setup = RankSetup() if index is None else frameworks.under_mpirun(topology.world, index, topology.uses)
+        return setup._replace(variables={**setup.variables, **ranks_variables(job)})
 
 
 def reads(key: str) -> bool:

@@ -1,7 +1,7 @@
 """The address that a container's own host name leads to.
 
 Since 0.23, Horovod's Gloo listens there whatever interface it is given, and Debian makes it 127.0.1.1. So each worker
-has a private copy of /etc/hosts, in which a Gloo job puts that right.
+has a private copy of /etc/hosts, in which a job puts that right.
 """
 
 import contextlib
@@ -28,11 +28,14 @@ def _resolved(name: str) -> Optional[str]:
     return None
 
 
-def point_at(session: Session, address: str) -> None:
+def point_at(session: Session, address: str, must: bool) -> None:
+    """Only our own workers can be put right. With `must`, any other is refused unless it is right already."""
     name, copy = socket.gethostname(), f"{SHARED}/{COPY}"
     with contextlib.suppress(OSError):
         if os.path.samefile(copy, "/etc/hosts"):
             _rewrite(copy, name, address)
+    if not must:
+        return
     found = _resolved(name)
     if not found or (found.startswith(("127.", "::1", "fe80:")) and not address.startswith("127.")):
         raise HvdctrError(

@@ -23,6 +23,7 @@ from ..common.reaping import STOP_SECONDS, hold_lifeline, reaper_command
 from ..common.session import Disconnected, Holdings, Session
 from . import mountpoints, results, writable
 
+READY_WITHOUT_SSHD = "hvdctr-ready-without-sshd"
 RECORD_FORMAT = 1
 _LOG_LINES = 15
 
@@ -183,7 +184,8 @@ def _await_sshd(session: Session, port: int, process: "subprocess.Popen[bytes]",
     deadline = time.monotonic() + timeout
     while process.poll() is None:
         # The log, and not a connection, so that another program that won the port is not taken for ours.
-        if f"Server listening on 0.0.0.0 port {port}." in log(session, port):
+        said = log(session, port)
+        if f"Server listening on 0.0.0.0 port {port}." in said or READY_WITHOUT_SSHD in said:
             return
         if time.monotonic() > deadline:
             raise HvdctrError(

@@ -16,15 +16,17 @@ from typing import Dict, List, Mapping, NamedTuple, Optional, Sequence, Tuple
 from ..common import facts, nccl, network
 from ..common.session import Session
 from ..host import mountpoints
-from . import cuda
+from . import cuda, sources
 from .cuda import Cuda
 
 _LOGIN_VARIABLES = ("HOME", "USER", "LOGNAME", "HOSTNAME", "PWD")
 _TELLING = re.compile(
-    "HVDCTR_(ENTRYPOINT|GPUS|IMAGE|MOUNTS|WORKER)|(CUDA|CUDA_DRIVER|CUDNN|NCCL)_VERSION|_CUDA_COMPAT_STATUS|NVIDIA_BUILD_ID"
-    "|NCCL_(SOCKET_IFNAME|IB_DISABLE|IBEXT_DISABLE|CUMEM_HOST_ENABLE)|UCX_NET_DEVICES"
+    "HVDCTR_(ENTRYPOINT|GPUS|IMAGE|MOUNTS|WORKER)|(CUDA|CUDA_DRIVER|CUDNN|NCCL)_VERSION|NVIDIA_BUILD_ID"
+    "|_CUDA_COMPAT_STATUS|NCCL_(SOCKET_IFNAME|IB_DISABLE|IBEXT_DISABLE|CUMEM_HOST_ENABLE)|UCX_NET_DEVICES"
 )
-_PACKAGE = re.compile(r"(?:nvidia_)?(tensorflow|horovod|keras)(?:_[cg]pu)?-(\d[^-]*)(?:-py.*)?\.(?:dist|egg)-info")
+_PACKAGE = re.compile(
+    r"(?:nvidia_)?(tensorflow|horovod|keras|torch|jax)(?:_[cg]pu)?-(\d[^-]*)(?:-py.*)?\.(?:dist|egg)-info"
+)
 _AFFECTING = re.compile(r"PATH|PYTHONPATH|LD_LIBRARY_PATH|LD_PRELOAD|CUDA_\w+|NCCL_CONF_FILE")
 _CAP_IPC_LOCK = 14
 _HASHED_BYTES = 1 << 20
@@ -45,7 +47,7 @@ class ContainerFacts(NamedTuple):
     name: str  # the host name that it gives itself
     in_container: bool
     variables: Mapping[str, str]  # the few that the checks read
-    packages: Mapping[str, str]  # the versions of TensorFlow, Horovod and Keras
+    packages: Mapping[str, str]  # the versions of the frameworks, Horovod and Keras
     programs: Mapping[str, Optional[str]]  # the paths of those that the launcher may need
     open_mpi: int  # its major version
     excluding: Sequence[str]  # the layers (oob, btl) to which Open MPI's settings files give an exclude list
@@ -69,6 +71,7 @@ class ContainerFacts(NamedTuple):
     kernel: str = ""
     lacks_uvm: bool = False
     allowed_cpus: Optional[int] = None  # if that is not all of the host's
+    uses: Sequence[str] = ()  # what the job's code does, by the names in sources.py
 
     @property
     def has_rdma(self) -> bool:
@@ -98,7 +101,7 @@ class Wanted(NamedTuple):
     workdir: str
     named: bool  # the user asked for this working folder
     programs: Sequence[str]  # those of the launcher
-    program: str
+    command: Sequence[str]
     script: Optional[str]
     variables: Mapping[str, str]  # the job's own, as far as they are `affecting`
 
@@ -110,7 +113,8 @@ def affecting(variables: Mapping[str, str]) -> Dict[str, str]:
 
 def survey(session: Optional[Session], in_place: bool, wanted: Wanted) -> ContainerFacts:
     """Look at the container as the job would find it."""
-    workdir, named, programs, program, script, _ = wanted
+    workdir, named, programs, command, script, _ = wanted
+    program = command[0]
     environment, path = started_with(in_place), wanted.variables.get("PATH")
     of_a_rank = {**environment, **wanted.variables}
     os.environ["PATH"] = environment.get("PATH", os.defpath)
@@ -146,6 +150,7 @@ def survey(session: Optional[Session], in_place: bool, wanted: Wanted) -> Contai
         cuda=started,
         frameworks=cuda.frameworks(packages),
         kernel=os.uname().release,
+        uses=sources.uses(command, folder, list(filter(None, of_a_rank.get("PYTHONPATH", "").split(":")))),
         lacks_uvm=facts.lacks_uvm(),
         allowed_cpus=allowed_cpus if allowed_cpus != os.cpu_count() else None,
         rdma_devices=bool(facts.rdma_devices()),

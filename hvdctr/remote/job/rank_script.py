@@ -25,6 +25,8 @@ class RankSetup(NamedTuple):
     local_rank: str = "OMPI_COMM_WORLD_LOCAL_RANK"
     variables: Mapping[str, str] = {}
     prologue: str = ""  # shell lines that run first
+    fallbacks: Mapping[str, str] = {}  # variables that give way to the container's own
+    epilogue: str = ""  # shell lines that run once all variables are set
 
 
 def folder_variables(folder: Path, shared_memory: Path) -> Dict[str, str]:
@@ -37,6 +39,10 @@ def folder_variables(folder: Path, shared_memory: Path) -> Dict[str, str]:
     }
 
 
+def unless_set(fallbacks: Mapping[str, str]) -> str:
+    return "".join(f'[ -n "${name}" ] || {exports({name: value})}' for name, value in fallbacks.items())
+
+
 def script(
     command: Sequence[str],
     workdir: str,
@@ -47,7 +53,6 @@ def script(
     python_path: Sequence[str] = (),
 ) -> str:
     """The script's text. `variables` override the container's own, and `fallbacks` do not."""
-    unless_set = "".join(f'[ -n "${name}" ] || {exports({name: value})}' for name, value in fallbacks.items())
     in_front = f'export PYTHONPATH={shlex.quote(":".join(python_path))}"${{PYTHONPATH:+:$PYTHONPATH}}"\n'
     return f"""\
 {setup.prologue}\
@@ -61,8 +66,9 @@ exec >"$HVDCTR_JOB/stdout.${setup.local_rank}" 2>"$HVDCTR_JOB/stderr.${setup.loc
 export TMPDIR="$HVDCTR_JOB_TMPDIR" PYTHONUNBUFFERED=1
 # Two workers on one machine would otherwise use the same shared-memory files, and hang.
 export OMPI_MCA_btl_vader_backing_directory="$HVDCTR_JOB_SHM"
-{unless_set}\
+{unless_set({**setup.fallbacks, **fallbacks})}\
 {exports(variables)}\
+{setup.epilogue}\
 {in_front if python_path else ""}\
 {_WITH_WORKLOADS if with_workloads else ""}\
 cd {shlex.quote(workdir)} || exit

@@ -78,10 +78,11 @@ def first_cause(ranks: Collection[Rank], outside: Optional[HvdctrError], now: fl
     return None
 
 
-def by_mpiruns_words(words: bytes, ranks: Ranks, status: int = 0) -> Optional[HvdctrError]:
-    """The cause, from mpirun's output, where a rank was killed with the shell that reports its exit."""
+def by_launchers_words(words: bytes, ranks: Ranks, status: int = 0) -> Optional[HvdctrError]:
+    """The cause, from the launcher's output, where a rank was killed with the shell that reports its exit."""
     text, fix = words.decode(errors="replace"), _SIGNALS[signal.SIGKILL]
     found = re.search(r"process rank (\d+) with PID \d+ on node \S+ exited on\s+signal (\d+)", text)
+    found = found or re.search(r"(?m)^rank (\d+) was killed by signal (\d+)", text)  # see launchers/spawn.py
     if found:
         return HvdctrError(f"rank {found[1]} was killed by signal {found[2]}", fix, ranks.host(int(found[1])))
     found = re.search(r"lost communication with a remote daemon.*Remote daemon:.* on node (\S+)", text, re.S)

@@ -97,7 +97,7 @@ class Monitor:
         failed = bool(status or outside)
         cause = causes.first_cause(ranks, outside, time.monotonic()) if failed else None
         if status and not cause:
-            cause = causes.by_mpiruns_words(self._printer.reword(self._launchers_words), self._ranks, status)
+            cause = causes.by_launchers_words(self._printer.reword(self._launchers_words), self._ranks, status)
         if cause and cause is not outside and causes.mpi_failed_to_start(self._launchers_words, ranks):
             cause.fix = "see Open MPI's words above; if you gave -mca settings, try without them"
             self._dedup.show_launchers_words()

@@ -2,8 +2,8 @@
 
     python3 pod.zip indexed|launcher|worker COMMAND...
 
-The launcher's pod connects to each worker's, has it start Open MPI's daemon, and hears from it what happens to its
-ranks; either end notices if the other is lost. In an Indexed Job, the first pod is both.
+The launcher's pod connects to each worker's, has it start Open MPI's daemon or else its ranks, and hears from it what
+happens to them; either end notices if the other is lost. In an Indexed Job, the first pod is both.
 """
 
 from pathlib import Path

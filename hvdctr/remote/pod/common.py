@@ -6,25 +6,27 @@ import os
 import socket
 import subprocess
 from pathlib import Path
-from typing import Any, Callable, Dict, List, NamedTuple, Optional, Union
+from typing import Any, Callable, Dict, List, NamedTuple, Optional, Sequence, Union
 
 from ..common import nccl, network, wire
 from ..common.facts import find_program
 from ..common.files import write_private
 from ..job import container, rank_script, tensorboard
 from ..job.container import ContainerFacts
+from ..job.rank_script import RankSetup
 from ..job.ranks import LocalRanks
+from ..job.runner import Start
 from ..monitor import stalls
 from . import GIVEN, OWN, TENSORBOARD_PORT
-
-_IMAGE_FIX = "use an image with Open MPI and TensorFlow, as `hvdctr build` makes"
 
 
 class Request(NamedTuple):
     """What the launcher asks of a worker."""
 
-    what: str  # daemon, tensorboard, drain or end
+    what: str  # prepare, daemon, start, stop, tensorboard, drain or end
     line: str = ""  # the daemon's
+    setup: RankSetup = RankSetup()  # to prepare
+    start: Optional[Start] = None
 
 
 class Settings(NamedTuple):
@@ -44,6 +46,8 @@ class Settings(NamedTuple):
     logdir: str
     audit: bool
     bench: Optional[Dict[str, Any]]
+    launcher: str  # empty: the one that suits the image
+    torchrun: Sequence[Any]  # the fields of a Torchrun
     script: Optional[str]  # the file that the command runs
     ranks: List[int]  # how many each worker runs
     skipped: List[str]  # checks
@@ -56,21 +60,22 @@ def read_json(path: Path) -> Any:
     return json.loads(os.fsdecode(path.read_bytes()))
 
 
-def prepare(settings: Settings, command: List[str]) -> None:
-    """Fill the job's private folder. mpirun and its daemons take their variables from environment.json there."""
+def prepare() -> None:
+    """Fill the job's private folder. The launcher's processes take their variables from environment.json there."""
     # The MPI Operator's settings are for its own logins.
     environment = {k: v for k, v in os.environ.items() if not k.startswith(("OMPI_MCA_orte_", "OMPI_MCA_plm_"))}
-    workloads = (GIVEN / rank_script.WORKLOADS).exists()
-    variables = read_json(GIVEN / "env.json")
     OWN.mkdir(mode=0o700, exist_ok=True)
-    files = {"environment.json": json.dumps({**environment, **rank_script.folder_variables(OWN, OWN)})}
-    configured = nccl.configured({**environment, **variables})
-    defaults = {name: value for name, value in settings.defaults.items() if name not in configured}
-    files[rank_script.FILE] = rank_script.script(
-        command, os.getcwd(), rank_script.RankSetup(), variables, defaults, workloads
-    )
-    write_private(OWN, files)
+    write_private(OWN, {"environment.json": json.dumps({**environment, **rank_script.folder_variables(OWN, OWN)})})
     (OWN / rank_script.WORKLOADS).symlink_to(GIVEN / rank_script.WORKLOADS)
+
+
+def write_rank_script(settings: Settings, command: List[str], setup: RankSetup) -> None:
+    variables = {**setup.variables, **read_json(GIVEN / "env.json")}
+    configured = nccl.configured({**os.environ, **variables})
+    defaults = {name: value for name, value in settings.defaults.items() if name not in configured}
+    workloads = (GIVEN / rank_script.WORKLOADS).exists()
+    script = rank_script.script(command, os.getcwd(), setup, variables, defaults, workloads)
+    write_private(OWN, {rank_script.FILE: script})
 
 
 def local_ranks(settings: Settings, send: Callable[[Any, bytes], None]) -> LocalRanks:
@@ -86,23 +91,22 @@ def watch_link(link: socket.socket, settings: Settings) -> None:
     link.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, settings.host_timeout * 1000)
 
 
-def problem(settings: Settings, programs: List[str]) -> Optional[wire.Failure]:
+def problem(settings: Settings) -> Optional[wire.Failure]:
     """What keeps this pod from its work, if anything does."""
     with contextlib.suppress(OSError):
         said = " ".join(Path(settings.clone_error).read_text(errors="replace").split())
         fix = "see that the pods reach the repository, and that --sync-image has git"
         return wire.Failure(f"its clone failed: {said}", fix)
-    missing = [
-        name for name in ([*programs, "tensorboard"] if settings.tensorboard else programs) if not find_program(name)
-    ]
-    return wire.Failure(f"the image has no {missing[0]}", _IMAGE_FIX) if missing else None
+    if settings.tensorboard and not find_program("tensorboard"):
+        return wire.Failure("the image has no tensorboard", "install it in the image, or leave out --tensorboard")
+    return None
 
 
-def look_around(settings: Settings, command: List[str], programs: List[str]) -> Union[ContainerFacts, wire.Failure]:
+def look_around(settings: Settings, command: List[str]) -> Union[ContainerFacts, wire.Failure]:
     """What a rank would find in this pod."""
     variables = container.affecting(read_json(GIVEN / "env.json"))
-    wanted = container.Wanted(os.getcwd(), True, programs, command[0], settings.script, variables)
-    return problem(settings, programs) or container.survey(None, True, wanted)
+    wanted = container.Wanted(os.getcwd(), True, ["mpirun"], command, settings.script, variables)
+    return problem(settings) or container.survey(None, True, wanted)
 
 
 def start_tensorboard(logdir: str) -> "subprocess.Popen[bytes]":

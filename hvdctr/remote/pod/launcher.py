@@ -1,4 +1,4 @@
-"""The launcher's pod: it waits for the workers, runs mpirun, and gives the job's output to the monitor."""
+"""The launcher's pod: it waits for the workers, has the ranks started, and gives the job's output to the monitor."""
 
 import contextlib
 import io
@@ -8,7 +8,7 @@ import socket
 import subprocess
 import sys
 import time
-from typing import Any, List
+from typing import Any, Dict, List, Optional, Sequence
 
 from ...workloads.notes import Note
 from ...workloads.reports import bench, wording
@@ -17,12 +17,21 @@ from ..checks.driver import will_use_gpus
 from ..checks.findings import Checked
 from ..common import wire
 from ..common.errors import HvdctrError
-from ..common.files import write_private
 from ..job import rank_script
+from ..job.runner import Start
+from ..launchers import choice
 from ..monitor import job
 from ..monitor.printer import Printer
-from . import OWN, REPLACE_ME, checks, peers
-from .common import Request, Settings, local_ranks, look_around, problem, read_json, start_tensorboard
+from . import OWN, REPLACE_ME, checks, peers, planning, starts
+from .common import (
+    Request,
+    Settings,
+    local_ranks,
+    look_around,
+    problem,
+    start_tensorboard,
+    write_rank_script,
+)
 from .peers import Peer
 
 _RANKS_SECONDS = 120  # for mpirun to start a rank, once all pods are up
@@ -39,12 +48,62 @@ class _Log(io.BytesIO):
 
 
 class _Launcher:
-    def __init__(self, settings: Settings, workers: List[Peer], argv: List[str], on_gpus: bool) -> None:
-        self._settings, self._argv, self._own, self._on_gpus = settings, argv, socket.gethostname(), on_gpus
+    def __init__(self, settings: Settings, command: List[str], workers: List[Peer], checked: List[Checked]) -> None:
+        """`checked` has this pod first if it runs ranks itself, and then the workers."""
+        self._settings, self._command, self._checked, self._own = settings, command, checked, socket.gethostname()
+        self._name = settings.launcher or choice.choose([each.facts for each in checked])
         self._workers = {each.link.getpeername()[0]: each for each in workers}  # by the address that mpirun knows
+        self._address = workers[0].link.getsockname()[0] if workers else "127.0.0.1"
+        self._addresses = [self._address] * (len(checked) - len(workers)) + list(self._workers)
         self._ranks = local_ranks(settings, lambda event, data: self._monitor.take(self._own, event, data))
-        said, self._mpiruns_output = os.pipe()
+        said, self._output = os.pipe()
         self._ranks.add_stream(said, "stderr")
+        self._process: Optional[subprocess.Popen[bytes]] = None  # mpirun, or what starts this pod's own ranks
+        self._running: Dict[str, Optional[Peer]] = {}  # by address, the pods that have such a process
+        self._status = 0  # of the first of those that failed
+
+    def check(self) -> None:
+        lacking = [each for each in self._checked if not each.facts.programs[choice.MPIRUN]]
+        if self._name == choice.MPIRUN and lacking:
+            raise HvdctrError("the image has no mpirun", choice.without_mpirun_fix(lacking[0].facts), lacking[0].label)
+        checks.enforce(self._checked, self._settings, self._command[0], self._name)
+
+    def _begin(self, parts: Sequence[planning.Part], ranks: int) -> None:
+        self._status = 0
+        for address, part in zip(self._addresses, parts):
+            worker = self._workers.get(address)
+            if worker:
+                worker.ask(Request("prepare", setup=part.setup))
+            else:
+                write_rank_script(self._settings, self._command, part.setup)
+            if part.start:
+                self._running[address] = worker
+                if worker:
+                    worker.ask(Request("start", start=part.start))
+                else:
+                    self._process = starts.begin(part.start, self._output)
+        if self._name == choice.MPIRUN:
+            self._running[self._address] = None
+            self._process = starts.begin(self._mpirun(ranks), self._output)
+
+    def _mpirun(self, ranks: int) -> Start:
+        hosts = (each if each in self._workers else "localhost" for each in self._addresses)
+        argv = ["mpirun", "--allow-run-as-root", "-H", ",".join(f"{host}:{self._settings.slots}" for host in hosts)]
+        argv += ["--mca", "plm_rsh_agent", f"/bin/sh {OWN}/rsh", *self._settings.mpirun, "-np", str(ranks)]
+        return Start((*argv, *rank_script.COMMAND), {"rsh": _RSH})
+
+    def _note_end(self, address: str, ended: Optional[starts.Ended]) -> None:
+        if ended and address in self._running:
+            del self._running[address]
+            if ended.status and not self._status:
+                self._status = ended.status
+                self._stop()
+
+    def _stop(self) -> None:
+        if self._process:
+            self._process.terminate()
+        for worker in filter(None, self._running.values()):
+            worker.ask(Request("stop"))
 
     def _hear(self, address: str) -> bool:
         """Take one frame from a worker. Returns False for the empty one that answers `drain`."""
@@ -57,7 +116,9 @@ class _Launcher:
             raise HvdctrError("the pod was lost", fix, worker.pod)
         if isinstance(frame[0], wire.Failure):
             raise HvdctrError(frame[0].fact, frame[0].fix, worker.pod)
-        if frame[0]:
+        if isinstance(frame[0], starts.Ended):
+            self._note_end(address, frame[0])
+        elif frame[0]:
             self._monitor.take(worker.pod, *frame)
         return frame[0] is not None
 
@@ -66,25 +127,26 @@ class _Launcher:
             self._workers[path.name.partition("-")[2]].ask(Request("daemon", os.fsdecode(path.read_bytes())))
             path.unlink()
 
-    def _follow(self, mpirun: "subprocess.Popen[bytes]") -> None:
-        """Feed the monitor until mpirun has exited, and all that its ranks wrote has come."""
+    def _follow(self) -> None:
+        """Feed the monitor until the ranks have ended, and all that they wrote has come."""
         links = {each.link.fileno(): address for address, each in self._workers.items()}
         patience = min(self._settings.start_timeout, _RANKS_SECONDS + len(self._settings.workers))
         deadline, ending = time.monotonic() + patience, False
-        while mpirun.poll() is None:
+        while self._running:
             self._start_daemons()
             for fd in self._ranks.forward(list(links), 0.1):
                 self._hear(links[fd])
+            self._note_end(self._address, starts.ended(self._process))
             self._monitor.tick(ending)
             if self._monitor.stalled and not ending:
-                mpirun.terminate()
+                self._stop()
                 ending = True
             if not self._monitor.has_begun and time.monotonic() > deadline:  # mpirun would wait for ever
                 fact = f"no rank has started within {patience} s: the other pods' daemons may be unable to call back"
                 raise HvdctrError(
                     fact, "let the job's pods reach each other on all ports, in any NetworkPolicy or firewall"
                 )
-        if mpirun.returncode:
+        if self._status:
             time.sleep(1)  # a pod that is being deleted loses its ranks just before its link
         self._drain()
 
@@ -98,22 +160,20 @@ class _Launcher:
     def run(self, ranks: int) -> List[Note]:
         """Run the job, again after a failure if --retry allows that. Returns the notes of one of our workloads."""
         settings, retries = self._settings, self._settings.retry
-        argv, env = [*self._argv, "-np", str(ranks), *rank_script.COMMAND], read_json(OWN / "environment.json")
-        how = job.Settings(ranks, verbose=settings.verbose, audit=settings.audit, stall_timeout=settings.stall_timeout)
-        how = how._replace(on_gpus=self._on_gpus)
+        parts = planning.parts(self._name, self._checked, self._addresses, ranks, settings)
+        on_gpus = "gpus" not in settings.skipped and all(map(will_use_gpus, self._checked))
+        how = job.Settings(ranks, self._name, settings.verbose, False, settings.audit, settings.stall_timeout, on_gpus)
         while True:
-            self._monitor = job.Monitor(how, Printer({"stdout": _Log(), "stderr": _Log()}), {})
-            output, lost = self._mpiruns_output, None
-            mpirun = subprocess.Popen(argv, env=env, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+            self._monitor, lost = job.Monitor(how, Printer({"stdout": _Log(), "stderr": _Log()}), {}), None
+            self._begin(parts, ranks)
             try:
-                self._follow(mpirun)
+                self._follow()
             except HvdctrError as error:
-                mpirun.terminate()
-                lost = None if mpirun.returncode == 0 else error
+                lost = error if self._running or self._status else None
+                self._stop()
                 with contextlib.suppress(HvdctrError):  # the other pods' last words may explain it
                     self._drain()
-            status = mpirun.returncode or 0
-            cause = self._monitor.conclude(status if status >= 0 else 128 - status, lost, self._own)
+            cause = self._monitor.conclude(self._status, lost, self._own)
             if not cause:
                 return self._monitor.notes
             if lost or not retries:
@@ -140,7 +200,7 @@ def launch(settings: Settings, command: List[str], with_ranks: bool) -> None:
 
 def _checked(settings: Settings, command: List[str], with_ranks: bool, workers: List[Peer]) -> List[Checked]:
     """What each worker has found in its pod. The first that cannot work is raised."""
-    own = look_around(settings, command, ["mpirun"]) if with_ranks else problem(settings, ["mpirun"])
+    own = look_around(settings, command) if with_ranks else problem(settings)
     found = [(socket.gethostname(), own), *((each.pod, each.found) for each in workers)]
     checked: List[Checked] = []
     for pod, each in found:
@@ -152,18 +212,12 @@ def _checked(settings: Settings, command: List[str], with_ranks: bool, workers: 
 
 
 def _run(settings: Settings, command: List[str], with_ranks: bool, workers: List[Peer]) -> None:
-    checked = _checked(settings, command, with_ranks, workers)
-    checks.enforce(checked, settings, command[0])
+    launcher = _Launcher(settings, command, workers, _checked(settings, command, with_ranks, workers))
+    launcher.check()
     if settings.tensorboard and with_ranks:
         start_tensorboard(settings.logdir)
     elif settings.tensorboard:  # where the first rank writes
         workers[0].ask(Request("tensorboard"))
-    write_private(OWN, {"rsh": _RSH})
-    hosts = (["localhost"] if with_ranks else []) + [each.link.getpeername()[0] for each in workers]
-    argv = ["mpirun", "--allow-run-as-root", "-H", ",".join(f"{host}:{settings.slots}" for host in hosts)]
-    argv += ["--mca", "plm_rsh_agent", f"/bin/sh {OWN}/rsh", *settings.mpirun]
-    on_gpus = "gpus" not in settings.skipped and all(map(will_use_gpus, checked))
-    launcher = _Launcher(settings, workers, argv, on_gpus)
     notes = [note for count in settings.counts for note in launcher.run(count)]
     if settings.bench:
         _report(notes, settings.counts, **settings.bench)

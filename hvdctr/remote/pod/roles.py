@@ -17,7 +17,7 @@ def main(role: str, *command: str) -> None:
     if role == "board":  # `hvdctr tensorboard` asks this of the programs of earlier releases too
         sys.exit(start_tensorboard(command[0]).wait())
     settings = Settings(**read_json(GIVEN / "settings.json"))
-    prepare(settings, list(command))
+    prepare()
     try:
         if role == "launcher" or (role == "indexed" and os.environ["JOB_COMPLETION_INDEX"] == "0"):
             launcher.launch(settings, list(command), with_ranks=role == "indexed")

@@ -1,4 +1,4 @@
-"""A worker's pod: it waits for the launcher, starts Open MPI's daemon when asked to, and reports on its ranks."""
+"""A worker's pod: it waits for the launcher, starts Open MPI's daemon or its ranks, and reports on those."""
 
 import contextlib
 import hmac
@@ -11,19 +11,30 @@ from typing import Any, List, Optional
 
 from ..common import wire
 from ..common.errors import HvdctrError
-from . import CONTROL_PORT, GIVEN, OWN
-from .common import Request, Settings, local_ranks, look_around, read_json, start_tensorboard, watch_link
+from . import CONTROL_PORT, GIVEN, OWN, starts
+from .common import (
+    Request,
+    Settings,
+    local_ranks,
+    look_around,
+    read_json,
+    start_tensorboard,
+    watch_link,
+    write_rank_script,
+)
 
 _LINGER_SECONDS = 5
 
 
 class _Worker:
     def __init__(self, settings: Settings, command: List[str]) -> None:
-        self._settings, self._found = settings, look_around(settings, command, ["mpirun"])
+        self._settings, self._found = settings, look_around(settings, command)
+        self._command = command
         self._ranks = local_ranks(settings, self._send)
         said, self._daemons_output = os.pipe()
         self._ranks.add_stream(said, "stderr")
         self._daemon: Optional[subprocess.Popen[bytes]] = None
+        self._starter: Optional[subprocess.Popen[bytes]] = None  # of its ranks, without mpirun
         self._has_begun = False
 
     def _send(self, message: Any, data: bytes = b"") -> None:
@@ -36,7 +47,7 @@ class _Worker:
             watch_link(link, self._settings)
             self._send(self._found)
             while True:
-                if self._ranks.forward([link.fileno()], 0.5):
+                if self._ranks.forward([link.fileno()], 0.2):
                     frame = wire.receive(link.fileno())
                     if not frame:
                         break
@@ -44,6 +55,7 @@ class _Worker:
                         return True
                     self._obey(frame[0])
                 self._mind_the_daemon()
+                self._mind_the_starter()
         if self._has_begun:
             time.sleep(_LINGER_SECONDS)  # our failure ends the Job, which would delete a launcher that is not yet over
             raise HvdctrError("the launcher's pod was lost", "see with `hvdctr get` what has become of it")
@@ -55,10 +67,24 @@ class _Worker:
         elif request.what == "drain":
             self._ranks.drain()
             self._send(None)
+        elif request.what == "prepare":
+            write_rank_script(self._settings, self._command, request.setup)
+        elif request.what == "stop":
+            if self._starter:
+                self._starter.terminate()
+        elif request.start:
+            self._has_begun, self._starter = True, starts.begin(request.start, self._daemons_output)
         else:
             self._has_begun, output = True, self._daemons_output
             argv, env = ["/bin/sh", "-c", request.line], read_json(OWN / "environment.json")
             self._daemon = subprocess.Popen(argv, env=env, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+
+    def _mind_the_starter(self) -> None:
+        ended = starts.ended(self._starter)
+        if ended:
+            self._ranks.drain()
+            self._send(ended)
+            self._starter = None
 
     def _mind_the_daemon(self) -> None:
         """mpirun would wait for ever for one that has not started. One that ends with a job is not told of."""

@@ -80,6 +80,7 @@ _IGNORED = _flags(
     *((f"--{name}", "VALUE", "") for name in ("model-name", "model-source", "loglevel", "arena-namespace")),
     *((f"--{name}", "", "") for name in ("gputopology", "mounts-on-launcher", "helm-binary", "pprof", "trace")),
 )
+_NO_HOROVODRUN = "leave it out: pods run Horovod with mpirun, and --retry runs a failed job again"
 _WHY_NOT = {  # launch's flags that are about hosts that we reach ourselves
     "runtime writable": "leave it out: the cluster's own runtime starts the pods, whose root is writable",
     "gpu-ids": "ask for a number with --gpus, and choose nodes with --selector",
@@ -87,9 +88,7 @@ _WHY_NOT = {  # launch's flags that are about hosts that we reach ourselves
     "collect collect-every output-filename": "write to a volume, which --data mounts",
     "network-interfaces port-range lease": "leave it out: the pods use the cluster's network",
     "prefix-output-with-timestamp": "read the log with `kubectl logs --timestamps`",
-    "launcher gloo min-np max-np slots-per-host elastic-timeout reset-limit blacklist-cooldown-range": (
-        "leave it out: pods run mpirun, and --retry runs a failed job again"
-    ),
+    "gloo min-np max-np slots-per-host elastic-timeout reset-limit blacklist-cooldown-range": (_NO_HOROVODRUN),
 }
 _NOT_HERE = {key: fix for keys, fix in _WHY_NOT.items() for key in keys.split()}
 _SHOWN = ("name", "image", "np", "env", "sync-source", "sync-branch", "tensorboard", "job-file", "dry-run")
@@ -123,7 +122,7 @@ def help_text() -> str:
 
 def request(given: Parsed) -> Request:
     for key, fix in _NOT_HERE.items():
-        if key in given and given.given[key][-1].values not in ((flags.OFF,), ("mpirun",), ("auto",)):
+        if key in given and given.given[key][-1].values not in ((flags.OFF,), ("auto",)):
             raise UsageError(f"{given.given[key][-1].name} does not apply on Kubernetes", fix)
     if ignored := [f"--{flag.key}" for flag in _IGNORED if flag.key in given]:
         report.warn(f"{', '.join(ignored)}: accepted for Arena's sake, to no effect")
@@ -133,7 +132,13 @@ def request(given: Parsed) -> Request:
     workdir = given.last("workdir", _absolute) or ("/workspace" if source else None)
     job = replace(job, workdir=workdir, folder=None, python_path=(), logdir=given.text("logdir") or "/training_logs")
     workers, gpus = given.number("workers", MOST_HOSTS) or 1, given.number("gpus", MOST_SLOTS, least=0)
-    shares = placement.slots_of(job, [Host(f"worker-{at}", gpus or None) for at in range(workers)])
+    pods = [Host(f"worker-{at}", gpus or None) for at in range(workers)]
+    job = launch_settings.with_launcher(given, job, pods)
+    if job.launcher == "horovodrun":
+        raise UsageError("--launcher horovodrun does not apply on Kubernetes", _NO_HOROVODRUN)
+    if job.torchrun and job.torchrun.hosts not in (None, workers):
+        raise UsageError(f"torchrun's --nnodes is {job.torchrun.hosts}, and --workers {workers}", "leave out the first")
+    shares = placement.slots_of(job, pods)
     slots = max(count for _, count in shares)  # all pods have the same
     listed = (given.text("kubeconfig") or os.environ.get("KUBECONFIG") or "").split(os.pathsep)
     resources = {key: amount for key in ("cpu", "memory") if (amount := given.text(key))}

@@ -47,7 +47,8 @@ def counted(count: int, thing: str) -> str:
 
 def setting(about: Dict[str, Any]) -> str:
     ranks = counted(about["ranks"], f"{about['device']} rank")
-    return f"{ranks}, TensorFlow {about['tensorflow']}, Horovod {about['horovod']}"
+    names = {"tensorflow": "TensorFlow", "horovod": "Horovod", "pytorch": "PyTorch"}
+    return ", ".join([ranks, *(f"{name} {about[key]}" for key, name in names.items() if key in about)])
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> List[str]:

@@ -158,6 +158,8 @@ def _secret(asked: Request, workers: Sequence[str], made: Secrets | None) -> Man
         logdir=job.logdir,
         audit=job.audit,
         bench=asdict(job.bench) if job.bench else None,
+        launcher="" if job.chooses_launcher else job.launcher,
+        torchrun=job.torchrun or (),
         script=job.script,
         ranks=[len(each.ranks) for each in asked.placements],
         skipped=sorted(job.skipped_checks),
@@ -257,7 +259,7 @@ def _template(asked: Request, role: str) -> Manifest:
         "image": asked.image,
         # Through bash, where there is one: NGC images choose their CUDA compatibility library in BASH_ENV.
         "command": _verbatim(["/bin/sh", "-c", _START, "sh", "python3", str(pod.PROGRAM), role]),
-        "args": _verbatim(asked.job.command),
+        "args": _verbatim(asked.job.ranks_command),
         "volumeMounts": mounts,
     }
     container |= {"securityContext": {"capabilities": {"add": ["IPC_LOCK"]}}} if asked.rdma else {}
