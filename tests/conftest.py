@@ -1,5 +1,6 @@
 import compileall
 import contextlib
+import functools
 import shutil
 import signal
 import tempfile
@@ -57,7 +58,7 @@ def in_running_order(items):
         units.setdefault(group_of(item) or item, []).append(item)
 
     def place(unit):
-        wants_cpu_image = any(item.get_closest_marker("tensorflow") for item in unit)
+        wants_cpu_image = any(item.get_closest_marker(name) for item in unit for name in ("tensorflow", "framework"))
         wants_an_image = any("built" in item.fixturenames for item in unit)
         return wants_cpu_image, wants_an_image, not group_of(unit[0])
 
@@ -93,7 +94,7 @@ def built():
     """Builds one of the tests' images with whichever builder this machine has, and gives its path."""
     needs.need(any(map(needs.has_runtime, ("docker", "enroot", "bwrap"))), "no container runtime works here")
     needs.need(bootstrap.available_tool(), "a base image needs mmdebstrap or debootstrap: tests use no public registry")
-    return images.build
+    return functools.cache(images.build)
 
 
 @pytest.fixture(scope="session")

@@ -11,7 +11,6 @@ from hvdctr import remote, workloads
 
 PACKAGE = "hvdctr_workloads"
 START = ("python3", "-m", PACKAGE)
-_AUDIT = f"from {PACKAGE}.audit import hooks\n\nhooks.install()\n"
 _POD_MAIN = "import sys\n\nfrom hvdctr_pod.remote.pod.roles import main\n\nmain(*sys.argv[1:])\n"
 
 
@@ -21,7 +20,8 @@ def command(name: str, settings: Mapping[str, object]) -> tuple[str, ...]:
 
 
 def content(audit: bool) -> bytes:
-    return _zipped(_sources(workloads, PACKAGE) | ({"sitecustomize.py": _AUDIT} if audit else {}))
+    hook = f"from {PACKAGE} import startup\n\nstartup.install(audit={audit})\n"
+    return _zipped(_sources(workloads, PACKAGE) | {"sitecustomize.py": hook})
 
 
 def pod_program() -> bytes:

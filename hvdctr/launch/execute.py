@@ -88,7 +88,8 @@ class _Attempt:
         self._listening = self._listen_for_peers()
         self._labels: dict[bytes, bytes] = {}  # by the alias under which the launcher knows each host
         self._look_every = stalls.look_seconds(plan.job.stall_timeout)
-        self._workloads = base64.b64encode(bundle.content(plan.job.audit)).decode() if plan.job.needs_workloads else ""
+        has_workloads = any(each.needs_workloads for each in plan.hosts)
+        self._workloads = base64.b64encode(bundle.content(plan.job.audit)).decode() if has_workloads else ""
 
     def run(self, key: KeyPair | None, streams: Streams | None, started: Callable[[Running], None]) -> Result:
         job, plan, workers = self._job, self._plan, self._workers
@@ -123,7 +124,7 @@ class _Attempt:
     def _prepare(self, worker: Worker, planned: HostPlan, index: int) -> Participant:
         address, slots = planned.host.address, planned.host.placement.slots
         # JAX's Gloo takes no interface.
-        if self._needs.own_name_on_network or "jax" in self._plan.topology.uses:
+        if self._needs.own_name_on_network or "jax.distributed" in self._plan.topology.uses:
             worker.connection.call(etc_hosts.point_at, address, must=self._job.gloo)
         command = worker.connection.call(
             runner.prepare,

@@ -18,6 +18,7 @@ class HostPlan:
     variables: Mapping[str, str]  # what its ranks get beside the container's own
     rank_script: str
     start: Start | None  # the launcher's process, if it has one here
+    needs_workloads: bool
 
 
 @dataclass(frozen=True)
@@ -42,4 +43,6 @@ def plan_host(job: JobSpec, topology: Topology, host: JobHost, start: Start | No
     script = rank_script.script(
         job.ranks_command, host.workdir, setup, variables, fallbacks, job.needs_workloads, python_path
     )
-    return HostPlan(host, {**setup.fallbacks, **fallbacks, **variables}, script, start)
+    return HostPlan(
+        host, {**setup.fallbacks, **fallbacks, **variables}, script, start, job.needs_workloads or setup.needs_workloads
+    )

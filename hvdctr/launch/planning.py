@@ -9,7 +9,7 @@ from hvdctr.cluster.network import Interface, Network
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
 from hvdctr.launch import checks, findings, mpi_tcp, placement, rdma
-from hvdctr.launch.launchers import mpirun_options
+from hvdctr.launch.launchers import LAUNCHERS, mpirun_options
 from hvdctr.launch.placement import Placement
 from hvdctr.launch.plan import HostPlan, Plan, make_plan, plan_host
 from hvdctr.launch.spec import JobSpec
@@ -106,7 +106,8 @@ def slots_of(job: JobSpec, workers: Sequence[Worker]) -> list[tuple[str, int]]:
 
 def choose_network(job: JobSpec, workers: Sequence[Worker]) -> Network:
     members, connections = [worker.member for worker in workers], [worker.connection for worker in workers]
-    return network.choose(members, connections, job.network, [worker.port for worker in workers])
+    logins = [worker.port for worker in workers] if LAUNCHERS[job.launcher].needs(job).ssh else []
+    return network.choose(members, connections, job.network, logins)
 
 
 def _place(job: JobSpec, slots: Sequence[tuple[str, int]]) -> tuple[list[Placement], tuple[Placement, ...]]:

@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import hashlib
 import shutil
 import subprocess
@@ -48,29 +49,35 @@ def runtime(request, cluster):
 
 
 @pytest.fixture(scope="session")
-def unpacked_cpu_image(pytestconfig, hosts, cpu_image):
-    """The CPU image, whose tree the nodes already have. It is staged once in a run, and they get links to its files."""
-    if not needs.has_runtime("bwrap"):
-        return cpu_image
-    unpacked = pytestconfig.run_folder / "trees"
-    with locked(pytestconfig.run_folder / "unpacking"):
-        if not unpacked.exists():
-            env = {"HVDCTR_HOME": "/home/shared/staging"}
-            hosts["login"].hvdctr(f"images stage {cpu_image} --runtime bwrap", env=env)
-            output("mv", hosts.shared / "staging/cache/trees", unpacked)
-            shutil.rmtree(hosts.shared / "staging")
-    (tree,) = (path for path in unpacked.iterdir() if path.is_dir())
-    for name in "abc":
-        hosts[name].run("mkdir", "-pm700", ".cache/hvdctr/trees")
-        output("cp", "-al", tree, hosts[name].folder / "home" / USER / ".cache/hvdctr/trees")
-    return cpu_image
+def unpacked(pytestconfig, hosts):
+    """Gives the nodes a large image's tree. It is staged once in a run, and they get links to its files."""
+
+    @functools.cache
+    def unpacked(image):
+        if not needs.has_runtime("bwrap"):
+            return image
+        staged = pytestconfig.run_folder / f"trees-{image.stem}"
+        with locked(pytestconfig.run_folder / f"unpacking-{image.stem}"):
+            if not staged.exists():
+                env = {"HVDCTR_HOME": "/home/shared/staging"}
+                hosts["login"].hvdctr(f"images stage {image} --runtime bwrap", env=env)
+                output("mv", hosts.shared / "staging/cache/trees", staged)
+                shutil.rmtree(hosts.shared / "staging")
+        (tree,) = (path for path in staged.iterdir() if path.is_dir())
+        for name in "abc":
+            hosts[name].run("mkdir", "-pm700", ".cache/hvdctr/trees")
+            output("cp", "-al", tree, hosts[name].folder / "home" / USER / ".cache/hvdctr/trees")
+        return image
+
+    return unpacked
 
 
 @pytest.fixture
 def image(request, built):
     """The tiny image; or the CPU image, for a test that is marked `tensorflow`."""
-    wanted = "unpacked_cpu_image" if request.node.get_closest_marker("tensorflow") else "tiny_image"
-    return request.getfixturevalue(wanted)
+    if request.node.get_closest_marker("tensorflow"):
+        return request.getfixturevalue("unpacked")(request.getfixturevalue("cpu_image"))
+    return request.getfixturevalue("tiny_image")
 
 
 @pytest.fixture

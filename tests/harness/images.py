@@ -15,7 +15,13 @@ from tests.harness.command import hvdctr, output
 from tests.harness.needs import CACHE
 
 DATA = Path(__file__).parents[1] / "data"
-RECIPES = {"bare": DATA / "bare.yaml", "tiny": DATA / "tiny.yaml", "cpu": "cpu"}
+RECIPES = {
+    "bare": DATA / "bare.yaml",
+    "tiny": DATA / "tiny.yaml",
+    "cpu": "cpu",
+    "pytorch": "cpu-pytorch",
+    "jax": "cpu-jax",
+}
 HOME = CACHE / "home"
 STORE = HOME / "data/images"
 # Found now, since every test has an HVDCTR_HOME of its own.

@@ -27,6 +27,7 @@ class RankSetup(NamedTuple):
     prologue: str = ""  # shell lines that run first
     fallbacks: Mapping[str, str] = {}  # variables that give way to the container's own
     epilogue: str = ""  # shell lines that run once all variables are set
+    needs_workloads: bool = False  # for their hooks
 
 
 def folder_variables(folder: Path, shared_memory: Path) -> Dict[str, str]:
@@ -70,7 +71,7 @@ export OMPI_MCA_btl_vader_backing_directory="$HVDCTR_JOB_SHM"
 {exports(variables)}\
 {setup.epilogue}\
 {in_front if python_path else ""}\
-{_WITH_WORKLOADS if with_workloads else ""}\
+{_WITH_WORKLOADS if with_workloads or setup.needs_workloads else ""}\
 cd {shlex.quote(workdir)} || exit
 exec {" ".join(map(shlex.quote, command))}
 )

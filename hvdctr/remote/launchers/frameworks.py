@@ -78,7 +78,7 @@ def _torch(world: World, index: int) -> RankSetup:
 def _jax(world: World, index: int) -> RankSetup:
     variables = {"OMPI_COMM_WORLD_SIZE": str(world.size), **_coordinator(world)}
     lines = "export OMPI_COMM_WORLD_RANK=$RANK OMPI_COMM_WORLD_LOCAL_RANK=$LOCAL_RANK\n" + _for_jax(world, index)
-    return _spawned(_base(world, index), world, index, variables, lines)
+    return _spawned(_base(world, index), world, index, variables, lines)._replace(needs_workloads=True)
 
 
 def _coordinator(world: World) -> Dict[str, str]:
@@ -129,6 +129,7 @@ def under_mpirun(world: World, index: int, uses: Collection[str]) -> RankSetup:
         return RankSetup()
     base, variables = _base(world, index), _torch_variables(world, index)
     setup = RankSetup(variables=variables, prologue=_FROM_OPEN_MPI, fallbacks=base.fallbacks, epilogue=base.epilogue)
-    if "jax" not in uses:
+    if "jax.distributed" not in uses:
         return setup
-    return setup._replace(variables={**variables, **_coordinator(world)}, epilogue=_for_jax(world, index))
+    variables.update(_coordinator(world))
+    return setup._replace(variables=variables, epilogue=_for_jax(world, index), needs_workloads=True)

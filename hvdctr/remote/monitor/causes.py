@@ -20,6 +20,12 @@ _KNOWN = {
     "that with -x PYTHONPATH=FOLDER",
     r"does not support recursive calls|attempt to run as root": "the command starts mpirun itself, on every rank: run "
     "it outside hvdctr, with its `mpirun` changed to `hvdctr launch --image IMAGE`",
+    r"EADDRINUSE|Address already in use": "let the script take its port from MASTER_PORT; and if it starts processes "
+    "itself, give each host one slot",
+    r"coordinator_address should be defined": "pass --launcher jax",
+    r"KeyError: 'TF_CONFIG'": "pass --launcher tensorflow",
+    r"doesn't have NCCL built in": "use an image for GPUs, or the backend gloo",
+    r"torch\.(cuda\.)?OutOfMemoryError|RESOURCE_EXHAUSTED": "lower the batch size, and give each rank a GPU of its own",
     OUT_OF_PROCESSES: OUT_OF_PROCESSES_FIX,
     r"Horovod has not been initialized": "call hvd.init() before anything else of Horovod's",
     r"Mismatched (\w+ )*(tensor shapes|data types|operations)": "give that collective the same shape and type on every "
@@ -73,7 +79,9 @@ def first_cause(ranks: Collection[Rank], outside: Optional[HvdctrError], now: fl
                 return HvdctrError(fact, fix, rank.host)
     silent = [rank for rank in ranks if not FOLLOWING.search(rank.words)]
     if silent and any(TIMED_OUT.search(rank.words) for rank in ranks):
-        fix = "see what it was doing, and that it calls hvd.init(); if it is only slow, raise --gloo-timeout-seconds"
+        fix = (
+            "see what it was doing; if it is only slow, raise the script's timeout, or Horovod's --gloo-timeout-seconds"
+        )
         return HvdctrError(f"rank {silent[0].number} kept the others waiting until Gloo gave up", fix, silent[0].host)
     return None
 

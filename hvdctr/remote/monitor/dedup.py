@@ -78,7 +78,8 @@ class Dedup:
             return
         text, whose, when = self._latest
         followed = bool(FOLLOWING.search(held.text))
-        repeated = held.text == text and writer != whose and held.since < when + _LONGEST_SECONDS
+        repeated = tracebacks.untagged(held.text) == tracebacks.untagged(text) and writer != whose
+        repeated = repeated and held.since < when + _LONGEST_SECONDS
         if writer != _LAUNCHER and (followed or repeated) and len(held.text) <= _MOST_HELD:
             self._hidden.append((writer, held, followed))
         else:

@@ -8,6 +8,7 @@ HEADER = b"Traceback (most recent call last):"
 _SYNTAX = rb'  File "[^"\n]*", line \d+\r?\n'
 START = re.compile(re.escape(HEADER) + b"|" + _SYNTAX)
 _LIBRARY = re.compile(r'  File "(?:[^"]*/(?:(?:site|dist)-packages|lib/python[\d.]+)/|<frozen|[^"]*__autograph_)')
+_PYTORCHS_TAG = re.compile(rb"(?m)^\[rank\d+\]: ?")
 _MOST_FRAMES = 6
 _MOST_MESSAGE_LINES = 6
 _WIDTH = 300
@@ -18,8 +19,14 @@ class Traceback(NamedTuple):
     short: str  # without the frames of libraries
 
 
+def untagged(words: bytes) -> bytes:
+    """Without the rank's number, which PyTorch puts before each line of a traceback."""
+    return _PYTORCHS_TAG.sub(b"", words)
+
+
 def last(words: bytes) -> Optional[Traceback]:
     """The last complete traceback in a rank's output."""
+    words = untagged(words)
     starts = [found.end() for found in re.finditer(rb"(?<![ \t])" + re.escape(HEADER), words)]
     starts = starts or [found.start() for found in re.finditer(_SYNTAX, words)]
     if not starts:

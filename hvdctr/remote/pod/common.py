@@ -45,6 +45,7 @@ class Settings(NamedTuple):
     tensorboard: bool
     logdir: str
     audit: bool
+    needs_workloads: bool
     bench: Optional[Dict[str, Any]]
     launcher: str  # empty: the one that suits the image
     torchrun: Sequence[Any]  # the fields of a Torchrun
@@ -73,8 +74,7 @@ def write_rank_script(settings: Settings, command: List[str], setup: RankSetup) 
     variables = {**setup.variables, **read_json(GIVEN / "env.json")}
     configured = nccl.configured({**os.environ, **variables})
     defaults = {name: value for name, value in settings.defaults.items() if name not in configured}
-    workloads = (GIVEN / rank_script.WORKLOADS).exists()
-    script = rank_script.script(command, os.getcwd(), setup, variables, defaults, workloads)
+    script = rank_script.script(command, os.getcwd(), setup, variables, defaults, settings.needs_workloads)
     write_private(OWN, {rank_script.FILE: script})
 
 

@@ -1,11 +1,10 @@
-"""Getting into the user's Python: as `sitecustomize`, and then into TensorFlow and Horovod as they load."""
+"""Getting into TensorFlow and Horovod as the user's script loads them."""
 
 import atexit
 import contextlib
 import functools
 import importlib.machinery
 import importlib.util
-import os
 import re
 import sys
 import threading
@@ -133,10 +132,4 @@ class _Hooks:
 
 
 def install() -> None:
-    """Install the import hook, then run the user's own `sitecustomize`, which ours hides."""
     sys.meta_path.insert(0, _Hooks())
-    ours = os.path.dirname(sys.modules["sitecustomize"].__file__ or "")
-    spec = importlib.machinery.PathFinder.find_spec("sitecustomize", [each for each in sys.path if each != ours])
-    if spec and spec.loader:
-        sys.modules["sitecustomize"] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(sys.modules["sitecustomize"])

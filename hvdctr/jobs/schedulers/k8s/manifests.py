@@ -157,6 +157,7 @@ def _secret(asked: Request, workers: Sequence[str], made: Secrets | None) -> Man
         tensorboard=job.tensorboard,
         logdir=job.logdir,
         audit=job.audit,
+        needs_workloads=job.needs_workloads,
         bench=asdict(job.bench) if job.bench else None,
         launcher="" if job.chooses_launcher else job.launcher,
         torchrun=job.torchrun or (),
@@ -180,8 +181,7 @@ def _secret(asked: Request, workers: Sequence[str], made: Secrets | None) -> Man
     }
     texts = {"settings.json": json.dumps(settings._asdict()), "env.json": json.dumps(env)}
     head = _head(asked, "v1", "Secret", secret_name(asked.name))
-    programs = {pod.PROGRAM.name: bundle.pod_program()}
-    programs |= {rank_script.WORKLOADS: bundle.content(job.audit)} if job.needs_workloads else {}
+    programs = {pod.PROGRAM.name: bundle.pod_program(), rank_script.WORKLOADS: bundle.content(job.audit)}
     if not made:
         return head | {"stringData": texts | dict.fromkeys([*private, *programs], _WITHHELD)}
     encoded = {name: text.encode(errors="surrogateescape") for name, text in (texts | private).items()}

@@ -1,0 +1,124 @@
+"""Real PyTorch, JAX and TensorFlow jobs without MPI, on the awkward hosts."""
+
+import json
+
+import pytest
+
+from tests.cluster.conftest import need_runtime
+from tests.cluster.test_failures import verdict
+from tests.harness import promises
+from tests.harness.cluster import find
+from tests.harness.command import warned
+from tests.harness.images import DATA
+
+pytestmark = [pytest.mark.xdist_group("frameworks"), pytest.mark.framework]
+FLAGS = {"tensorflow": "--launcher tensorflow -x TF_CPP_MIN_LOG_LEVEL=2"}  # its image has mpirun
+
+
+@pytest.fixture
+def run(cluster, login, built, unpacked):
+    for host in cluster.hosts.values():
+        host.run("cp", DATA / "faulty.py", *DATA.glob("train_*.py"), "work")
+
+    def run(framework, line, *more, verb="launch", runtime="bwrap", **options):
+        image = unpacked(built("cpu" if framework == "tensorflow" else framework))
+        where = f"--image {image} --runtime {need_runtime(cluster, runtime)} {FLAGS.get(framework, '')}"
+        return login.hvdctr(f"{verb} {where} {line}", *more, cwd="work", **options)
+
+    return run
+
+
+def assert_trained(done, ranks):
+    """Each rank has the weights that one process would get."""
+    results = sorted(line for line in done.stdout.splitlines() if "size=" in line)
+    assert results == [f"[{rank}] size={ranks} right=True" for rank in range(ranks)], done.stdout + done.stderr
+    warned(done)
+
+
+@pytest.mark.parametrize(
+    ("framework", "said"),
+    [("pytorch", "PyTorch, so the launcher is torch"), ("jax", "JAX, so the launcher is jax"), ("tensorflow", "")],
+)
+def test_uneven_hosts_train_as_one_process_would(run, framework, said):
+    done = run(framework, f"-H a:2,b:1 python train_{framework}.py")
+
+    assert_trained(done, 3)
+    assert said in done.stderr
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("runtime", ["docker", "enroot"])
+def test_under_the_other_runtimes(run, runtime):
+    assert_trained(run("pytorch", "-H a,b python train_pytorch.py", runtime=runtime), 2)
+
+
+@pytest.mark.parametrize("line", ["pytorch python", "pytorch torchrun", "jax python", "tensorflow python"])
+@pytest.mark.parametrize(
+    ("fault", "status", "cause"),
+    [
+        ("raise", 1, "raised ValueError: batch 3 is empty"),
+        ("kill", 137, "was killed by SIGKILL"),
+        ("exit", 7, "exited with status 7"),
+        ("leave", 1, "finished while the others were still in a collective"),
+    ],
+    ids=["raise", "kill", "exit", "leave"],
+)
+@pytest.mark.thorough(fault=["kill", "exit", "leave"])
+@pytest.mark.thorough(line=["tensorflow python"])
+def test_the_first_cause_is_named_and_its_followers_are_folded_away(run, line, fault, status, cause):
+    framework, program = line.split()
+
+    done = run(framework, f"-H a,b {program} train_{framework}.py {fault}", status=status)
+
+    assert verdict(done.stderr).startswith(f"error: b: rank 1 {cause}"), done.stderr
+    assert ("in go_wrong" in verdict(done.stderr)) == (fault == "raise")
+    assert "Traceback" not in "".join(line for line in done.stderr.splitlines() if line.startswith("[0]")), done.stderr
+    assert "ChildFailedError" not in done.stderr
+
+
+def test_a_torchrun_line_from_a_guide(run):
+    theirs = "--nnodes=2 --rdzv_id 7 --rdzv-backend c10d --rdzv_endpoint node0:29400"
+
+    done = run("pytorch", f"-H a:2,b:1 torchrun {theirs} train_pytorch.py")
+
+    assert_trained(done, 3)
+
+
+def test_doctor_and_bench_with_pytorch(run):
+    checks = json.loads(run("pytorch", "-H a,b --deep --json", verb="doctor").stdout)["hosts"][1]["checks"]
+    result = json.loads(run("pytorch", "-H a,b --json --steps 30", verb="bench convergence").stdout)
+
+    assert checks["allreduce"] == {"status": "ok", "note": "right on 2 ranks"}
+    assert (result["ok"], result["findings"], result["pytorch"][:2]) == (True, [], "2.")
+    assert result["weights_error"] < result["tolerance"] / 10
+    promises.keys_kept("bench convergence, with PyTorch", result)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("options", ["--scaling", "--model resnet50 --batch-size 2", "--fp16 --batch-size 2"])
+def test_the_synthetic_benchmark_with_pytorch(run, options):
+    done = run("pytorch", f"-H a,b --warmup 1 --steps 2 --rounds 2 --json {options}", verb="bench synthetic")
+
+    result = json.loads(done.stdout)
+    assert (result["ranks"], result["weights"]) == (2, 25_557_032 if "resnet50" in options else 98_970)
+
+
+@pytest.mark.thorough
+def test_the_allreduce_benchmark_with_pytorch(run):
+    done = run("pytorch", "-H a,b,c --max-size 1K --iterations 2 --json", verb="bench allreduce")
+
+    result = json.loads(done.stdout)
+    assert ({(each["checked"], each["wrong"]) for each in result["sizes"]}, len(result["links"])) == ({(9, 0)}, 6)
+
+
+@pytest.mark.thorough
+def test_doctor_says_that_it_has_no_allreduce_for_jax(run):
+    assert "warning: no allreduce was run" in run("jax", "-H a --deep", verb="doctor").stdout
+
+
+def test_neither_the_image_nor_the_host_needs_an_sshd(cluster, login, built):
+    need_runtime(cluster, "bwrap")
+    with login.changed(f"mount --bind /dev/null {find('sshd')}", f"umount {find('sshd')}"):
+        done = login.hvdctr(f"launch --image {built('jax')} --runtime bwrap -np 2 sh -c 'echo $RANK'", cwd="work")
+
+    assert sorted(done.stdout.splitlines()) == ["[0] 0", "[1] 1"]
