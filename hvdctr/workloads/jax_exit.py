@@ -22,7 +22,7 @@ def install() -> None:
             raise _Failure(status)
         leave(status)
 
-    sys.excepthook, sys.exit = on_exception, on_exit  # type: ignore[assignment]
+    sys.excepthook, sys.exit = on_exception, on_exit
 
 
 class _Failure(SystemExit):

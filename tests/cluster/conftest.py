@@ -10,7 +10,7 @@ import pytest
 from hvdctr.remote.common.files import locked
 from tests.harness import needs, trees
 from tests.harness.cluster import OURS, REPOSITORY, UID, USER, eventually, remove_folder
-from tests.harness.command import output
+from tests.harness.command import output, warned
 from tests.harness.images import DATA
 from tests.harness.needs import CACHE
 
@@ -152,3 +152,10 @@ def assert_allreduce(done, uid, hosts="aabb"):
     places = [(hosts[:rank].count(host), host) for rank, host in enumerate(hosts)]
     expected = [f"[{rank}] sum=1111..1111 local={at} on={host} uid={uid}" for rank, (at, host) in enumerate(places)]
     assert sorted(done.stdout.splitlines()) == expected, done.stdout + done.stderr
+
+
+def assert_trained(done, ranks):
+    """The output of a train_*.py: each rank has the weights that one process would get."""
+    results = sorted(line for line in done.stdout.splitlines() if "size=" in line)
+    assert results == [f"[{rank}] size={ranks} right=True" for rank in range(ranks)], done.stdout + done.stderr
+    warned(done)

@@ -1,14 +1,15 @@
 """Real PyTorch, JAX and TensorFlow jobs without MPI, on the awkward hosts."""
 
 import json
+import re
 
 import pytest
 
-from tests.cluster.conftest import need_runtime
+from hvdctr.settings import torchrun_flags
+from tests.cluster.conftest import assert_trained, need_runtime
 from tests.cluster.test_failures import verdict
 from tests.harness import promises
 from tests.harness.cluster import find
-from tests.harness.command import warned
 from tests.harness.images import DATA
 
 pytestmark = [pytest.mark.xdist_group("frameworks"), pytest.mark.framework]
@@ -26,13 +27,6 @@ def run(cluster, login, built, unpacked):
         return login.hvdctr(f"{verb} {where} {line}", *more, cwd="work", **options)
 
     return run
-
-
-def assert_trained(done, ranks):
-    """Each rank has the weights that one process would get."""
-    results = sorted(line for line in done.stdout.splitlines() if "size=" in line)
-    assert results == [f"[{rank}] size={ranks} right=True" for rank in range(ranks)], done.stdout + done.stderr
-    warned(done)
 
 
 @pytest.mark.parametrize(
@@ -82,6 +76,16 @@ def test_a_torchrun_line_from_a_guide(run):
     done = run("pytorch", f"-H a:2,b:1 torchrun {theirs} train_pytorch.py")
 
     assert_trained(done, 3)
+
+
+@pytest.mark.thorough
+def test_all_options_of_the_images_torchrun_are_known(run):
+    said = run("pytorch", "-H a --skip-check world sh -c 'torchrun --help'").stdout
+
+    listed = set(re.findall(r"(?m)^\[0\]   (?:-\w(?: \w+)?, )?--([a-z-]+)", said))
+
+    assert len(listed) > 20
+    assert listed <= {flag.key for flag in torchrun_flags.TABLE}
 
 
 def test_doctor_and_bench_with_pytorch(run):

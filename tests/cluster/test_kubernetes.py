@@ -9,10 +9,12 @@ import time
 
 import pytest
 
+from tests.cluster.test_direct_launchers import MEETS
 from tests.harness import cluster as harness
 from tests.harness import jobs, kubernetes, manual, needs
 from tests.harness.cluster import HOME, REPOSITORY, eventually
 from tests.harness.command import refused
+from tests.harness.images import DATA
 from tests.harness.kubernetes import CPU_IMAGE, TINY_IMAGE, TOOLS_IMAGE
 
 pytestmark = pytest.mark.xdist_group("kubernetes")
@@ -327,6 +329,34 @@ def test_a_retry_leaves_no_rank_of_the_try_before(node, submit):
 
     assert ended(node, "twice")["status"] == "succeeded"
     eventually(lambda: "Running" not in node.run("kubectl", "get", "pods").stdout)
+
+
+def test_ranks_without_mpi_meet_fail_and_are_tried_again(node, submit):
+    first = "touch /tmp/once; [ $RANK != 2 ] || { sleep 1; exit 3; }; sleep 600"
+    script = f'[ -e /tmp/once ] || {{ sleep 1; {first}; }}; exec python -c "$MEETS"'
+
+    submit("--name direct --workers 2 -np 3 --launcher torch --retry 1 -x MEETS sh -c", script, env={"MEETS": MEETS})
+
+    done = node.hvdctr("logs -f direct")
+    assert "direct-1: rank 2 exited with status 3" in done.stdout + done.stderr
+    assert "[0] [b'1', b'2']" in done.stdout
+    assert ended(node, "direct")["status"] == "succeeded"
+
+
+@pytest.mark.parametrize("line", ["pytorch python", "pytorch torchrun", "jax python"])
+@pytest.mark.thorough
+@pytest.mark.framework
+def test_a_framework_trains_in_an_image_without_mpi(node, submit, built, line):
+    framework, program = line.split()
+    image = kubernetes.load(node, f"registry.example/{framework}:1", built(framework))
+    node.run("install", "-Dm644", "-t", "code", DATA / "faulty.py", DATA / f"train_{framework}.py")
+
+    submit(
+        f"--image {image} --name trains --workers 2 --data-dir={HOME}/code:/code {program} /code/train_{framework}.py"
+    )
+
+    lines = node.hvdctr("logs -f trains").stdout.splitlines()
+    assert sorted(each for each in lines if "size=" in each) == [f"[{at}] size=2 right=True" for at in (0, 1)], lines
 
 
 def test_a_lost_pod_ends_the_job_and_the_log_stays(node, submit):

@@ -6,6 +6,7 @@ import json
 import pytest
 
 from tests.cluster.conftest import need_runtime
+from tests.cluster.test_direct_launchers import MEETS
 from tests.harness import hardware, jobs, manual, needs, slurm
 from tests.harness.cluster import REPOSITORY, eventually
 from tests.harness.command import refused
@@ -41,6 +42,12 @@ def submit(image, site, login):
     yield submit
     login.run("sh", "-c", "scancel --me; rm -rf /home/shared/state")
     eventually(lambda: not login.run("squeue", "-ah").stdout, 60)
+
+
+def test_ranks_without_mpi_meet(login, submit):
+    submit("--name direct --workers 2 --gpus 2 --launcher torch python -c", MEETS)
+
+    assert "[0] [b'1', b'2', b'3']" in login.hvdctr("logs -f direct", **WHERE).stdout
 
 
 @pytest.mark.tensorflow

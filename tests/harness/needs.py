@@ -2,6 +2,7 @@
 
 import functools
 import os
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -61,6 +62,16 @@ def conda(name):
     """Where .ci/run has installed a program from conda-forge."""
     need(CACHE / name in conda_prefixes(), f"run: micromamba create -p {CACHE / name} -c conda-forge {_CONDA[name]}")
     return CACHE / name
+
+
+def lightning():
+    """PyTorch with its companions. Only thorough tests need it, so it is installed when they ask."""
+    prefix = CACHE / "lightning"
+    if not (prefix / "conda-meta/history").exists():
+        wanted = ["python=3.12", "pytorch=*=cpu_generic*", "torchvision", "lightning", "transformers", "accelerate"]
+        wanted += ["jsonargparse", "docstring_parser", "typeshed-client"]
+        subprocess.run([program("micromamba"), "create", "-qy", "-p", prefix, "-c", "conda-forge", *wanted], check=True)
+    return prefix
 
 
 def python36():

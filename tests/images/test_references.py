@@ -17,6 +17,8 @@ NGC_FILE = "nvidia+tensorflow+23.03-tf1-py3.sqsh"
         (f"docker://{NGC}", NGC, NGC_FILE),
         ("docker://$oauthtoken@nvcr.io#nvidia/tensorflow:23.03-tf1-py3", NGC, NGC_FILE),
         ("ngc:23.03-tf1", NGC, NGC_FILE),
+        ("ngc:24.10-pytorch", "nvcr.io/nvidia/pytorch:24.10-py3", "nvidia+pytorch+24.10-py3.sqsh"),
+        ("ngc:24.10-JAX", "nvcr.io/nvidia/jax:24.10-py3", "nvidia+jax+24.10-py3.sqsh"),
         (" NGC:23.03-TF1-py3\n", NGC, NGC_FILE),
         ("ubuntu", "docker.io/library/ubuntu:latest", "ubuntu+latest.sqsh"),
         ("docker:dind", "docker.io/library/docker:dind", "docker+dind.sqsh"),
