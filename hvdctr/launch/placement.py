@@ -32,7 +32,7 @@ def slots_of(job: JobSpec, hosts: Sequence[Host], gpus: Sequence[int] | None = N
     if per_host := _per_host(job.map_by):
         return [(host.label, _slots_for(per_host, job, host)) for host in hosts]
     counts = gpus or [0] * len(hosts)
-    known = [_known_slots(host, count) for host, count in zip(hosts, counts, strict=True)]
+    known = [_known_slots(job, host, count) for host, count in zip(hosts, counts, strict=True)]
     left = 0 if job.elastic and gpus else (job.ranks or 0) - sum(filter(None, known))
     shares = iter(_shares(left, known.count(None)))
     slots = [
@@ -45,8 +45,8 @@ def slots_of(job: JobSpec, hosts: Sequence[Host], gpus: Sequence[int] | None = N
     return [(host.label, count) for host, count in zip(hosts, slots, strict=True)]
 
 
-def _known_slots(host: Host, gpus: int) -> int | None:
-    if host.slots is None:
+def _known_slots(job: JobSpec, host: Host, gpus: int) -> int | None:
+    if host.slots is None or (host.slots == 1 and job.torchrun and job.torchrun.per_gpu):  # that is torchrun's own
         return gpus or None
     return min(host.slots, gpus) if gpus and host.slots_are_cpus else host.slots
 

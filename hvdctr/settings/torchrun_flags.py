@@ -14,6 +14,7 @@ from hvdctr.settings import flags
 from hvdctr.settings.flags import Flag, Parsed, whole_number
 
 _MODULES = ("torch.distributed.run", "torch.distributed.launch")
+_FOR_EACH_GPU = ("auto", "gpu")
 _SWITCHES = "standalone module no-python run-path virtual-local-rank use-env help"
 _OURS = "nnodes nproc-per-node node-rank master-addr master-port rdzv-backend rdzv-endpoint tee"
 _PASSED_ON = (
@@ -65,32 +66,38 @@ def program_of(command: Sequence[str]) -> tuple[str, ...]:
 
 def applied(job: JobSpec, hosts: Sequence[Host]) -> JobSpec:
     """The job whose command is a torchrun line. `hosts` are those that were named, if any were."""
+    program = program_of(job.command)
+    given = flags.parse(TABLE, job.command[len(program) :], _flag, getopt=True)
     try:
-        return _applied(job, len(hosts))
+        return _applied(job, program, given, len(hosts))
     except _Unsupported as error:
-        if job.map_by != "ppr:1:node" and {each.slots for each in hosts} != {1} and job.ranks != 1:
+        is_one_a_host = job.map_by == "ppr:1:node" or {each.slots for each in hosts} == {1} or job.ranks == 1
+        needs_numbers = given.text("nnodes") not in (None, "1") and given.text("rdzv-backend") in (None, "static")
+        if not is_one_a_host or job.launcher == "torchrun" or (needs_numbers and len(hosts) > 1):
             raise
         report.warn(f"{error.fact}, so that line runs as it is, once on each host", error.fix)
         return job
 
 
-def _applied(job: JobSpec, host_count: int) -> JobSpec:
-    program = program_of(job.command)
-    given = flags.parse(TABLE, job.command[len(program) :], _flag, getopt=True)
+def _applied(job: JobSpec, program: Sequence[str], given: Parsed, host_count: int) -> JobSpec:
     _refuse_what_we_cannot_honour(given, is_old=program[-1] == _MODULES[1])
     if not given.command:
         raise UsageError("torchrun is given no script", "put it last, as in: torchrun train.py")
     hosts = 1 if given.switch("standalone") else given.last("nnodes", _host_count)
-    if given.switch("standalone") and host_count > 1:
-        raise _Unsupported("torchrun's --standalone is for one host", "leave it out")
-    if per_host := given.last("nproc-per-node", _per_host):
-        if job.map_by.startswith("ppr:") and job.map_by not in ("ppr:1:node", f"ppr:{per_host}:node"):
-            raise UsageError("both -N and torchrun's --nproc-per-node set the ranks on a host", "give one of them")
-        counts_torchruns = job.ranks in (hosts, host_count or 1)  # as on an mpirun line
-        job = replace(job, map_by=f"ppr:{per_host}:node", ranks=None if counts_torchruns else job.ranks)
+    if hosts == 1 and host_count > 1 and job.ranks in (None, host_count):
+        option = "--standalone" if given.switch("standalone") else "--nnodes 1"
+        raise _Unsupported(f"torchrun's {option} is for one host", "leave it out")
+    per_host, per_gpu = given.last("nproc-per-node", _per_host), given.text("nproc-per-node") in _FOR_EACH_GPU
+    if per_host and job.map_by.startswith("ppr:") and job.map_by not in ("ppr:1:node", f"ppr:{per_host}:node"):
+        raise UsageError("both -N and torchrun's --nproc-per-node set the ranks on a host", "give one of them")
+    if per_host or (per_gpu and job.map_by == "ppr:1:node"):
+        job = replace(job, map_by=f"ppr:{per_host}:node" if per_host else JobSpec.map_by)
+    if (per_host or per_gpu) and job.ranks in (hosts, host_count or 1):  # it counts torchruns, as on an mpirun line
+        job = replace(job, ranks=None)
     passed_on = [f"--{key.replace('-', '_')}={given.text(key)}" for key in _PASSED_ON.split() if key in given]
     words = (*program[:-1], _MODULES[0]) if program[1:] else program
-    line = Torchrun((*words, *passed_on), _ranks_command(program, given), hosts, _port(given))
+    own_python = not given.switch("no-python")
+    line = Torchrun((*words, *passed_on), _ranks_command(given), hosts, _port(given), per_gpu, own_python)
     return replace(job, launcher="torchrun", chooses_launcher=False, torchrun=line, rank_by="slot")
 
 
@@ -123,7 +130,7 @@ def _per_host(text: str) -> int | None:
     """None: one for each slot, and so for each GPU."""
     if text in ("cpu", "xpu"):
         raise _Unsupported(f"hvdctr cannot honour torchrun's --nproc-per-node {text}", "give a number")
-    return None if text in ("auto", "gpu") else whole_number(text, MOST_SLOTS)
+    return None if text in _FOR_EACH_GPU else whole_number(text, MOST_SLOTS)
 
 
 def _port(given: Parsed) -> int | None:
@@ -144,9 +151,8 @@ def _endpoint(text: str) -> tuple[str, int | None]:
     return found[1], whole_number(found[2], 65535, least=0) if found[2] else None
 
 
-def _ranks_command(program: Sequence[str], given: Parsed) -> tuple[str, ...]:
-    """As torchrun would make it, with the Python that lies beside it."""
+def _ranks_command(given: Parsed) -> tuple[str, ...]:
+    """As torchrun would make it."""
     if given.switch("no-python"):
         return given.command
-    python = program[0] if program[1:] else os.path.join(os.path.dirname(program[0]), "python3")
-    return (python, "-u", *(["-m"] if given.switch("module") else []), *given.command)
+    return ("python3", "-u", *(["-m"] if given.switch("module") else []), *given.command)

@@ -3,6 +3,7 @@
 As Python exits, JAX waits for all other ranks, for five minutes. They are in a collective, and wait for this one.
 """
 
+import builtins
 import contextlib
 import os
 import sys
@@ -17,12 +18,13 @@ def install() -> None:
         show(*raised)
         _skip_the_wait(1)
 
-    def on_exit(status: Any = None) -> NoReturn:
-        if status and threading.current_thread() is threading.main_thread():
-            raise _Failure(status)
-        leave(status)
+    def on_exit(code: Any = None) -> NoReturn:
+        if code and threading.current_thread() is threading.main_thread():
+            raise _Failure(code)
+        leave(code)
 
     sys.excepthook, sys.exit = on_exception, on_exit
+    vars(builtins).update(exit=on_exit, quit=on_exit)
 
 
 class _Failure(SystemExit):

@@ -50,32 +50,47 @@ def test_under_the_other_runtimes(run, runtime):
 @pytest.mark.parametrize(
     ("fault", "status", "cause"),
     [
-        ("raise", 1, "raised ValueError: batch 3 is empty"),
-        ("kill", 137, "was killed by SIGKILL"),
-        ("exit", 7, "exited with status 7"),
-        ("leave", 1, "finished while the others were still in a collective"),
+        ("raise 0", 1, "a: rank 0 raised ValueError: batch 3 is empty"),
+        ("raise 1", 1, "b: rank 1 raised ValueError: batch 3 is empty"),
+        ("kill 0", 137, "a: rank 0 was killed by SIGKILL"),
+        ("exit 1", 7, "b: rank 1 exited with status 7"),
+        ("leave 1", 1, "b: rank 1 finished while the others were still in a collective"),
     ],
-    ids=["raise", "kill", "exit", "leave"],
+    ids=["raise 0", "raise 1", "kill 0", "exit 1", "leave 1"],
 )
-@pytest.mark.thorough(fault=["kill", "exit", "leave"])
+@pytest.mark.thorough(fault=["raise 1", "kill 0", "exit 1", "leave 1"])
 @pytest.mark.thorough(line=["tensorflow python"])
 def test_the_first_cause_is_named_and_its_followers_are_folded_away(run, line, fault, status, cause):
     framework, program = line.split()
+    status = 134 if (framework, fault) == ("jax", "leave 1") else status  # JAX aborts all ranks
+    quiet = "-x TORCH_CPP_LOG_LEVEL=ERROR"  # about hosts that have no names
 
-    done = run(framework, f"-H a,b {program} train_{framework}.py {fault}", status=status)
+    done = run(framework, f"-H a,b {quiet} {program} train_{framework}.py {fault}", status=status)
 
-    assert verdict(done.stderr).startswith(f"error: b: rank 1 {cause}"), done.stderr
-    assert ("in go_wrong" in verdict(done.stderr)) == (fault == "raise")
-    assert "Traceback" not in "".join(line for line in done.stderr.splitlines() if line.startswith("[0]")), done.stderr
+    assert verdict(done.stderr).startswith(f"error: {cause}"), done.stderr
+    assert ("in go_wrong" in verdict(done.stderr)) == fault.startswith("raise")
+    follower = "[1]" if fault.endswith("0") else "[0]"
+    assert [each for each in done.stderr.splitlines() if each.startswith(follower)] == [], done.stderr
     assert "ChildFailedError" not in done.stderr
 
 
 def test_a_torchrun_line_from_a_guide(run):
     theirs = "--nnodes=2 --rdzv_id 7 --rdzv-backend c10d --rdzv_endpoint node0:29400"
 
-    done = run("pytorch", f"-H a:2,b:1 torchrun {theirs} train_pytorch.py")
+    done = run("pytorch", f"-H a:2,b:1 -x MASTER_PORT=1 torchrun {theirs} train_pytorch.py")
 
     assert_trained(done, 3)
+
+
+@pytest.mark.thorough
+def test_an_error_that_torchrun_has_recovered_from_is_not_the_cause(cluster, run):
+    script = "import os\nassert os.environ['TORCHELASTIC_RESTART_COUNT'] == '1'\nprint('again')\nos._exit(9)"
+    cluster["a"].write("work/twice.py", script)
+
+    done = run("pytorch", "-H a torchrun --max-restarts 1 twice.py", status=9)
+
+    assert verdict(done.stderr).startswith("error: a: rank 0 exited with status 9")
+    assert "AssertionError" not in verdict(done.stderr)
 
 
 @pytest.mark.thorough

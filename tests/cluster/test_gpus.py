@@ -81,7 +81,7 @@ def test_ranks_that_never_open_a_gpu(cluster, launch):
         warned(launch(line, COMPUTES, library), "a: the ranks are computing, and none uses a GPU")
         warned(launch(line, COMPUTES, library, "/dev/nvidia0"))
     with hardware.gpus(cluster["a"], 1, used=3), hardware.device(cluster["a"], "nvidia0"):
-        warned(launch(line, COMPUTES, library, "/dev/nvidia0"), "none uses a GPU")
+        warned(launch(line, COMPUTES, library, "/dev/nvidia0"), "a: the ranks are computing, and none uses a GPU")
         said = launch(line, "import sys; print('Cannot dlopen some GPU libraries.', file=sys.stderr)")
 
     warned(said, "a: in rank 0, TensorFlow runs on CPUs, since a CUDA library is missing")
@@ -141,7 +141,7 @@ def test_the_hosts_nccl_files_reach_the_ranks_and_beat_our_defaults(cluster, lau
 def test_gpus_0_on_workers_that_are_up(cluster, login, start):
     with hardware.gpus(cluster["a"], 1, status=802):
         start("-H a")
-        warned(login.hvdctr("launch -H a true", cwd="work"), "--gpus 0")
+        warned(login.hvdctr("launch -H a true", cwd="work"), "a: CUDA is not ready")
         warned(login.hvdctr("launch -H a --gpus 0 true", cwd="work"))
 
 

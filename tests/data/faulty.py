@@ -1,4 +1,7 @@
-"""What the training scripts beside this share: their data, and a fault in the last rank, as argv[1] names it."""
+"""What the training scripts beside this share: their data, and a fault.
+
+argv[1] names the fault, and argv[2] the rank that has it.
+"""
 
 import os
 import signal
@@ -14,8 +17,8 @@ def batches(rank, size):
     random = np.random.RandomState(1)
     teacher = random.normal(size=(WIDTH, 1)).astype("float32")
     for step in range(STEPS):
-        if step == 3 and rank == size - 1:
-            go_wrong("".join(sys.argv[1:2]))
+        if step == 3 and sys.argv[2:] == [str(rank)]:
+            go_wrong(sys.argv[1])
         points = np.split(random.normal(size=(BATCH, WIDTH)).astype("float32"), size)[rank]
         yield points, points @ teacher
 

@@ -1,8 +1,10 @@
+import sys
+
 import faulty
 import jax
 import numpy as np
 
-jax.distributed.initialize()
+jax.distributed.initialize(**({"shutdown_timeout_seconds": 5} if "leave" in sys.argv else {}))
 mesh = jax.sharding.Mesh(np.array(jax.devices()), "ranks")
 by_rank = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("ranks"))
 

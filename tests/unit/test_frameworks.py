@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from hvdctr.core.errors import HvdctrError, UsageError
-from hvdctr.launch import lifecycle, planning
+from hvdctr.launch import lifecycle, placement, planning
 from hvdctr.remote.checks import world
 from hvdctr.remote.checks.findings import Checked
 from hvdctr.remote.job import sources
@@ -51,9 +51,8 @@ def test_torchruns_port_and_other_options_are_kept():
     ("line", "command"),
     [
         ("torchrun train.py --nnodes 9", "python3 -u train.py --nnodes 9"),
-        ("/env/bin/torchrun -m pkg.train", "/env/bin/python3 -u -m pkg.train"),
+        ("/env/bin/torchrun -m pkg.train", "python3 -u -m pkg.train"),
         ("torchrun --no_python ./run.sh", "./run.sh"),
-        ("python3.9 -u -m torch.distributed.run train.py", "python3.9 -u train.py"),
     ],
 )
 def test_what_a_rank_of_torchrun_runs(line, command):
@@ -79,10 +78,35 @@ def test_what_cannot_be_honoured_is_refused_by_name(options, named):
 
 
 def test_such_a_line_runs_as_it_is_with_one_slot_on_each_host(capsys):
-    found = job("-H a:1,b:1 torchrun --nnodes 1:2 train.py")
+    found = job("-H a:1,b:1 torchrun --nnodes 1:2 --rdzv-backend c10d train.py")
 
     assert (found.launcher, found.command[0]) == ("mpirun", "torchrun")
     assert "runs as it is" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("line", ["torchrun --nnodes 2", "--launcher torchrun torchrun"])
+def test_but_not_if_it_could_not_work(line):
+    with pytest.raises(UsageError, match="--log-dir"):
+        job(f"-H a:1,b:1 {line} --log-dir x train.py")
+
+
+@pytest.mark.parametrize("hosts", ["-H a:1,b:1", "-N 1 -H a,b", "-np 2 -H a,b"])
+def test_one_torchrun_for_each_host_uses_all_gpus_if_it_is_told_to(hosts):
+    found = job(f"{hosts} torchrun --nproc-per-node gpu train.py")
+
+    assert (placement.slots_of(found, found.hosts, [8, 4]), found.ranks) == ([("a", 8), ("b", 4)], None)
+
+
+def test_all_hosts_are_told_of_the_world_under_a_mapping_that_cannot_be_foreseen():
+    plan = planning.for_dry_run(lifecycle.located(job("-H a:4,b:4 -np 4 --map-by ppr:1:socket true")))
+
+    assert [host.variables["WORLD_SIZE"] for host in plan.hosts] == ["4", "4"]
+
+
+def test_a_lone_rank_is_not_told_that_it_is_one():
+    (host,) = planning.for_dry_run(lifecycle.located(job("-H a:1 python train.py"))).hosts
+
+    assert "LOCAL_RANK=" not in host.rank_script
 
 
 def test_any_torchrun_line_is_taken_or_refused():
@@ -148,13 +172,21 @@ def test_any_text_can_be_read_and_hides_no_import(tmp_path):
         ("import horovod.torch", "mpirun", ""),
         ("s = tf.distribute.MultiWorkerMirroredStrategy()", "mpirun", "--launcher tensorflow"),
         ("os.environ['TF_CONFIG'] = c\ns = tf.distribute.MultiWorkerMirroredStrategy()", "mpirun", ""),
+        ("TPUClusterResolver()\nMultiWorkerMirroredStrategy()", "mpirun", "--launcher tensorflow"),
+        ("from lightning.pytorch.cli import LightningCLI\nLightningCLI(Model)", "mpirun", "num_nodes=2"),
         ("import lightning as L\nL.Trainer(devices=1)", "torch", "num_nodes=2"),
         ("import lightning as L\nL.Trainer(num_nodes=2)", "torch", ""),
     ],
 )
 def test_a_script_that_would_train_alone(tmp_path, text, launcher, fix):
-    facts = SimpleNamespace(uses=uses(tmp_path, "python a.py", **{"a.py": text}))
+    facts = SimpleNamespace(gpus=[], uses=uses(tmp_path, "python a.py", **{"a.py": text}))
     workers = [Checked(name, 1, facts) for name in "ab"]
 
     assert [fix in each.fix for each in world.judge(workers, launcher)] == ([True] if fix else [])
     assert list(world.judge(workers[:1], launcher)) == []
+
+
+def test_gpus_that_equal_shares_leave_idle():
+    workers = [Checked(name, 1, SimpleNamespace(gpus=[None] * count, uses=[])) for name, count in (("a", 8), ("b", 4))]
+
+    assert ["each gets 4 " in each.fact for each in world.judge(workers, "jax")] == [True]

@@ -30,8 +30,9 @@ class Torchrun(Launcher):
 
     def needs(self, job: JobSpec) -> Needs:
         program = (job.torchrun or Line()).words[0]
+        is_on_images_path = "/" not in program and "PATH" not in job.env
         # It first imports PyTorch.
-        return Needs("" if "/" in program else program, "PyTorch", own_name_on_network=True, start_timeouts=4)
+        return Needs(program if is_on_images_path else "", "PyTorch", own_name_on_network=True, start_timeouts=4)
 
     def starts(self, job: JobSpec, topology: Topology) -> Mapping[int, Start]:
         return {
@@ -41,4 +42,6 @@ class Torchrun(Launcher):
 
     def rank_setup(self, job: JobSpec, topology: Topology, host: JobHost) -> RankSetup:
         index = topology.member_index(host)
-        return RankSetup() if index is None else frameworks.under_torchrun(topology.world, index)
+        return (
+            RankSetup() if index is None else frameworks.under_torchrun(topology.world, index, job.torchrun or Line())
+        )

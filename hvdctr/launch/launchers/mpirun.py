@@ -12,6 +12,7 @@ from hvdctr.remote.job import rank_script
 from hvdctr.remote.job.rank_script import RankSetup
 from hvdctr.remote.job.runner import Start
 from hvdctr.remote.launchers import frameworks
+from hvdctr.remote.launchers.world import World
 
 # The parameters that mpirun or its daemons read, and those that we set too. The rest go to the ranks alone, since
 # mpirun puts all that it is given on its daemons' command lines, unquoted and for anyone to see.
@@ -31,8 +32,11 @@ class Mpirun(Launcher):
         return {0: Start((*argv, *options(job, settings(job, topology)), *rank_script.COMMAND))}
 
     def rank_setup(self, job: JobSpec, topology: Topology, host: JobHost) -> RankSetup:
-        index = topology.member_index(host)
-        setup = RankSetup() if index is None else frameworks.under_mpirun(topology.world, index, topology.uses)
+        # Under a mapping that we cannot foresee, any host with slots may get ranks.
+        hosts = [each for each in topology.hosts if each.placement.slots]
+        index = next((at for at, each in enumerate(hosts) if each is host), None)
+        world = World([each.member for each in hosts])
+        setup = RankSetup() if index is None else frameworks.under_mpirun(world, index, topology.uses)
         return setup._replace(variables={**setup.variables, **ranks_variables(job)})
 
 

@@ -21,9 +21,14 @@ def judge(workers: Sequence[Checked], launcher: str) -> Iterator[Finding]:
     if "MultiWorkerMirroredStrategy" in uses and not is_configured:
         fact = f"the script uses MultiWorkerMirroredStrategy, and the launcher {launcher} sets no TF_CONFIG, {_ALONE}"
         yield Finding((), fact, "pass --launcher tensorflow")
-    if "lightning" in uses and "trainer" in uses and "num_nodes" not in uses and len(workers) > 1:
-        fact = "the script gives Lightning no num_nodes, so it would fail or train alone on each host"
+    if "lightning" in uses and "trainer" in uses and "num_nodes" not in uses and (workers[1:] or "one device" in uses):
+        lack = "no num_nodes" if workers[1:] else "one device"
+        fact = f"the script gives Lightning {lack}, so its ranks would fail or train apart"
         yield Finding((), fact, f"give it num_nodes={len(workers)} and devices={workers[0].ranks}")
+    shares = {len(each.facts.gpus) // each.ranks for each in workers if each.ranks}
+    if (launcher in ("jax", "tensorflow") or "jax.distributed" in uses) and len(shares) > 1 and min(shares):
+        fact = f"the framework expects equal ranks, so each gets {min(shares)} of its host's GPUs, and some stay idle"
+        yield Finding((), fact, "give each host one slot for each GPU")
     if "own launcher" in uses and ("own hosts" not in uses or any(each.ranks > 1 for each in workers)):
         fact = "the command starts processes itself, as torchrun or `accelerate launch` do, and each rank would do that"
         yield Finding((), fact, "run the Python script directly, or make torchrun the command's first word")

@@ -28,6 +28,8 @@ class RankSetup(NamedTuple):
     fallbacks: Mapping[str, str] = {}  # variables that give way to the container's own
     epilogue: str = ""  # shell lines that run once all variables are set
     needs_workloads: bool = False  # for their hooks
+    reserved: Sequence[str] = ()  # variables that the launcher has set, and that nothing may override
+    program: str = ""  # a shell word to run in place of the command's first
 
 
 def folder_variables(folder: Path, shared_memory: Path) -> Dict[str, str]:
@@ -55,6 +57,8 @@ def script(
 ) -> str:
     """The script's text. `variables` override the container's own, and `fallbacks` do not."""
     in_front = f'export PYTHONPATH={shlex.quote(":".join(python_path))}"${{PYTHONPATH:+:$PYTHONPATH}}"\n'
+    variables = {name: value for name, value in variables.items() if name not in setup.reserved}
+    words = [setup.program or shlex.quote(command[0]), *map(shlex.quote, command[1:])]
     return f"""\
 {setup.prologue}\
 printf '%-31s\\n' "${setup.rank} $$" 1<>"$HVDCTR_JOB/rank.${setup.local_rank}"
@@ -73,7 +77,7 @@ export OMPI_MCA_btl_vader_backing_directory="$HVDCTR_JOB_SHM"
 {in_front if python_path else ""}\
 {_WITH_WORKLOADS if with_workloads or setup.needs_workloads else ""}\
 cd {shlex.quote(workdir)} || exit
-exec {" ".join(map(shlex.quote, command))}
+exec {" ".join(words)}
 )
 status=$?
 echo "${setup.rank} $status $hvdctr_ending" 1<>"$HVDCTR_JOB/exits"

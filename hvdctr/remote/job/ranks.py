@@ -37,7 +37,7 @@ class Exit(NamedTuple):
 
 class State(NamedTuple):
     rank: int
-    state: str  # stopped; or before, inside or after MPI
+    state: str  # restarted, as by torchrun; stopped; or before, inside or after MPI
 
 
 class NoGpu(NamedTuple):
@@ -58,6 +58,7 @@ class LocalRanks:
         self._rank_files: List[int] = []
         self._states: Dict[int, str] = {}
         self._begun: Set[int] = set()
+        self._shells: Dict[int, int] = {}  # the process id that each rank was last seen with
         self._gpu_watch = GpuWatch()
         self._memory_kills = _memory_kills()
         self._flood_until, self._next_look = 0.0, time.monotonic() + look_every
@@ -114,9 +115,21 @@ class LocalRanks:
             return 0
         name, rank_file = self._streams[fd]
         # Read each time, since an elastic job may give the slot to a new rank.
-        occupant = None if rank_file is None else _occupant(rank_file)
+        occupant = None if rank_file is None else self._occupant(rank_file)
         self._send(Output(occupant[0] if occupant else None, name), data)
         return len(data)
+
+    def _occupant(self, rank_file: int) -> Optional[Tuple[int, int]]:
+        """The rank in a slot, and the id of the shell that waits for it. A new shell is reported."""
+        words = os.pread(rank_file, 32, 0).split()
+        if len(words) != 2:
+            return None
+        rank, shell = map(int, words)
+        if self._shells.setdefault(rank, shell) != shell:
+            self._shells[rank] = shell
+            self._states.pop(rank, None)
+            self._send(State(rank, "restarted"), b"")
+        return rank, shell
 
     def _report_exits(self) -> None:
         with contextlib.suppress(BlockingIOError):
@@ -131,7 +144,9 @@ class LocalRanks:
     def _report_states(self) -> None:
         """Send each rank's state if it has changed. That shows the stalls that Horovod cannot see."""
         family = reaper.children_by_parent()
-        ranks = {rank: reaper.descendants(pid, family) for rank, pid in filter(None, map(_occupant, self._rank_files))}
+        ranks = {
+            rank: reaper.descendants(pid, family) for rank, pid in filter(None, map(self._occupant, self._rank_files))
+        }
         idle = self._gpu_watch.look(ranks)
         if idle is not None:
             self._send(NoGpu(idle), b"")
@@ -161,12 +176,6 @@ def _is_held_up(pids: List[int]) -> bool:
 def _is_in_mpi(pid: int) -> bool:
     """Whether a process is between MPI_Init, which maps these files, and MPI_Finalize, which unmaps them."""
     return maps(pid, rb"/(?:hvdctr-job-\S*/pmix|mca_\w+\.so)")
-
-
-def _occupant(rank_file: int) -> Optional[Tuple[int, int]]:
-    """The rank in a slot, and the id of the shell that waits for it."""
-    words = os.pread(rank_file, 32, 0).split()
-    return (int(words[0]), int(words[1])) if len(words) == 2 else None
 
 
 def _memory_kills() -> int:

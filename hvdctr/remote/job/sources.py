@@ -14,9 +14,10 @@ _IN_PYTHON = {
     "torch.distributed": r"\btorch\.distributed\b|\binit_process_group\b",
     "jax.distributed": r"\bjax\.distributed\b",
     "MultiWorkerMirroredStrategy": r"\bMultiWorkerMirroredStrategy\(",
-    "own cluster": r"""["']TF_CONFIG["']\] *=[^=]|\b(?!TFConfig)\w+ClusterResolver\(""",
-    "trainer": r"\b(?:Trainer|Fabric)\(",
-    "num_nodes": r"\bnum_nodes\b|\b(?:Trainer|Fabric)\([^()]*\*\*",
+    "own cluster": r"""["']TF_CONFIG["']\] *=[^=]|\b(?!TFConfig|TPU)\w+ClusterResolver\(""",
+    "trainer": r"\b(?:Trainer|Fabric|LightningCLI)\(",
+    "one device": r"\bdevices *= *1\b",
+    "num_nodes": r"\bnum_nodes\b|\s--config\b|\b(?:Trainer|Fabric)\([^()]*\*\*",
 }
 _IN_A_SHELL = {
     "own launcher": r"\btorchrun\b|\btorch\.distributed\.(?:run|launch)\b|\baccelerate +launch\b|(?m:^ *deepspeed )",
@@ -40,7 +41,7 @@ def uses(command: Sequence[str], folder: str, python_path: Sequence[str]) -> Lis
 
 
 def _named(line: str, folder: str, ending: str) -> Iterator[str]:
-    words = dict.fromkeys(re.split(r"""[\s'";&|=]+""", line))
+    words = dict.fromkeys(re.split(r"""[\s\0'";&|=]+""", line))
     return (os.path.join(folder, word) for word in words if word.endswith(f".{ending}"))
 
 

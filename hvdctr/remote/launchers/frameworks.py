@@ -6,7 +6,7 @@ from typing import Callable, Collection, Dict, List, Mapping
 
 from ..common.shell import exports
 from ..job.rank_script import RankSetup
-from .world import World
+from .world import Torchrun, World
 
 # Below the ports that Linux gives to outgoing connections, one of which could take ours before a rank listens on it.
 PORTS = (20000, 29499)
@@ -21,6 +21,7 @@ export LOCAL_WORLD_SIZE=$OMPI_COMM_WORLD_LOCAL_SIZE
 """
 # JAX has no variables of its own for a rank. It reads Open MPI's if this one, which version 5 lacks, is there.
 _AS_UNDER_OPEN_MPI = 'export OMPI_MCA_orte_hnp_uri="${OMPI_MCA_orte_hnp_uri-}"\n'
+_TORCHRUNS_PYTHON = """"${PYTHON_EXEC:-$(tr '\\0' '\\n' </proc/$PPID/cmdline | head -n 1)}\""""
 
 
 def ports_needed(launcher: str, is_first: bool, ranks: int) -> int:
@@ -55,11 +56,16 @@ def _base(world: World, index: int) -> RankSetup:
     return RankSetup("RANK", "LOCAL_RANK", fallbacks=fallbacks, epilogue="" if member.gpus else _ON_CPUS)
 
 
-def under_torchrun(world: World, index: int) -> RankSetup:
-    """What torchrun does not set itself."""
+def for_pytorch(world: World, index: int) -> RankSetup:
+    """With torchrun's defaults."""
     setup = _base(world, index)
     threads = {"OMP_NUM_THREADS": "1"} if len(world.members[index].ranks) > 1 else {}
     return setup._replace(fallbacks={**setup.fallbacks, **threads})
+
+
+def under_torchrun(world: World, index: int, line: Torchrun) -> RankSetup:
+    reserved = ["RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE", *_torch_variables(world, index)]
+    return for_pytorch(world, index)._replace(reserved=reserved, program=_TORCHRUNS_PYTHON if line.own_python else "")
 
 
 def _spawned(setup: RankSetup, world: World, index: int, variables: Mapping[str, str], epilogue: str) -> RankSetup:
@@ -72,7 +78,7 @@ def _spawned(setup: RankSetup, world: World, index: int, variables: Mapping[str,
 
 
 def _torch(world: World, index: int) -> RankSetup:
-    return _spawned(under_torchrun(world, index), world, index, {}, "")
+    return _spawned(for_pytorch(world, index), world, index, {}, "")
 
 
 def _jax(world: World, index: int) -> RankSetup:
@@ -125,8 +131,9 @@ SETUPS: Mapping[str, Callable[[World, int], RankSetup]] = {"torch": _torch, "jax
 
 def under_mpirun(world: World, index: int, uses: Collection[str]) -> RankSetup:
     """PyTorch's variables, and JAX's if the script `uses` that. TF_CONFIG would mislead an Estimator under Horovod."""
-    if world.size == 1 and ("lightning" in uses or "accelerate" in uses):  # alone, these use all GPUs themselves
-        return RankSetup()
+    joins = "torch.distributed" in uses or "jax.distributed" in uses
+    if world.size == 1 and (not joins or "lightning" in uses or "accelerate" in uses):
+        return RankSetup()  # a trainer that is not told that it is a rank uses all GPUs itself
     base, variables = _base(world, index), _torch_variables(world, index)
     setup = RankSetup(variables=variables, prologue=_FROM_OPEN_MPI, fallbacks=base.fallbacks, epilogue=base.epilogue)
     if "jax.distributed" not in uses:

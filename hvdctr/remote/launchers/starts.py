@@ -33,7 +33,7 @@ def by_torchrun(world: World, index: int, line: Torchrun, variables: Mapping[str
     ]
     named = any(word.startswith("--rdzv_id=") for word in line.words)
     ours += [] if named else [f"--rdzv_id={frameworks.run_id(world)}"]
-    fallbacks = frameworks.under_torchrun(world, index).fallbacks
+    fallbacks = frameworks.for_pytorch(world, index).fallbacks
     script = f'{rank_script.unless_set(fallbacks)}{exports(variables)}cd {shlex.quote(workdir)} && exec "$@"\n'
     argv = ("/bin/sh", "enter", *line.words, *ours, "--no_python", *rank_script.COMMAND)
     return Start(argv, {"enter": script})

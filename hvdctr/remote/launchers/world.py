@@ -31,7 +31,7 @@ class World(NamedTuple):
     @property
     def gpus_per_rank(self) -> int:
         """The same for all, since frameworks assume that."""
-        return min(len(each.gpus) // len(each.ranks) for each in self.members)
+        return min(len(each.gpus) // len(each.ranks) for each in self.members if each.ranks)
 
 
 class Torchrun(NamedTuple):
@@ -41,3 +41,5 @@ class Torchrun(NamedTuple):
     command: Sequence[str] = ()  # what each rank runs
     hosts: Optional[int] = None  # --nnodes
     port: Optional[int] = None
+    per_gpu: bool = False  # --nproc-per-node is gpu or auto
+    own_python: bool = False  # the command's first word stands for the Python that runs torchrun

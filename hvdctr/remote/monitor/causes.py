@@ -23,6 +23,7 @@ _KNOWN = {
     r"EADDRINUSE|Address already in use": "let the script take its port from MASTER_PORT; and if it starts processes "
     "itself, give each host one slot",
     r"coordinator_address should be defined": "pass --launcher jax",
+    r"environment variable RANK expected|KeyError: '(LOCAL_RANK|RANK|WORLD_SIZE)'": "pass --launcher torch",
     r"KeyError: 'TF_CONFIG'": "pass --launcher tensorflow",
     r"doesn't have NCCL built in": "use an image for GPUs, or the backend gloo",
     r"torch\.(cuda\.)?OutOfMemoryError|RESOURCE_EXHAUSTED": "lower the batch size, and give each rank a GPU of its own",
@@ -46,6 +47,8 @@ _MPI_INIT_FAILED = re.compile(
     rb"|A requested component was not found|BTL is no longer available|No components were able to be opened"
     rb"|ORTE_ERROR_LOG.*show_help"  # Open MPI 4 with a newer PMIx loses some of its own words
 )
+_FIRST_TO_LEAVE_JAX = re.compile(rb"Id: Shutdown::.*\n.*\nThe first task at the barrier: (\d{1,9})\.")
+_IF_JAX_WAS_SLOW = "; if the others were only slow, raise shutdown_timeout_seconds in jax.distributed.initialize"
 _SIGNALS = {
     signal.SIGKILL: "see who sent it: a person, a scheduler, or a limit on memory (dmesg tells)",
     signal.SIGBUS: "see that /dev/shm has room, and that no mapped file was cut short",
@@ -71,12 +74,13 @@ def first_cause(ranks: Collection[Rank], outside: Optional[HvdctrError], now: fl
         return _failure(next((rank for rank in raising if _same_error(rank, failed[0])), failed[0]))
     if raising:
         return _failure(raising[0])
+    early = {int(number) for rank in ranks for number in _FIRST_TO_LEAVE_JAX.findall(rank.words)}
+    finished = [rank for rank in ranks if rank.number in early]
     if any(FOLLOWING.search(rank.words) for rank in ranks):
-        for rank in unasked:
-            if not FOLLOWING.search(rank.words):
-                fact = f"rank {rank.number} finished while the others were still in a collective"
-                fix = "give every rank the same number of steps: shards of unequal length are the usual cause"
-                return HvdctrError(fact, fix, rank.host)
+        for rank in finished or [rank for rank in unasked if not FOLLOWING.search(rank.words)]:
+            fact = f"rank {rank.number} finished while the others were still in a collective"
+            fix = "give every rank the same number of steps: shards of unequal length are the usual cause"
+            return HvdctrError(fact, fix + (_IF_JAX_WAS_SLOW if finished else ""), rank.host)
     silent = [rank for rank in ranks if not FOLLOWING.search(rank.words)]
     if silent and any(TIMED_OUT.search(rank.words) for rank in ranks):
         fix = (

@@ -12,7 +12,11 @@ from .printer import Writer
 TIMED_OUT = re.compile(rb"gloo/[^\n]*(?:Wait timeout|Timed out waiting)|Wait timeout after \d+ seconds for key")
 FOLLOWING = re.compile(
     rb"Horovod has been shut down|gloo/transport/[^\n]*(?:closed by peer|reset by peer|Read error)"
-    rb"|mca_btl_tcp[^\n]*reset by peer|remote process exited or there was a network error|" + TIMED_OUT.pattern
+    rb"|mca_btl_tcp[^\n]*reset by peer|remote process exited or there was a network error"
+    rb"|Did the remote server shutdown or crash|\[c10d\] (?:recvValue|sendBytes) failed"
+    rb"|JAX distributed service detected fatal errors|Polled an error from coordination service"
+    rb"|Shutdown barrier in coordination service has failed|coordination service: UNAVAILABLE"
+    rb"|Collective ops is aborted by|(?:Aborting Ring\w+ with|StartAbort) UNAVAILABLE|" + TIMED_OUT.pattern
 )
 _START = re.compile(tracebacks.START.pattern + b"|" + FOLLOWING.pattern)
 _LAUNCHER: Writer = (None, "stderr")

@@ -54,6 +54,10 @@ class Monitor:
             self._failing = self._failing or (bool(event.status) and not self._settings.elastic)
             self._stalls.note_end(event.rank)
             self._dedup.settle(event.rank)
+        elif isinstance(event, State) and event.state == "restarted":
+            self._ranks.forget(event.rank, host)
+            self._failing = self._failing and any(rank.end and rank.end.status for rank in self._ranks.all.values())
+            self._stalls.note(event.rank, event.state)
         elif isinstance(event, State):
             self._ranks.seen(event.rank, host)
             self._stalls.note(event.rank, event.state)

@@ -39,6 +39,10 @@ class Ranks:
             rank = self.all[number] = Rank(number, host)
         return rank
 
+    def forget(self, number: int, host: str) -> None:
+        """What a rank said and did before it was started again."""
+        self.all[number] = Rank(number, host)
+
     def host(self, number: int) -> str:
         return self.all[number].host if number in self.all else "an unknown host"
 

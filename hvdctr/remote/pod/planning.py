@@ -20,13 +20,13 @@ class Part(NamedTuple):
 def parts(
     launcher: str, workers: Sequence[Checked], addresses: Sequence[str], count: int, settings: Settings
 ) -> List[Part]:
-    """For a run with so many ranks: the parts of the first pods, which are those that have any."""
+    """For a run with so many ranks: the parts of the pods that have any. mpirun may put them on any pod."""
     is_whole, members = count == sum(settings.ranks), []
     first = 0
     for worker, address in zip(workers, addresses):
         ranks = range(first, min(first + (worker.ranks if is_whole else settings.slots), count))
         first = ranks.stop
-        if ranks:
+        if ranks or launcher == MPIRUN:
             members.append(_member(worker, address, ranks))
     world = World(members)
     return [_part(launcher, world, index, workers[index], settings) for index in range(len(members))]
@@ -46,4 +46,4 @@ def _part(launcher: str, world: World, index: int, worker: Checked, settings: Se
         return Part(frameworks.SETUPS[launcher](world, index), starts.by_spawn(world, index))
     line, variables = Torchrun(*settings.torchrun), read_json(GIVEN / "env.json")
     start = starts.by_torchrun(world, index, line, variables, worker.facts.start_folder)
-    return Part(frameworks.under_torchrun(world, index), start)
+    return Part(frameworks.under_torchrun(world, index, line), start)

@@ -16,12 +16,10 @@ class Rank:
         import torch.distributed as dist
 
         self.torch, self.dist = torch, dist
-        dist.init_process_group("gloo")  # for `gather`
-        self.number, self.size, self.local_number = (
-            dist.get_rank(),
-            dist.get_world_size(),
-            int(os.environ["LOCAL_RANK"]),
-        )
+        alone = {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+        dist.init_process_group("gloo", **alone)  # for `gather`
+        self.number, self.size = dist.get_rank(), dist.get_world_size()
+        self.local_number = int(os.environ.get("LOCAL_RANK", "0"))
         self.on_gpu = torch.cuda.is_available()
         if any(self.gather(self.on_gpu)) and not self.on_gpu:
             sys.exit("PyTorch sees no GPU here, as it does on other ranks")
