@@ -350,10 +350,9 @@ def test_a_framework_trains_in_an_image_without_mpi(node, submit, built, line):
     framework, program = line.split()
     image = kubernetes.load(node, f"registry.example/{framework}:1", built(framework))
     node.run("install", "-Dm644", "-t", "code", DATA / "faulty.py", DATA / f"train_{framework}.py")
+    where = f"--image {image} --data-dir={HOME}/code:/code -x PATH=/opt/conda/bin:/usr/bin:/bin"  # it has only files
 
-    submit(
-        f"--image {image} --name trains --workers 2 --data-dir={HOME}/code:/code {program} /code/train_{framework}.py"
-    )
+    submit(f"--name trains --workers 2 {where} {program} /code/train_{framework}.py")
 
     lines = node.hvdctr("logs -f trains").stdout.splitlines()
     assert sorted(each for each in lines if "size=" in each) == [f"[{at}] size=2 right=True" for at in (0, 1)], lines

@@ -29,8 +29,9 @@ def launch(cluster, login, built, unpacked):
 @pytest.fixture
 def like_ngc(launch, shared):
     """Launches in an image that has Open MPI, and PyTorch with its companions."""
-    path = f"{shared(needs.lightning())}/bin:/usr/bin:/bin"
-    return lambda line: launch("tiny", f"-x PATH={path} -x PL_USE_MOCKED_MNIST=1 {line}")
+    prefix = needs.lightning()
+    options = f"--mount {shared(prefix)}:{prefix} -x PATH={prefix}/bin:/usr/bin:/bin -x PL_USE_MOCKED_MNIST=1"
+    return lambda line: launch("tiny", f"{options} {line}")
 
 
 def published(repository, path):

@@ -67,10 +67,10 @@ def conda(name):
 def lightning():
     """PyTorch with its companions. Only thorough tests need it, so it is installed when they ask."""
     prefix = CACHE / "lightning"
-    if not (prefix / "conda-meta/history").exists():
+    if not (prefix / "lib/python3.12/site-packages/jsonargparse").exists():
         wanted = ["python=3.12", "pytorch=*=cpu_generic*", "torchvision", "lightning", "transformers", "accelerate"]
-        wanted += ["jsonargparse", "docstring_parser", "typeshed-client"]
         subprocess.run([program("micromamba"), "create", "-qy", "-p", prefix, "-c", "conda-forge", *wanted], check=True)
+        subprocess.run([prefix / "bin/python", "-m", "pip", "install", "-q", "jsonargparse[signatures]"], check=True)
     return prefix
 
 
