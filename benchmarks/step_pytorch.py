@@ -14,7 +14,7 @@ optimizer = torch.optim.SGD(model.parameters(), 0.01)
 inputs, wanted = torch.randn(64, 512), torch.randn(64, 10)
 
 times = []
-for number in range(220):
+for number in range(80):
     started = time.perf_counter()
     optimizer.zero_grad()
     loss = torch.nn.functional.mse_loss(model(inputs), wanted)

@@ -1,6 +1,6 @@
 """`hvdctr launch` beside torchrun over parallel ssh, in the same workers on three test hosts.
 
-    python -m benchmarks.torchrun [--runs 7]
+    python -m benchmarks.torchrun [--runs 5] [--only start|step]
 
 It needs root and a container runtime.
 """
@@ -57,8 +57,9 @@ def compare(contenders, measure, runs, heading):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--runs", type=int, default=7)
-    runs = parser.parse_args().runs
+    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--only", choices=["start", "step"])
+    given = parser.parse_args()
     if reason := cluster.unavailable():
         raise SystemExit(reason)
     compileall.compile_dir(HERE.parent / "hvdctr", quiet=1)  # as pip does when it installs
@@ -71,11 +72,12 @@ def main():
             "hvdctr launch python": lambda: login.hvdctr(f"{launch} python {SCRIPT}"),
             "hvdctr launch torchrun": lambda: login.hvdctr(f"{launch} torchrun {SCRIPT}"),
         }
-        for title, text in JOBS.items():
+        for title, text in JOBS.items() if given.only != "step" else ():
             login.write(SCRIPT, text)
-            compare(contenders, seconds, runs, (title, "Seconds"))
-        login.write(SCRIPT, (HERE / "step_pytorch.py").read_text())
-        compare(contenders, step, runs, ("A training step", "Milliseconds"))
+            compare(contenders, seconds, given.runs, (title, "Seconds"))
+        if given.only != "start":
+            login.write(SCRIPT, (HERE / "step_pytorch.py").read_text())
+            compare(contenders, step, given.runs, ("A training step", "Milliseconds"))
 
 
 if __name__ == "__main__":
