@@ -6,7 +6,7 @@ So a host that is only slow, however slow, is never taken for lost; and both sid
 import contextlib
 import socket
 import threading
-from typing import List, NamedTuple
+from typing import Dict, List, NamedTuple
 
 from ..common import network
 from ..common.errors import HvdctrError
@@ -29,10 +29,27 @@ class Lost(NamedTuple):
 class Losses(Mailbox[Lost]):
     """The peers that have fallen silent."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.links: Dict[Lost, socket.socket] = {}
+
+    def with_imminent(self, lost: Lost) -> List[Lost]:
+        """The links of one cut fail up to a second apart, and a job that ends at the first would blame that alone."""
+        return [lost, *(each for each, link in list(self.links.items()) if each != lost and _is_failing(link))]
+
+
+def _is_failing(link: socket.socket) -> bool:
+    """Whether at least half of the probes that a link is allowed have gone unanswered."""
+    with contextlib.suppress(OSError):  # it has been closed
+        unanswered = link.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 4)[3]  # tcpi_probes
+        return unanswered >= max(2, link.getsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT) // 2)
+    return False
+
 
 def _hold(session: Session, losses: Losses, link: socket.socket, seconds: int, if_lost: Lost) -> None:
     link.settimeout(None)
     network.keep_alive(link, seconds)
+    losses.links[if_lost] = link
     try:
         with contextlib.suppress(ConnectionResetError):  # like a plain end, it comes from a host that is there
             link.recv(1)

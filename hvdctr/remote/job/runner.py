@@ -90,7 +90,8 @@ class _Job:
                 break
             if losses.fd in ready:
                 lost = losses.get()
-                self._session.send(lost)
+                for each in losses.with_imminent(lost) if lost.vital else [lost]:
+                    self._session.send(each)
                 if lost.vital and not select.select([losses.fd], [], [], 0)[0]:  # all that were lost are told of
                     break
         self._end(with_output=True)
