@@ -204,14 +204,18 @@ def test_a_host_goes_down(cluster, started, name, flags):
     ("host", "others"), [("c", "b"), ("a", "b, c")], ids=["between two workers", "from the primary to all"]
 )
 def test_links_go_down(cluster, started, host, others):
-    addresses = ", ".join(cluster[name].address for name in others.split(", "))
-    with started("-H a,b,c --host-timeout 4", IDLE) as job:
+    """One after the other, so that the job is over before the last has timed out."""
+    first, *later = (f"ip saddr {cluster[name].address} drop" for name in others.split(", "))
+    with started("-H a,b,c --host-timeout 10", IDLE) as job:
         wait_until_up(job, 3)
 
-        with cluster[host].filtering(f"ip saddr {{ {addresses} }} drop"):
+        with cluster[host].filtering(first):
+            for rule in later:
+                time.sleep(1)
+                cluster[host].run("nft", f"add rule inet test in {rule}", root=True)
             said = job.communicate(timeout=60)[1]
 
-    assert verdict(said).startswith(f"error: {host}: its link to {others} has been down for 4 s"), said
+    assert verdict(said).startswith(f"error: {host}: its link to {others} has been down for 10 s"), said
     assert cluster.leftovers() == []
 
 
