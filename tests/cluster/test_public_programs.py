@@ -20,7 +20,8 @@ def launch(cluster, login, built, unpacked):
     login.run("install", "-Dm644", "-t", WORK, *DATA.glob("*.py"))
 
     def launch(image, line, *more):
-        where = f"--image {unpacked(built(image))} --runtime {need_runtime(cluster, 'bwrap')} --mount /home/shared"
+        path = built(image) if image == "tiny" else unpacked(built(image))
+        where = f"--image {path} --runtime {need_runtime(cluster, 'bwrap')} --mount /home/shared"
         return login.hvdctr(f"launch {where} {line}", *more, cwd=WORK)
 
     return launch
