@@ -16,6 +16,7 @@ FOLLOWING = re.compile(
     rb"|Did the remote server shutdown or crash|\[c10d\] (?:recvValue|sendBytes) failed"
     rb"|JAX distributed service detected fatal errors|Polled an error from coordination service"
     rb"|Shutdown barrier in coordination service has failed|coordination service: UNAVAILABLE"
+    rb"|Coordination agent is set to ERROR: UNAVAILABLE"
     rb"|Collective ops is aborted by|(?:Aborting Ring\w+ with|StartAbort) UNAVAILABLE|" + TIMED_OUT.pattern
 )
 _START = re.compile(tracebacks.START.pattern + b"|" + FOLLOWING.pattern)
