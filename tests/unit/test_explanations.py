@@ -58,6 +58,20 @@ def ended(number, words, status, at, told=False, raised_at=None):
     return rank
 
 
+@pytest.mark.parametrize(
+    "said", [FOLLOWED, b"E coordination_service_agent.cc] Coordination agent is set to ERROR: UNAVAILABLE: failed\n"]
+)
+def test_an_error_that_follows_from_a_peers_death_is_folded_away(said):
+    shown = []
+    dedup = Dedup(lambda _, data: shown.append(data), True)
+
+    dedup.feed((1, "stderr"), said)
+    dedup.finish(explained=True)
+
+    assert not any(shown)
+    assert dedup.hidden(followers=True) == {1}
+
+
 def test_the_rank_that_raised_is_the_cause_though_it_was_killed_before_it_could_exit():
     ranks = [ended(0, FOLLOWED, 1, 10, raised_at=9), ended(1, RAISED, 143, 11, told=True, raised_at=8)]
 
