@@ -20,3 +20,4 @@ trainer.train()
 sums = trainer.accelerator.gather(trainer.model.weights.sum()[None])
 size = accelerate.PartialState().num_processes
 print(f"size={size} right={len(set(sums.tolist())) == 1 and trainer.state.global_step == len(rows) / 8 / size}")
+trainer.accelerator.end_training()  # Gloo's threads can abort a Python that ends with the process group open
