@@ -21,6 +21,11 @@ _FOR_MPIRUN = re.compile(
     r"|dl|event|gds|hwloc|if|psec|ptl|reachable|shmem|btl_tcp)(_\w+)?|pml|btl"
 )
 _INTERFACE_LIST = re.compile(r"(btl|oob)_tcp_if_(in|ex)clude")
+_DEFAULTS = {
+    "if_base_do_not_resolve": "1",
+    # From 32 ranks on a host, mpirun would start them in threads, and then at times hang after all have ended.
+    "odls_base_cutoff": "65536",
+}
 
 
 class Mpirun(Launcher):
@@ -100,7 +105,7 @@ def merged(job: JobSpec, ours: Mapping[str, str], rdma: bool | None, hosts: int)
     theirs = {key: value for key, value in job.mca.items() if reads(key)}
     if (excluded := theirs.get("btl_tcp_if_exclude")) and hosts > 1 and not re.search(r"\b(lo|127\.)", excluded):
         theirs["btl_tcp_if_exclude"] = f"{excluded},lo"  # which is in the list that theirs replaces
-    return {"if_base_do_not_resolve": "1", **ours, **transports, **theirs, **fixed}
+    return {**_DEFAULTS, **ours, **transports, **theirs, **fixed}
 
 
 def ranks_variables(job: JobSpec) -> dict[str, str]:
