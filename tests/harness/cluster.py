@@ -169,7 +169,8 @@ class Host:
             "dev/shm/*",
             "home/*/.local/share/hvdctr/results/*",
         ):
-            found += self.path("/").glob(pattern)
+            # A killed PyTorch leaves such a file of its OpenMP library, under any launcher.
+            found += [each for each in self.path("/").glob(pattern) if not each.name.startswith("__KMP_REGISTERED_LIB")]
         return found + (self.run("docker", "ps", "-aq").stdout.split() if self.running("dockerd") else [])
 
     def filtering(self, rule):
