@@ -137,9 +137,3 @@ def test_refusals_name_the_host_and_the_cause(login, launch):
 @pytest.mark.thorough
 def test_as_many_ranks_as_a_host_may_have(launch):
     assert len(launch("-H a:256 echo here").stdout.splitlines()) == 256
-
-
-def test_many_ranks_are_started_without_the_threads_that_can_hang_mpirun(login):
-    argv = json.loads(login.hvdctr("launch --dry-run --json -H a:256 true").stdout)["argv"]
-
-    assert int(argv[argv.index("odls_base_cutoff") + 1]) > 256

@@ -166,11 +166,11 @@ class Host:
         for pattern in (
             f"tmp/hvdctr-{UID}/workers/*",
             "tmp/hvdctr-login-*",
-            "dev/shm/*",
             "home/*/.local/share/hvdctr/results/*",
         ):
-            # A killed PyTorch leaves such a file of its OpenMP library, under any launcher.
-            found += [each for each in self.path("/").glob(pattern) if not each.name.startswith("__KMP_REGISTERED_LIB")]
+            found += self.path("/").glob(pattern)
+        # A killed PyTorch leaves such a file of its OpenMP library, under any launcher.
+        found += [each for each in self.path("/").glob("dev/shm/*") if not each.name.startswith("__KMP_REGISTERED_LIB")]
         return found + (self.run("docker", "ps", "-aq").stdout.split() if self.running("dockerd") else [])
 
     def filtering(self, rule):

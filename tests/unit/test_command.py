@@ -37,6 +37,12 @@ def test_a_dry_run_touches_nothing(home, line):
     assert not home.exists()
 
 
+def test_many_ranks_are_started_without_the_threads_that_can_hang_mpirun():
+    argv = json.loads(hvdctr("launch --dry-run --json -H a:256 true").stdout)["argv"]
+
+    assert int(argv[argv.index("odls_base_cutoff") + 1]) > 256
+
+
 def test_the_harness_recognises_a_crash():
     script = "import hvdctr.images.store as store; store.records = None; import hvdctr.__main__"
 
