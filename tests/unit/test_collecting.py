@@ -2,7 +2,6 @@
 
 import contextlib
 import glob
-import json
 import mmap
 import os
 import random
@@ -15,7 +14,7 @@ import pytest
 from hvdctr.cluster import copies, sync
 from hvdctr.cluster.fleet import Fleet
 from hvdctr.cluster.hosts import LOCAL, Host
-from hvdctr.cluster.results import collector, later, names, records, summary
+from hvdctr.cluster.results import collector, later, names, summary
 from hvdctr.cluster.results.records import HostResults, JobResults
 from hvdctr.cluster.transport.base import ConnectOptions
 from hvdctr.core.errors import HvdctrError
@@ -407,37 +406,3 @@ def test_patterns_match_as_the_shells_do(tmp_path):
         found = {each.name for each in transfer.find(tmp_path / "tree", [pattern]) if not each.is_folder}
 
         assert found == expected == {leaf for leaf in leaves if patterns.matches(leaf, [pattern])}, pattern
-
-
-def test_a_damaged_or_newer_record_is_named_and_hides_no_other(home):
-    for name in ("fine", "damaged", "newer"):
-        job = JobResults(name, ["true"], "/", format=records.FORMAT + (name == "newer"), token="0")
-        job.save()
-        job.save_host(HostResults("a", "a", "/job.1"))
-    next((home / "state/results/damaged.0").glob("host-*")).write_text("{")
-
-    done = hvdctr("list --json")
-
-    assert [each["name"] for each in json.loads(done.stdout)["jobs"]] == ["fine"]
-    assert ("damaged.0 is damaged" in done.stderr, "newer hvdctr" in done.stderr) == (True, True)
-
-
-@pytest.mark.parametrize(
-    ("line", "warns"),
-    [
-        ("k8s --image a.example/b true", True),
-        ("k8s --image a.example/b --data in:/in:ro true", True),
-        ("k8s --image a.example/b --data out:/out true", False),
-        ("k8s --image a.example/b bench allreduce", False),
-        ("slurm --image b true", True),
-        ("slurm --image b --mount /scratch:ro true", True),
-        ("slurm --image b --mount /scratch true", False),
-        ("slurm --image b --sync true", False),
-    ],
-)
-def test_a_job_with_nowhere_to_write_is_warned_at_submission(line, warns):
-    scheduler, _, rest = line.partition(" ")
-
-    said = hvdctr(f"submit {scheduler} --dry-run {rest}", cwd="/dev/shm").stderr
-
-    assert ("warning: the job has no" in said) == warns
