@@ -1,5 +1,8 @@
 import io
 import random
+import time
+
+import pytest
 
 from hvdctr.remote.monitor.printer import Printer
 
@@ -9,7 +12,7 @@ def printed(*actions):
     printer = Printer({"stdout": stream})
     for action in actions:
         if action == "wait":
-            printer.release(0)
+            printer.release(at_once=True)
         else:
             printer.feed((action[0], "stdout"), action[1])
     printer.finish()
@@ -37,6 +40,28 @@ def test_an_unfinished_line_is_shown_and_goes_on():
 
 def test_another_rank_breaks_an_unfinished_line():
     assert printed((0, b"a"), "wait", (1, b"b\n"), (0, b"c")) == b"[0] a\n[1] b\n[0] c\n"
+
+
+@pytest.mark.parametrize(
+    ("before", "unfinished", "seconds", "is_shown"),
+    [
+        (1, b"12", 0.1, False),
+        (1, b"12", 1, True),
+        (999, b"12", 1, False),
+        (999, b"12", 6, True),
+        (999, b"1%\r", 1, True),
+    ],
+)
+def test_a_line_that_was_cut_off_a_flood_waits_longer_for_its_end(monkeypatch, before, unfinished, seconds, is_shown):
+    stream = io.BytesIO()
+    printer = Printer({"stdout": stream})
+    monkeypatch.setattr(time, "monotonic", lambda: 100)
+    printer.feed((0, "stdout"), b"line\n" * before + unfinished)
+
+    monkeypatch.setattr(time, "monotonic", lambda: 100 + seconds)
+    printer.release()
+
+    assert stream.getvalue().endswith(unfinished) == is_shown
 
 
 def test_a_progress_bar_is_redrawn_with_its_tag():

@@ -29,10 +29,18 @@ def _fleet(job: JobResults, running: bool) -> Fleet:
     return Fleet(ConnectOptions(config, lease=_LEASE_SECONDS, allocation=job.allocation if running else None))
 
 
+def _has_ended(folder: JobFolder) -> bool:
+    """Whether its worker has, or does within a moment. Slurm may call a job ended before all of its processes are."""
+    deadline = time.monotonic() + _ENDING_SECONDS
+    while (in_use := folder.is_in_use()) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    return not in_use
+
+
 def _reach(fleet: Fleet, job: JobResults, host: HostResults, running: bool) -> tuple[Connection, Place]:
     """In a shared home, an ended job's results are read from here: Slurm's nodes may be closed to the user by now."""
     is_here = host.visible and not host.watched and os.path.isdir(os.path.dirname(host.path))
-    if is_here and not running and not JobFolder(Path(host.path)).is_in_use():
+    if is_here and not running and _has_ended(JobFolder(Path(host.path))):
         return fleet.to_host(LOCAL), Place(socket.gethostname(), host.path)
     target = Host(job.controller) if host.login == LOCAL else host.login
     return fleet.to_host(target), Place(host.machine, host.path)

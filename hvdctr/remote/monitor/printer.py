@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import BinaryIO, Callable, Dict, Mapping, Optional, Set, Tuple
 
 HOLD_SECONDS = 0.2  # how long the start of a line waits for its end
+# Buffers cut bulk output in the middle of lines, and on a busy machine the rest may be seconds late.
+_BULK_BYTES, _BULK_HOLD_SECONDS = 2048, 5.0
 _LONGEST_HELD = 1 << 16
 _BREAK = re.compile(rb"(\n|\r(?!\n))(?!\Z)")
 
@@ -30,6 +32,7 @@ class Printer:
         self._streams = streams
         self.reword = reword  # for mpirun's own messages
         self._held: Dict[Writer, Tuple[bytes, float]] = {}
+        self._bulk_until: Dict[Writer, float] = {}
         self._open: Tuple[Writer, bytes] | None = None  # who left the last line unfinished, and its last byte
 
     def save(self, writer: Writer, data: bytes) -> None:
@@ -42,20 +45,24 @@ class Printer:
 
     def feed(self, writer: Writer, data: bytes) -> None:
         held, since = self._held.pop(writer, (b"", time.monotonic()))
+        if len(data) >= _BULK_BYTES:
+            self._bulk_until[writer] = time.monotonic() + _BULK_HOLD_SECONDS
         data = held + data
         end = len(data) if len(data) > _LONGEST_HELD and b"\n" not in data else data.rfind(b"\n") + 1
         self._write(writer, data[:end])
         if end < len(data):
             self._held[writer] = (data[end:], time.monotonic() if end else since)
 
-    def release(self, older_than: float = HOLD_SECONDS) -> None:
+    def release(self, at_once: bool = False) -> None:
+        """Show the unfinished lines that have waited long enough. A progress bar never waits for the rest of a bulk."""
         for writer, (data, since) in list(self._held.items()):
-            if time.monotonic() - since >= older_than:
+            due = max(since + HOLD_SECONDS, 0 if b"\r" in data else self._bulk_until.get(writer, 0))
+            if at_once or time.monotonic() >= due:
                 del self._held[writer]
                 self._write(writer, data)
 
     def finish(self) -> None:
-        self.release(0)
+        self.release(at_once=True)
         self._end_line()
 
     def _end_line(self) -> None:
