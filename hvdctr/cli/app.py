@@ -13,6 +13,12 @@ def _launch(context: typer.Context) -> None:
     launch.launch(context.args)
 
 
+def _rerun(context: typer.Context) -> None:
+    from hvdctr.cli.rerun import rerun
+
+    rerun(context.args)
+
+
 app = typer.Typer(
     name="hvdctr",
     help="From a TensorFlow+Horovod container image to a running multi-node training job.",
@@ -29,6 +35,7 @@ app.add_typer(keys.app, name="keys")
 app.command(short_help="Start an sshd worker container on each host.")(workers.start_worker)
 app.command()(workers.stop_worker)
 unparsed.add(app, "launch", _launch, lambda: launch_flags.FLAGS, short_help="Run a command as an MPI job.")
+unparsed.add(app, "rerun", _rerun, lambda: launch_flags.FLAGS, short_help="Run a job again, with today's code.")
 unparsed.add(app, "doctor", doctor.doctor, lambda: doctor.TABLE, short_help="Check this machine, or a job's hosts.")
 app.add_typer(bench.app, name="bench")
 app.add_typer(submit.app, name="submit")

@@ -106,6 +106,7 @@ def stage(
     port_range: Annotated[
         str | None, typer.Option(metavar="LOW-HIGH", help="Between the hosts, use only these ports.")
     ] = None,
+    cache_limit: options.CacheLimit = None,
     ssh_config: options.SshConfig = None,
     dry_run: options.DryRun = False,
     as_json: options.Json = False,
@@ -117,13 +118,15 @@ def stage(
 
     targets = options.targets(hosts)
     ports = None if port_range is None else Use("--port-range", (port_range,)).read(values.port_range)
+    limit = options.cache_limit(cache_limit)
     if dry_run:
         options.print_fields({"hosts": [host.label for host in targets], "image": image, "runtime": runtime}, as_json)
         return
     between = NetworkOptions(values.listed(network_interfaces), ports)
-    staged = staging.stage(targets, ssh_config, resolve(image), runtime, between)
+    staged = staging.stage(targets, ssh_config, resolve(image), runtime, between, limit)
     rows = [{"host": each.connection.host, "runtime": each.node.runtime, "source": each.source} for each in staged]
     ways = {None: "it was there already", "file": "from the file that it sees", "launcher": "sent from here"}
+    ways["changes"] = "made from another version, and the changes"
     line = "{host}: ready for {runtime}; {way}"
     lines = (line.format(**row, way=ways.get(row["source"], f"from {row['source']}")) for row in rows)
     options.print_result({"hosts": rows}, lines, as_json)

@@ -36,7 +36,7 @@ def carry_out(given: flags.Parsed) -> None:
     from hvdctr.launch.output import supervisor
     from hvdctr.settings import launch_settings
 
-    given = launch_settings.with_files(given)
+    typed, given = given, launch_settings.with_files(given)
     job = lifecycle.located(launch_settings.read(given))
     job = replace(job, terminal=sys.stdout.isatty() and not job.detach)
     run: Callable[..., object] = lifecycle.launch
@@ -50,13 +50,27 @@ def carry_out(given: flags.Parsed) -> None:
     elif "json" in given and not job.bench:
         raise UsageError("a job's output is not JSON", "use --json together with --dry-run")
     elif job.name is None:
+        if "check-build" not in given and job.command != ("sleep", "infinity"):  # which `hvdctr tensorboard` runs
+            remember("launch", typed, None)
         supervisor.split()
         run(job)
     else:
+        from hvdctr.jobs import records
         from hvdctr.jobs.schedulers import ssh, supervised
 
         record = supervised.new_record(job, "ssh", launch_settings.flags_to_get_back_in(given))
+        if not records.exists(record.name):  # or this is a submitted job's own launch, or the name is taken
+            remember("launch", typed, record.name)
         ssh.Ssh().submit(ssh.Request(record, partial(run, replace(job, name=record.name)), job.detach))
+
+
+def remember(verb: str, typed: flags.Parsed, name: str | None) -> None:
+    """Keep a job's command line for `hvdctr rerun`."""
+    from hvdctr.jobs import history
+    from hvdctr.settings import values
+
+    settings = {key: [[use.name, *use.values] for use in uses] for key, uses in typed.given.items()}
+    history.save(history.Line(verb, values.current_folder(), settings, list(typed.command), name))
 
 
 def _print_plan(plan: "Plan", as_json: bool) -> None:
@@ -72,6 +86,8 @@ def _print_plan(plan: "Plan", as_json: bool) -> None:
     fields |= {"elastic": bool(job.elastic), "discovery_script": job.elastic and job.elastic.script}
     fields |= {"env": list(job.env), "mca": [f"{key}={value}" for key, value in job.mca.items()]}
     fields |= {"image": own and own.image, "mounts": [str(each) for each in own.options.mounts] if own else []}
+    if own and own.packages:
+        fields |= {"pip": list(own.packages.specs), "requirements": list(own.packages.files)}
     fields["network"] = plan.topology.subnet
     fields["added_env"] = [name for name in primary.variables if name not in job.env]
     rows = [f"{each.host}: {each.slots} slots, ranks {' '.join(map(str, each.ranks)) or 'none'}" for each in placements]

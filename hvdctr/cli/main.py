@@ -45,11 +45,15 @@ def main() -> None:
 
 
 def _dispatch(words: list[str]) -> None:
-    """`launch` parses its own options, and loading Typer would add a tenth to a short job."""
+    """`launch` and `rerun` parse their own options, and loading Typer would add a tenth to a short job."""
     if words[:1] == ["launch"]:
         from hvdctr.cli.launch import launch
 
         launch(words[1:])
+    elif words[:1] == ["rerun"]:
+        from hvdctr.cli.rerun import rerun
+
+        rerun(words[1:])
     else:
         from hvdctr.cli.app import app
 

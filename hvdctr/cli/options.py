@@ -10,7 +10,8 @@ import typer
 from hvdctr import runtimes
 from hvdctr.cluster.hosts import LOCAL, Host, parse
 from hvdctr.core import report
-from hvdctr.settings.values import SSH_DIR_VARIABLE, CompressionName
+from hvdctr.settings.flags import Use
+from hvdctr.settings.values import SSH_DIR_VARIABLE, CompressionName, size
 from hvdctr.workloads.reports.wording import table
 
 if TYPE_CHECKING:
@@ -34,12 +35,20 @@ SshDir = Annotated[
     typer.Option(metavar="FOLDER", envvar=SSH_DIR_VARIABLE, help="Use the keys in this folder, often a shared one."),
 ]
 SshConfig = Annotated[Path | None, typer.Option(metavar="FILE", help="Use this in place of ~/.ssh/config.")]
+CacheLimit = Annotated[
+    str | None,
+    typer.Option(metavar="SIZE", help="For images and copies on a host. Default: 100GB, or 1/4 of its disk."),
+]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Print the plan, and change nothing.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
 def targets(hosts: str | None) -> list[Host]:
     return [LOCAL] if hosts is None else parse(hosts)
+
+
+def cache_limit(text: str | None) -> int | None:
+    return None if text is None else Use("--cache-limit", (text,)).read(size)
 
 
 def print_result(document: Any, lines: Iterable[str], as_json: bool) -> None:

@@ -3,22 +3,37 @@
 import importlib
 from collections.abc import Callable, Sequence
 from functools import partial
+from types import ModuleType
 
 import typer
 
-from hvdctr.cli import unparsed
+from hvdctr.cli import launch, unparsed
 from hvdctr.core import report
-from hvdctr.settings.flags import Flag
+from hvdctr.settings.flags import Flag, Parsed
 
 app = typer.Typer(help="Submit a job to Slurm or Kubernetes.", no_args_is_help=True, rich_markup_mode=None)
 
 
 def slurm(context: typer.Context) -> None:
     """Write a batch script that launches the job, and submit it."""
+    _slurm(_settings("slurm").parse(context.args))
+
+
+def k8s(context: typer.Context) -> None:
+    """Create an MPIJob or, where there is no MPI Operator, an Indexed Job."""
+    _k8s(_settings("k8s").parse(context.args))
+
+
+def again(verb: str, words: Sequence[str], with_earlier: Callable[[Parsed, Sequence[Flag]], Parsed]) -> None:
+    """Submit a job that was submitted before, with these words as further settings."""
+    settings = _settings(verb)
+    {"slurm": _slurm, "k8s": _k8s}[verb](with_earlier(settings.parse(words), settings.TABLE))
+
+
+def _slurm(given: Parsed) -> None:
     from hvdctr.jobs.schedulers.slurm import batch, scheduler
     from hvdctr.settings.submit import slurm as slurm_settings
 
-    given = slurm_settings.parse(context.args)
     if "help" in given:
         print(slurm_settings.help_text())
         return
@@ -27,15 +42,14 @@ def slurm(context: typer.Context) -> None:
         print(batch.script(request, {}), end="")
         return
     scheduler.Slurm().submit(request)
+    launch.remember("slurm", given, request.record.name)
     print(request.record.name)
 
 
-def k8s(context: typer.Context) -> None:
-    """Create an MPIJob or, where there is no MPI Operator, an Indexed Job."""
+def _k8s(given: Parsed) -> None:
     from hvdctr.jobs.schedulers.k8s import manifests
     from hvdctr.settings.submit import k8s as k8s_settings
 
-    given = k8s_settings.parse(context.args)
     if "help" in given:
         print(k8s_settings.help_text())
         return
@@ -48,11 +62,16 @@ def k8s(context: typer.Context) -> None:
     from hvdctr.jobs.schedulers.k8s.scheduler import Kubernetes
 
     Kubernetes().submit(request)
+    launch.remember("k8s", given, request.name)
     print(request.name)
 
 
+def _settings(verb: str) -> ModuleType:
+    return importlib.import_module(f"hvdctr.settings.submit.{verb}")
+
+
 def _table(command: Callable[[typer.Context], None]) -> Sequence[Flag]:
-    return list(importlib.import_module(f"hvdctr.settings.submit.{command.__name__}").TABLE)
+    return list(_settings(command.__name__).TABLE)
 
 
 for _name, _command in {"slurm": slurm, "k8s": k8s, "mpi": k8s, "mpijob": k8s}.items():  # the last two are Arena's

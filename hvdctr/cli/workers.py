@@ -1,6 +1,7 @@
 """hvdctr start-worker and stop-worker"""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -8,6 +9,7 @@ import typer
 from hvdctr import runtimes
 from hvdctr.cli import completion, options
 from hvdctr.core import report
+from hvdctr.core.errors import UsageError
 from hvdctr.remote.common import facts
 from hvdctr.runtimes.base import Mount
 from hvdctr.settings import values
@@ -31,6 +33,11 @@ def start_worker(
     writable: Annotated[
         bool, typer.Option("--writable", "--rw", help="Let jobs change the image's files, until it stops.")
     ] = False,
+    pip: Annotated[list[str] | None, typer.Option(metavar="SPEC", help="Add a Python package to the image.")] = None,
+    requirements: Annotated[
+        list[str] | None, typer.Option(metavar="FILE", help="Add the packages of this requirements file.")
+    ] = None,
+    cache_limit: options.CacheLimit = None,
     foreground: Annotated[bool, typer.Option("--foreground", help="Show sshd's log, and stop on Ctrl-C.")] = False,
     start_timeout: Annotated[
         int, typer.Option(min=1, max=86400, metavar="SECONDS", help="How long a start may take.")
@@ -43,11 +50,12 @@ def start_worker(
     """Start a container with sshd on the host's network, and return once it accepts a login."""
     from hvdctr.cluster import keys
     from hvdctr.cluster.fleet import Fleet
+    from hvdctr.cluster.packages import cache
     from hvdctr.cluster.transport.base import ConnectOptions
     from hvdctr.cluster.workers.starter import Starter
     from hvdctr.core.parallel import run_all
     from hvdctr.images import resolve
-    from hvdctr.settings.launch_settings import worker_options
+    from hvdctr.settings.launch_settings import package_request, worker_options
 
     targets = options.targets(hosts)
     all_here = all(host.is_local for host in targets)
@@ -57,13 +65,19 @@ def start_worker(
     mounts = [Mount.parse(each) for each in mount or []]
     wanted = worker_options(runtime, image, mounts, env or [], workdir, gpus, gpu_ids, writable)
     image = (image or resolve.default_name()) if runtimes.starts_image(runtime) else None
+    wanted = replace(wanted, cache_limit=options.cache_limit(cache_limit))
+    request = package_request(pip or [], requirements or [])
+    if request and not image:
+        raise UsageError("packages can only be added to an image", "install them in this container with pip")
     if dry_run:
         fields = {"hosts": [host.label for host in targets], "port": port, "image": image, "runtime": runtime}
         fields |= {"mounts": [str(each) for each in wanted.mounts], "env": list(wanted.env)}
         options.print_fields(fields | {"workdir": wanted.workdir or wanted.folder}, as_json)
         return
     with Fleet(ConnectOptions(ssh_config, start_timeout)) as fleet:
-        starter = Starter(fleet, resolve.resolve(image) if image else None, keys.ensure(ssh_dir), wanted, foreground)
+        found = resolve.resolve(image) if image else None
+        packages = cache.resolve(request, found, wanted) if request and found else None
+        starter = Starter(fleet, found, keys.ensure(ssh_dir), wanted, foreground, packages=packages)
         started = starter.start_all(targets, port)
         _print_started(started, as_json)
         if foreground:

@@ -1,7 +1,11 @@
 """What is sent to a host: the user's folder or a clone, and the results that a job is to go on from."""
 
+import contextlib
+import json
 import os
 import shutil
+import threading
+import time
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -9,13 +13,16 @@ from pathlib import Path
 from hvdctr.cluster.results import staging
 from hvdctr.core import programs
 from hvdctr.core.errors import HvdctrError
-from hvdctr.remote.common import patterns
+from hvdctr.remote.common import folders, patterns
+from hvdctr.remote.common.files import write_file
 from hvdctr.remote.host import transfer
 from hvdctr.remote.host.transfer import Entry
 
 MOST_FILES = 100_000
 MOST_BYTES = 10 << 30
 MARK = ".hvdctr-shared-"  # starts the name of the file by which a shared folder is recognised
+_SETTLED_NANOSECONDS = 2 * 10**9  # a file that has changed since may change again and keep its times
+_hashing = threading.Lock()
 
 Files = dict[str, tuple[Path, Entry]]  # by the name to send each under
 
@@ -64,6 +71,23 @@ def to_resume_from(folder: Path, collect: Sequence[str]) -> Files:
     matching = {each.name for each in found if patterns.matches(each.name, wanted)}
     needed = matching | {str(above) for name in matching for above in Path(name).parents}
     return {each.name: (folder / each.name, _readable(folder, each)) for each in found if each.name in needed}
+
+
+def with_digests(files: Files, key: str) -> list[Entry]:
+    """The entries in order, under the names to send them by. Digests are remembered, under a key for the folder."""
+    memo = folders.cache() / "digests" / f"{key}.v1"
+    with _hashing:  # the hosts' threads would each read the same files
+        known: dict[str, str] = {}
+        with contextlib.suppress(OSError, ValueError):
+            known = json.loads(memo.read_bytes())
+        settled, entries = time.time_ns() - _SETTLED_NANOSECONDS, []
+        for name, (path, entry) in sorted(files.items()):
+            digest = known.get(str(entry.stamp), "") if entry.size else entry.digest
+            entries.append(transfer.with_digest(path, entry._replace(name=name, digest=digest)))
+        now = {str(each.stamp): each.digest for each in entries if each.size and each.ctime < settled}
+        if now != known:
+            write_file(memo, json.dumps(now).encode())
+    return entries
 
 
 def chunks(path: Path, entry: Entry) -> Iterator[bytes]:

@@ -1,6 +1,8 @@
 """Giving a job its files on each host: a folder of its own there, with the copies of --sync and --sync-source."""
 
+import hashlib
 import secrets
+import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +15,7 @@ from hvdctr.cluster.transport.connection import Connection
 from hvdctr.core import report
 from hvdctr.remote.common import patterns
 from hvdctr.remote.common.files import is_within
-from hvdctr.remote.host import machine, results
+from hvdctr.remote.host import machine, mountpoints, results
 from hvdctr.remote.host.jobfolder import CODE, HOME, WORK, Watched, is_cache
 
 
@@ -37,6 +39,7 @@ class JobFiles:
     collect: Sequence[str] = ()
     copy: Copy | None = None
     code: Copy | None = None
+    cache_limit: int | None = None
 
     def put_on(self, host: Host, connection: Connection, has_folder: bool) -> OnHost:
         place = connection.call(results.create, self.name)
@@ -50,17 +53,30 @@ class JobFiles:
                 fact = f"{host.label} has another folder at {self.folder}; the job gets a copy of yours in its place"
                 report.note(f"{fact}, and --mount shows it any data in that one")
             own = {name: each for name, each in resumed.items() if not is_within(name, *elsewhere)}
-            _send(connection, WORK, self.copy.title, self.copy.files() | own)
+            self._send(connection, WORK, self.copy.title, self.copy.files() | own)
         elif has_copy:
-            connection.begin(results.receive, WORK, []).result()
+            connection.call(mountpoints.make, [f"{place.path}/{WORK}"])
         if self.code:
-            _send(connection, CODE, self.code.title, _below(self.code.place, resumed) | self.code.files())
+            self._send(connection, CODE, self.code.title, _below(self.code.place, resumed) | self.code.files())
         if home := {
             name: each for name, each in _below(HOME_FOLDER, resumed).items() if not is_cache(f"{HOME}/{name}")
         }:
-            _send(connection, HOME, f"{HOME_FOLDER} to ~", home)
+            self._send(connection, HOME, f"{HOME_FOLDER} to ~", home)
         is_its_own = has_folder and not shares and not has_copy
         return OnHost(place, shares, has_copy, Watched(self.folder, list(self.collect)) if is_its_own else None)
+
+    def _send(self, connection: Connection, part: str, title: str, files: Files) -> None:
+        """Send the files that the host does not have from the last job in this folder."""
+        key = hashlib.sha256(ascii((socket.gethostname(), self.folder, part)).encode()).hexdigest()
+        entries = copies.with_digests(files, key)
+        plain = [each._replace(ctime=0, inode=0) for each in entries]
+        lacking = [entries[index] for index in connection.begin(results.reuse, part, key, plain).result()]
+        size, whole = (sum(each.size or 0 for each in listed) for listed in (lacking, entries))
+        amount = report.size_text(whole) if size == whole else f"{report.size_text(size)} of {report.size_text(whole)}"
+        report.note(f"{connection.host}: copying {title} ({amount})")
+        if lacking:
+            upload = (chunk for each in lacking for chunk in copies.chunks(files[each.name][0], each))
+            connection.begin(results.receive, part, key, lacking, self.cache_limit).result(upload)
 
     def _is_shared(self, host: Host, connection: Connection) -> bool:
         """Whether a host sees a file that is made here. Equal names, times and inodes would fit a clone too."""
@@ -79,10 +95,3 @@ class JobFiles:
 
 def _below(folder: str, files: Files) -> Files:
     return {name.removeprefix(f"{folder}/"): each for name, each in files.items() if name.startswith(f"{folder}/")}
-
-
-def _send(connection: Connection, part: str, title: str, files: Files) -> None:
-    entries = [entry._replace(name=name) for name, (_, entry) in sorted(files.items())]
-    report.note(f"{connection.host}: copying {title} ({report.size_text(sum(each.size or 0 for each in entries))})")
-    upload = (chunk for each in entries if each.size for chunk in copies.chunks(files[each.name][0], each))
-    connection.begin(results.receive, part, entries).result(upload)

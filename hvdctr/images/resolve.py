@@ -2,12 +2,15 @@
 
 import os
 import re
+import shlex
 from pathlib import Path
 
+from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError, UsageError
 from hvdctr.images import store
 from hvdctr.images.config import oci_architecture
-from hvdctr.images.store import LocalImage
+from hvdctr.images.origins import bundled_folder, state_of
+from hvdctr.images.store import LocalImage, Record
 
 
 def known_names() -> list[str]:
@@ -37,10 +40,34 @@ def existing(text: str) -> LocalImage:
 def resolve(text: str) -> LocalImage:
     """The image's file, which is built or imported first if it has to be."""
     if record := store.find(text):
-        return record.open()
+        return _up_to_date(record).open()
     if text.endswith(".sqsh") and os.path.isfile(text):
         return LocalImage.at(Path(text))
     return _made(text)
+
+
+def _up_to_date(record: Record) -> Record:
+    """Build an image again if its recipe or the files that it copies have changed, or say that they have."""
+    origin = record.origin
+    file = origin and (bundled_folder() / f"{origin.file}.yaml" if origin.kind == "bundled" else Path(origin.file))
+    if not origin or not file or not file.is_file() or state_of(file, origin.copied) == origin.state:
+        return record
+    changed = f"{origin.file} or a file that it copies" if origin.copied else origin.file
+    fact = f"{changed} has changed since {record.name} was built"
+    if origin.kind != "recipe" or not record.in_store:
+        what = f"-f {shlex.quote(origin.file)}" if origin.kind == "dockerfile" else shlex.quote(origin.file)
+        fact = f"hvdctr's recipe {fact}" if origin.kind == "bundled" else fact
+        report.warn(f"{fact}, which is used as it is", f"to bring it up to date, repeat your `hvdctr build {what}`")
+        return record
+    from hvdctr.images.build import building
+
+    report.note(f"{fact}, so it is built again")
+    options = building.BuildOptions(origin.name, None, origin.base, origin.settings, origin.builder, record.compression)
+    try:
+        return building.build(building.plan(origin.file, options))
+    except HvdctrError as error:
+        error.fix = f"{error.fix}; the image as it was is at {record.path}"
+        raise
 
 
 def _made(text: str) -> LocalImage:

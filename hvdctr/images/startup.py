@@ -1,5 +1,6 @@
 """What `docker run` would give a program in an image, beyond its variables: its entrypoint's work, and its home."""
 
+import hashlib
 import os
 import posixpath
 import re
@@ -44,6 +45,7 @@ class Startup:
     home_copies: tuple[str, ...] = ()  # the names in it that are copied to the worker's ~
     home_links: tuple[str, ...] = ()  # and those that are linked to from there
     has_closed_files: bool = False  # it needs files that only their owner can read
+    downloads: str = "common"  # which of a host's folders of downloads its jobs use
 
 
 def survey(image: Image, config: "ImageConfig") -> Startup:
@@ -69,7 +71,17 @@ def survey(image: Image, config: "ImageConfig") -> Startup:
         home_copies=tuple(name for name, is_small in files if is_small),
         home_links=tuple(name for name, is_small in files if not is_small),
         has_closed_files=any(_is_closed(image, each) for each in needed if each.startswith("/")),
+        downloads=_downloads(image, home, [name for name, _ in files if name.partition("/")[0] in DOWNLOADS]),
     )
+
+
+def _downloads(image: Image, home: str, names: list[str]) -> str:
+    """An image's own files in ~/.cache and the like are put among the downloads, where no other image may meet them."""
+    stamps: list[object] = []
+    for name in names:
+        node, small = image.find(f"{home}/{name}"), folder(image, f"{home}/{name}", _SMALL_BYTES, _SMALL_FILES)
+        stamps += [home, name, node and (node.size, node.mtime), small and [entry for entry, _ in small.files]]
+    return hashlib.sha256(ascii(stamps).encode()).hexdigest()[:16] if names else Startup.downloads
 
 
 def _wrapper_length(words: tuple[str, ...]) -> int:

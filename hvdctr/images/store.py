@@ -16,6 +16,7 @@ from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError, UsageError
 from hvdctr.images import etcfiles
 from hvdctr.images.config import ImageInfo
+from hvdctr.images.origins import Origin
 from hvdctr.remote.common import folders
 from hvdctr.remote.common.files import write_file
 from hvdctr.remote.squashfs.reader import Image
@@ -47,6 +48,7 @@ class Record(BaseModel, frozen=True):
     digest: str
     compression: str
     docker_id: str | None = None
+    origin: Origin | None = None  # of an image that was built here
 
     @property
     def path(self) -> Path:
@@ -106,7 +108,15 @@ def add(name: str, path: Path, info: ImageInfo, compression: str, docker_id: str
         compression=compression,
         docker_id=docker_id,
     )
-    write_file(_record_path(name), json.dumps(record.model_dump(), indent=1).encode(), 0o666)
+    return _save(record)
+
+
+def with_origin(record: Record, origin: Origin) -> Record:
+    return _save(record.model_copy(update={"origin": origin}))
+
+
+def _save(record: Record) -> Record:
+    write_file(_record_path(record.name), json.dumps(record.model_dump(), indent=1).encode(), 0o666)
     return record
 
 

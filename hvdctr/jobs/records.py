@@ -13,6 +13,7 @@ from hvdctr.cluster.results import records as result_records
 from hvdctr.cluster.results.records import JobResults
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError, UsageError
+from hvdctr.jobs import history
 from hvdctr.remote.common import folders
 from hvdctr.remote.common.files import remove_tree, write_file
 
@@ -62,6 +63,7 @@ class Record:
 
     def remove(self) -> None:
         remove_tree(self.folder)
+        history.forget(self.name)
 
 
 def _home() -> Path:

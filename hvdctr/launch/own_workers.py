@@ -10,6 +10,7 @@ from hvdctr.cluster import keys, sync
 from hvdctr.cluster.copies import Copy
 from hvdctr.cluster.fleet import Fleet
 from hvdctr.cluster.hosts import Host
+from hvdctr.cluster.packages import cache
 from hvdctr.cluster.results import records, summary
 from hvdctr.cluster.results.records import HostResults, JobResults
 from hvdctr.cluster.results.tracking import Tracker
@@ -43,8 +44,12 @@ class NewWorkers:
             code = Copy(clone, f"{own.source.name} at {self.commit[:12]}", f"code/{own.source.name}")
         if copy:
             _mention_waiting_results(self._folder)
-        files = sync.JobFiles(job.name or new_name(job.title), self._folder, own.collect, copy, code)
-        self._starter = Starter(fleet, resolve(own.image), job_keys, own.options, True, files)
+        files = sync.JobFiles(
+            job.name or new_name(job.title), self._folder, own.collect, copy, code, own.options.cache_limit
+        )
+        image = resolve(own.image)
+        packages = cache.resolve(own.packages, image, own.options) if own.packages else None
+        self._starter = Starter(fleet, image, job_keys, own.options, True, files, packages)
         self._tracker = Tracker(_record(job, own, files), job.connect, own.collect_every)
         self._started: list[Started] = []
 

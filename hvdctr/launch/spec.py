@@ -9,6 +9,7 @@ from pathlib import Path
 from hvdctr.cluster.gitsource import Source
 from hvdctr.cluster.hosts import Host
 from hvdctr.cluster.network import NetworkOptions
+from hvdctr.cluster.packages.request import Request
 from hvdctr.cluster.transport.base import ConnectOptions
 from hvdctr.cluster.workers.workerplan import WorkerOptions
 from hvdctr.launch import bundle
@@ -50,6 +51,7 @@ class OwnWorkers:
     collect: tuple[str, ...] = ()  # patterns, relative to the current folder
     source: Source | None = None
     collect_every: int = 30  # seconds; 0: only at the end
+    packages: Request | None = None
 
 
 @dataclass(frozen=True)

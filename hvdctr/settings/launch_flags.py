@@ -31,6 +31,8 @@ PLACE = section(
 OWN_WORKERS = section(
     "Workers for this job alone",
     Flag("image", "--image", "IMAGE", "Start workers from this image, and remove them afterwards."),
+    Flag("pip", "--pip", "SPEC", "Add a Python package to the image, as in einops==0.8.", adds_up=True),
+    Flag("requirements", "--requirements", "FILE", "Add the packages of this requirements file.", adds_up=True),
     Flag("mount", "--mount", "SRC[:DST[:ro]]", "Mount a path of the host.", adds_up=True),
     Flag("writable", "--writable --rw", "", "Let the job change the image's files. The changes are thrown away."),
     Flag("gpus", "--gpus", "COUNT", "How many GPUs on each host. Default: all."),
@@ -47,6 +49,9 @@ OWN_WORKERS = section(
     Flag("sync-branch", "--sync-branch --sync-commit", "REF", "Its branch, tag or commit. Default: its HEAD."),
     Flag("collect", "--collect", "PATH", "Bring back what the job writes at this path or pattern.", adds_up=True),
     Flag("collect-every", "--collect-every", "SECONDS", "How often, while it runs. Default: 30; 0: only at its end."),
+    Flag(
+        "cache-limit", "--cache-limit", "SIZE", "For images and copies on a host. Default: 100GB, or 1/4 of its disk."
+    ),
 )
 NAMED = section(
     "Following the job later",
@@ -143,7 +148,7 @@ COMMAND_LINE_ONLY = section(
 SETTINGS = [*PLACE, *OWN_WORKERS, *NAMED, *REACH, *FAULTS, *MPIRUN, *LAUNCHER, *ELASTIC, *OUTPUT, *HOROVODRUN]
 FLAGS = [*SETTINGS, *COMMAND_LINE_ONLY]
 
-_COMMON = ("hosts", "np", "image", "sync", "collect", "mount", "env", "name", "detach", "dry-run")
+_COMMON = ("hosts", "np", "image", "sync", "collect", "pip", "mount", "env", "name", "detach", "dry-run")
 _EXAMPLES = """\
 Examples:
   Four ranks on each of two hosts, in workers that are started for this job:

@@ -12,6 +12,7 @@ from hvdctr.cluster import hostfiles, hosts
 from hvdctr.cluster.gitsource import Source
 from hvdctr.cluster.hosts import Host
 from hvdctr.cluster.network import NetworkOptions
+from hvdctr.cluster.packages.request import Request
 from hvdctr.cluster.results import names
 from hvdctr.cluster.transport.base import ConnectOptions
 from hvdctr.cluster.workers.workerplan import WorkerOptions
@@ -34,7 +35,18 @@ from hvdctr.settings import (
 from hvdctr.settings.flags import Parsed, SchedulerFlags, Use, one_of, whole_number
 from hvdctr.settings.launch_flags import ELASTIC, FLAGS, OWN_WORKERS
 
-_TO_GET_BACK_IN = ("image", "runtime", "mount", "workdir", "ssh-config", "ssh-dir", "ssh-identity-file", "port-range")
+_TO_GET_BACK_IN = (
+    "image",
+    "runtime",
+    "mount",
+    "pip",
+    "requirements",
+    "workdir",
+    "ssh-config",
+    "ssh-dir",
+    "ssh-identity-file",
+    "port-range",
+)
 _LEASE_SECONDS = 600
 _MOST = 1_000_000
 _AUTO, _FOR_GLOO = "auto", "horovodrun"
@@ -46,14 +58,18 @@ def with_files(given: Parsed, scheduler: SchedulerFlags | None = None) -> Parsed
         from hvdctr.settings import job_files  # YAML is slow to load
 
         if path := _path(given, "job-file"):
-            filed = job_files.job_file(path, scheduler)
-            for pair in ({"hosts", "hostfile", "host-discovery-script"}, {"gpus", "gpu-ids"}):  # ways to say one thing
-                if pair & given.given.keys():
-                    filed = replace(filed, given={key: uses for key, uses in filed.given.items() if key not in pair})
-            given = given.over(filed, FLAGS)
+            given = overriding(given, job_files.job_file(path, scheduler), FLAGS)
         if path := _path(given, "config-file"):
             given = given.over(job_files.horovod_config(path), FLAGS)
     return given
+
+
+def overriding(given: Parsed, earlier: Parsed, table: Sequence[flags.Flag]) -> Parsed:
+    """As Parsed.over, and a setting also takes the place of another way to say the same."""
+    for ways in ({"hosts", "hostfile", "host-discovery-script"}, {"gpus", "gpu-ids"}):
+        if ways & given.given.keys():
+            earlier = replace(earlier, given={key: uses for key, uses in earlier.given.items() if key not in ways})
+    return given.over(earlier, table)
 
 
 def read(given: Parsed) -> JobSpec:
@@ -246,7 +262,7 @@ def _own_workers(given: Parsed, runtime: str, job: JobSpec) -> OwnWorkers | None
     if not image:
         keys = [flag.key for flag in OWN_WORKERS[1:] if given.text(flag.key) not in (None, flags.OFF)]
         if keys := [key for key in keys if (key, given.text(key)) != ("gpus", "0")]:
-            other_way = "" if keys[0].startswith(("sync", "collect")) else ", or give it to start-worker"
+            other_way = "" if keys[0].startswith(("sync", "collect", "pip", "req")) else ", or give it to start-worker"
             fix = f"name an image with --image{other_way}"
             raise UsageError(f"--{keys[0]} is for workers that launch starts itself", fix)
         return None
@@ -257,11 +273,18 @@ def _own_workers(given: Parsed, runtime: str, job: JobSpec) -> OwnWorkers | None
     collect = given.each("collect", lambda text: names.pattern(text, values.current_folder()))
     needs_sshd = None if job.chooses_launcher else LAUNCHERS[job.launcher].needs(job).ssh
     options = replace(options, network=job.network, for_one_job=True, needs_sshd=needs_sshd)
+    options = replace(options, cache_limit=given.last("cache-limit", values.size))
     if given.switch("sync") and any(each.target == options.folder != each.source for each in mounts):
         raise UsageError(f"both --sync and a --mount would fill {options.folder}", "give one of them")
     own = OwnWorkers(image, options, given.switch("sync"), tuple(collect), source_of(given, job))
+    own = replace(own, packages=package_request(given.each("pip", str), given.each("requirements", str)))
     every = given.number("collect-every", 30 * 86400, least=0)
     return own if every is None else replace(own, collect_every=every)
+
+
+def package_request(specs: Sequence[str], files: Sequence[str]) -> Request | None:
+    paths = tuple(os.path.abspath(os.path.expanduser(each)) for each in files)
+    return Request(tuple(specs), paths, values.current_folder()) if specs or files else None
 
 
 def worker_options(

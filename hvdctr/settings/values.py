@@ -1,6 +1,7 @@
 """Reading the values that several commands take."""
 
 import os
+import re
 from collections.abc import Iterable
 from typing import Literal
 
@@ -39,6 +40,13 @@ def port_range(text: str) -> tuple[int, int]:
         return first, whole_number(high, 65535, least=first + 1)
     except ValueError:
         raise ValueError("two rising ports from 1024 up, as in 20000-20099") from None
+
+
+def size(text: str) -> int:
+    found = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]{1,9})?) ?([kmgt])(i?)b?", text.strip().lower(), re.ASCII)
+    if not found:
+        raise ValueError("a size with its unit, as in 50GB or 800MiB")
+    return int(float(found[1]) * (1024 if found[3] else 1000) ** ("kmgt".index(found[2]) + 1))
 
 
 def current_folder() -> str:

@@ -1,13 +1,17 @@
 """`images stage`, with a small image on hosts of its own."""
 
 import json
+import os
 import re
+import shutil
 
 import pytest
 
+from hvdctr import api
 from tests.harness import cluster as harness
 from tests.harness import hardware, needs
 from tests.harness.command import refused
+from tests.harness.layers import TestImage, file, layer
 
 pytestmark = pytest.mark.xdist_group("staging")
 NODES = ["n1", "n2", "n3", "n4"]
@@ -127,3 +131,60 @@ def test_a_host_without_room_is_named_and_keeps_no_part(site, stage):
 
     refused(done, "error: n2: ", "the image needs about")
     assert len(re.findall("error:", done.stderr)) == 1
+
+
+@pytest.mark.parametrize("is_damaged", [False, True])
+def test_a_transfer_that_broke_off_goes_on(site, stage, bare_image, is_damaged):
+    login, size = site["login"], bare_image.stat().st_size
+    slow = f"tc qdisc add dev {login.interface} root tbf rate 40mbit burst 64k latency 1s"
+    with (
+        login.changed(slow, f"tc qdisc del dev {login.interface} root"),
+        login.started("hvdctr", "images", "stage", bare_image, "--runtime=bwrap", "-H", "n1,n2"),
+    ):
+        harness.eventually(
+            lambda: [each for each in site["n2"].path(STAGED).glob("*.part") if each.stat().st_size > 5e6]
+        )
+    harness.eventually(lambda: not site["n1"].running("hvdctr-agent") and not site["n2"].running("hvdctr-agent"))
+    if is_damaged:
+        with next(site["n1"].path(STAGED).glob("*.part")).open("r+b") as stream:
+            stream.write(b"damage")
+    before = login.bytes_sent(), site["n1"].bytes_sent()
+
+    assert "sending the rest of" in stage("n1,n2").stderr
+
+    assert all(is_unpacked(site[name]) for name in ("n1", "n2"))
+    sent = login.bytes_sent() - before[0], site["n1"].bytes_sent() - before[1]
+    assert is_damaged or max(sent) < size - 2e6
+
+
+def image_of(site, tmp_path, name, *entries):
+    source = TestImage([layer(*entries)]).to_folder(tmp_path / name)
+    shutil.copy(api.import_image(source), site["login"].path(f"{name}.sqsh"))
+    return f"{name}.sqsh"
+
+
+def test_the_least_recently_used_image_goes_first_and_no_result(site, stage, tmp_path):
+    first, second, third = (image_of(site, tmp_path, each, file("noise", os.urandom(4 << 20))) for each in "xyz")
+    result = ".local/share/hvdctr/results/job.1/home/result"
+    site["n2"].write(result, "precious")
+    for image in (first, second, first):
+        stage("n2", image=image)
+
+    assert stage("n2", "--cache-limit=30MB", image=third).stderr.count("was used least recently") == 1
+
+    assert stage("n2", image=first).sources == [None]
+    assert stage("n2", "--cache-limit=1kB", image=second).sources == ["launcher"]
+    assert len(list(site["n2"].path(".cache/hvdctr/trees").glob("*/noise"))) == 1
+    assert site["n2"].path(result).read_text() == "precious"
+
+
+def test_a_large_change_is_passed_along_and_any_launcher_can_send_one(site, stage, tmp_path):
+    common = file("common", os.urandom(20 << 20))
+    stage("n1,n2,n3", image=image_of(site, tmp_path, "old", common))
+    new = image_of(site, tmp_path, "new", common, file("more", os.urandom(40 << 20)))
+    site["login"].hvdctr("images prune")
+    before = site["login"].bytes_sent()
+
+    assert stage("n1,n2,n3", image=new).sources == ["changes"] * 3
+
+    assert site["login"].bytes_sent() - before < 45 << 20

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import zstandard
 
 from hvdctr.images.config import oci_architecture
+from hvdctr.images.layers.compress import BLOCK_SIZE
 
 MANIFEST = "application/vnd.oci.image.manifest.v1+json"
 INDEX = "application/vnd.oci.image.index.v1+json"
@@ -57,6 +58,44 @@ def layer(*entries, form=tarfile.PAX_FORMAT):
         for member, data in entries:
             tar.addfile(member, io.BytesIO(data))
     return buffer.getvalue()
+
+
+def random_layers(chance):
+    def path(depth=3):
+        return "/".join(chance.choices("abcd", k=chance.randint(1, depth)))
+
+    def details():
+        xattrs = {"user.k": str(chance.random())} if chance.random() < 0.2 else {}
+        return {
+            "mode": chance.choice((0o644, 0o755, 0o600, 0o4711)),
+            "mtime": chance.randrange(10**9),
+            "xattrs": xattrs,
+        }
+
+    def content():
+        size = chance.choice((0, 10, 3000, 50_000, BLOCK_SIZE, BLOCK_SIZE + 5000))
+        return chance.choice((chance.randbytes, bytes, lambda count: b"t" * count))(size)
+
+    def file_path():
+        return chance.choice(("", path(2) + "/")) + chance.choice("uvwxyz")
+
+    def linked_file():
+        name = file_path()
+        return [file(name, content(), **details()), hardlink(file_path() + "h", name)]
+
+    makers = [
+        *[lambda: [file(file_path(), content(), **details())]] * 6,
+        *[lambda: [folder(chance.choice((path, file_path))(), **details())]] * 3,
+        lambda: [symlink(path(), chance.choice(("/", "../", "/e/", "../../f/")) + chance.choice("efg"))],
+        lambda: [whiteout(path())],
+        lambda: [whiteout(file_path())],
+        lambda: [opaque(path(2))],
+        linked_file,
+    ]
+    count = chance.randint(2, 5)
+    return [
+        layer(*(each for _ in range(chance.randint(3, 25)) for each in chance.choice(makers)())) for _ in range(count)
+    ]
 
 
 def digest(data):

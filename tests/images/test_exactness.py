@@ -11,7 +11,18 @@ import pytest
 from hvdctr.core.errors import HvdctrError
 from hvdctr.images.layers.compress import BLOCK_SIZE
 from tests.harness import needs, trees
-from tests.harness.layers import TestImage, entry, file, folder, hardlink, layer, opaque, symlink, whiteout
+from tests.harness.layers import (
+    TestImage,
+    entry,
+    file,
+    folder,
+    hardlink,
+    layer,
+    opaque,
+    random_layers,
+    symlink,
+    whiteout,
+)
 
 MADE_BY_NOW = 1_700_000_000  # umoci dates a folder that no layer describes by the clock; entries here are older
 CAPABILITY = struct.pack("<5I", 0x02000001, 1 << 13, 0, 0, 0).decode(errors="surrogateescape")
@@ -217,44 +228,6 @@ def test_attributes_that_squashfs_cannot_hold_are_left_out(squash, tmp_path):
 def test_impossible_layers_are_refused(squash, entries, words):
     with pytest.raises(HvdctrError, match=f"layer [0-9a-f]{{12}}.*{words}"):
         squash(layer(*entries))
-
-
-def random_layers(chance):
-    def path(depth=3):
-        return "/".join(chance.choices("abcd", k=chance.randint(1, depth)))
-
-    def details():
-        xattrs = {"user.k": str(chance.random())} if chance.random() < 0.2 else {}
-        return {
-            "mode": chance.choice((0o644, 0o755, 0o600, 0o4711)),
-            "mtime": chance.randrange(10**9),
-            "xattrs": xattrs,
-        }
-
-    def content():
-        size = chance.choice((0, 10, 3000, 50_000, BLOCK_SIZE, BLOCK_SIZE + 5000))
-        return chance.choice((chance.randbytes, bytes, lambda count: b"t" * count))(size)
-
-    def file_path():
-        return chance.choice(("", path(2) + "/")) + chance.choice("uvwxyz")
-
-    def linked_file():
-        name = file_path()
-        return [file(name, content(), **details()), hardlink(file_path() + "h", name)]
-
-    makers = [
-        *[lambda: [file(file_path(), content(), **details())]] * 6,
-        *[lambda: [folder(chance.choice((path, file_path))(), **details())]] * 3,
-        lambda: [symlink(path(), chance.choice(("/", "../", "/e/", "../../f/")) + chance.choice("efg"))],
-        lambda: [whiteout(path())],
-        lambda: [whiteout(file_path())],
-        lambda: [opaque(path(2))],
-        linked_file,
-    ]
-    count = chance.randint(2, 5)
-    return [
-        layer(*(each for _ in range(chance.randint(3, 25)) for each in chance.choice(makers)())) for _ in range(count)
-    ]
 
 
 @pytest.mark.parametrize("seed", range(40))

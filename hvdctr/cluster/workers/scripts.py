@@ -72,13 +72,20 @@ fi
 """
 
 
-def start(shared: str, workdir: str, lent_ssh: bool, with_agent: bool, in_place: bool, needs_sshd: bool) -> str:
-    """The script that starts sshd. It saves the container's variables, which logins lack without PAM."""
+def start(
+    shared: str, workdir: str, lent_ssh: bool, with_agent: bool, in_place: bool, needs_sshd: bool, programs: str
+) -> str:
+    """The script that starts sshd. It saves the container's variables, which logins lack without PAM.
+
+    `programs` is a folder to put first on PATH.
+    """
+    first = f'export PATH="{programs}:$PATH"\n'
     lent = f'export PATH="$PATH:{openssh.MOUNT_POINT}/bin"\n'
     agent = f'( ({remote_command()}) <"$shared/{relay.TO_AGENT}" >"$shared/{relay.FROM_AGENT}" & )\n'
     return f"""\
 shared={shlex.quote(shared)}
 {lent if lent_ssh else ""}\
+{first if programs else ""}\
 sshd=$(PATH=$PATH:/usr/local/sbin:/usr/sbin:/sbin command -v sshd)
 {f'[ -n "$sshd" ] || {{ echo {NO_SSHD} >&2; exit 127; }}' if needs_sshd else ""}
 cd {shlex.quote(workdir)} || exit

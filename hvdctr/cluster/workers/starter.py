@@ -9,21 +9,27 @@ from hvdctr import runtimes
 from hvdctr.cluster.fleet import Fleet, on_each
 from hvdctr.cluster.hosts import Host
 from hvdctr.cluster.keys import KeyPair, Keys
-from hvdctr.cluster.staging import Stager, Target
+from hvdctr.cluster.staging import Stager, Target, form_for
 from hvdctr.cluster.sync import JobFiles, OnHost
 from hvdctr.cluster.transport.connection import Connection
 from hvdctr.cluster.transport.relayed import Relayed
 from hvdctr.cluster.workers import image_workdir, scripts, workerplan
+from hvdctr.cluster.workers.added import Packages
 from hvdctr.cluster.workers.login import Login, WorkerAddress, log_in
-from hvdctr.cluster.workers.workerplan import Contents, Layout, WorkerOptions
+from hvdctr.cluster.workers.workerplan import DOWNLOADS, Contents, Layout, WorkerOptions
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
+from hvdctr.images.config import ImageConfig
+from hvdctr.images.software import has_mpirun, missing_ssh_programs
+from hvdctr.images.startup import Startup, survey
 from hvdctr.images.store import LocalImage
 from hvdctr.remote.common.containers import TREE
 from hvdctr.remote.common.files import is_within
 from hvdctr.remote.host import machine, mountpoints, openssh, results, workers
+from hvdctr.remote.host.images import Form
 from hvdctr.remote.host.jobfolder import HOME, WORK, WORKDIR
 from hvdctr.remote.host.keys import AUTHORIZED
+from hvdctr.remote.squashfs.reader import Image
 from hvdctr.runtimes.base import ContainerSpec
 
 # What a worker says as it fails under any runtime, what that means, and the fix.
@@ -64,6 +70,7 @@ class _Surveyed:
     files: OnHost | None
     settings: dict[str, str]
     target: Target | None
+    packages: Target | None
     lent: openssh.LentSsh | None
 
 
@@ -78,13 +85,21 @@ class Starter:
         options: WorkerOptions,
         tied: bool,
         files: JobFiles | None = None,
+        packages: Packages | None = None,
     ) -> None:
         self._fleet, self._keys, self._options, self._tied, self._files = fleet, keys, options, tied, files
-        self._stager = Stager(image, options.network, options.writable) if image else None
-        if self._stager:
-            _say_what_differs(self._stager)
+        self._stager = Stager(image, options.network, options.cache_limit) if image else None
+        self._packages = Stager(packages.image, options.network, options.cache_limit) if packages else None
+        self._added = packages
         self._is_alone = True  # then nothing connects to the worker
-        self._to_lend = self._stager.missing_ssh_programs if self._stager else []
+        self._to_lend: list[str] = []
+        self._has_mpirun, self._startup = False, Startup()
+        if image:
+            with Image(str(image.path)) as opened:
+                self._to_lend = missing_ssh_programs(opened, image.info.config)
+                self._has_mpirun = has_mpirun(opened, image.info.config)
+                self._startup = survey(opened, image.info.config)
+            _say_what_differs(image.info.config, self._startup)
 
     def start_all(self, hosts: Sequence[Host], port: int) -> list[Started]:
         """Start a worker on each host; with port 0, on any free one. No image is sent until all hosts pass."""
@@ -92,6 +107,8 @@ class Starter:
         surveyed = on_each(hosts, lambda host: self._survey(host, port), named=lambda host: host.label)
         if self._stager:
             self._stager.spread([each.target for each in surveyed if each.target], self._options.for_one_job)
+        if self._packages:
+            self._packages.spread([each.packages for each in surveyed if each.packages], need_network=False)
         return on_each(surveyed, lambda each: self._start(each, port), named=lambda each: each.host.label)
 
     def leave_running(self, started: Sequence[Started]) -> None:
@@ -116,14 +133,16 @@ class Starter:
             layout, points = workerplan.with_job_folder(layout, files.place.path, code)
             if points:
                 connection.call(mountpoints.make, points)
-        settings = workerplan.settings(options, node, layout, self._stager.digest if self._stager else "", self._keys)
+        digests = " ".join(each.digest for each in (self._stager, self._packages) if each)
+        settings = workerplan.settings(options, node, layout, digests, self._keys)
         if port and (running := connection.call(workers.look, port)):
             self._require_same(WorkerAddress(host, port), running, settings)
-        target = self._stager.look(connection, node) if self._stager else None
+        form = form_for(node, options.writable or self._startup.has_closed_files)
+        target = self._stager.look(connection, node, form) if self._stager else None
+        packages = self._packages.look(connection, node, Form(TREE)) if self._packages else None
         lent = self._lend(connection) if self._to_lend else None
-        return _Surveyed(
-            host, connection, found, layout, has_folder or bool(files and files.has_copy), files, settings, target, lent
-        )
+        has_folder = has_folder or bool(files and files.has_copy)
+        return _Surveyed(host, connection, found, layout, has_folder, files, settings, target, packages, lent)
 
     def _lend(self, connection: Connection) -> openssh.LentSsh | None:
         """Where it is in doubt whether the launcher logs in, a host that has no OpenSSH is given its chance."""
@@ -131,7 +150,7 @@ class Starter:
         try:
             return None if needed is False else connection.call(openssh.lend, self._to_lend)
         except HvdctrError:
-            if needed or (self._stager and self._stager.has_mpirun):
+            if needed or self._has_mpirun:
                 raise
             return None
 
@@ -140,8 +159,12 @@ class Starter:
         if self._stager and place.target:
             info, root = self._stager.image.info, self._stager.install(place.target)
             digest = info.digest or f"sha256:{self._stager.digest}"
-            startup, owned = self._stager.startup, self._stager.form(place.found.node).owned
-            contents = Contents(root, digest, info.config.environment, info.config.workdir, place.lent, startup, owned)
+            env, workdir, owned = info.config.environment, info.config.workdir, place.target.form.owned
+            contents = Contents(root, digest, env, workdir, place.lent, self._startup, owned)
+        if self._added and self._packages and place.packages:
+            contents = replace(contents, packages=self._added.mounts(self._packages.install(place.packages)))
+        if place.files:
+            contents = replace(contents, downloads=connection.call(results.downloads, self._startup.downloads))
         claimed = connection.call(workers.claim, port, self._options.network.port_range)
         worker = WorkerAddress(place.host, claimed.number)
         if claimed.running:
@@ -176,7 +199,7 @@ class Starter:
         spec, files = workerplan.plan(self._options, node, layout, folder, port, contents)
         files |= keys.worker_files() | {AUTHORIZED: keys.identity.public}
         tree = contents.root if runtime.image_form == TREE else None
-        mounts = [(mount.source, mount.target) for mount in layout.mounts]
+        mounts = [(mount.source, mount.target) for mount in (*layout.mounts, *contents.packages)]
         mounts += [(contents.workdir_copy, contents.workdir)] if contents.workdir_copy else []
         while True:
             try:
@@ -222,9 +245,8 @@ class Starter:
             raise HvdctrError(f"the worker's sshd is up, but {error.fact}", error.fix, detail=detail) from None
 
 
-def _say_what_differs(stager: Stager) -> None:
+def _say_what_differs(config: ImageConfig, startup: Startup) -> None:
     """From `docker run IMAGE`."""
-    config, startup = stager.image.info.config, stager.startup
     if startup.skipped:
         entrypoint = report.printable(shlex.join(startup.skipped))
         fact = f"the image's entrypoint is not run, since it seems to be a program of its own: {entrypoint}"
@@ -239,6 +261,8 @@ def _say_what_differs(stager: Stager) -> None:
 def _without_kept_home(place: _Surveyed, spec: ContainerSpec, said: str) -> ContainerSpec | None:
     """Go on with a temporary ~ if ours cannot be mounted, as by Docker from a home on NFS with root_squash."""
     home = place.files and place.files.path(HOME)
+    if downloads := next((each for each in spec.mounts if each.target == DOWNLOADS and each.source in said), None):
+        return replace(spec, mounts=tuple(each for each in spec.mounts if each != downloads))
     mounts = tuple(each for each in spec.mounts if not (home and is_within(each.source, home)))
     if not home or home not in said or mounts == spec.mounts:
         return None

@@ -22,6 +22,8 @@ from hvdctr.runtimes.base import ContainerSpec, Mount
 from hvdctr.runtimes.common import DISABLE_REQUIRE
 
 _HOME = f"{SHARED}/home"
+PACKAGES = f"{SHARED}/packages"
+DOWNLOADS = f"{SHARED}/{jobfolder.DOWNLOADED}"
 # Mounting the current folder there would hide the image's own.
 SYSTEM_FOLDER = re.compile(r"/(dev|etc|opt|proc|run|sys|var)?|(/usr(/local)?)?(/s?bin|/lib|/lib64|/share)?")
 
@@ -39,6 +41,7 @@ class WorkerOptions:
     writable: bool = False  # its root, whose changes are thrown away
     for_one_job: bool = False  # then it starts an agent, which is reached through its host's
     needs_sshd: bool | None = True  # None: only if its image has mpirun
+    cache_limit: int | None = None  # bytes, for the images and copies on a host
 
     @property
     def host_paths(self) -> list[str]:
@@ -65,6 +68,8 @@ class Contents:
     startup: Startup = field(default_factory=Startup)
     owned: bool = False  # a Docker image whose files are the user's
     workdir_copy: str | None = None  # on the host
+    downloads: str | None = None  # the host's lasting folder for what frameworks download
+    packages: tuple[Mount, ...] = ()  # those of --pip
 
 
 def choose_gpus(options: WorkerOptions, node: Node) -> tuple[Gpu, ...]:
@@ -161,6 +166,8 @@ def plan(
             ours.append(Mount(f"{lent.folder}/empty", lent.empty_folder, read_only=True))
     if contents.workdir_copy:
         ours.append(Mount(contents.workdir_copy, os.path.normpath(contents.workdir)))
+    if contents.downloads:
+        ours.append(Mount(contents.downloads, DOWNLOADS))
     has_own_tree = options.writable and runtimes.RUNTIMES[node.runtime].image_form == TREE
     spec = ContainerSpec(
         name=f"hvdctr-{node.uid}-{port}",
@@ -169,7 +176,7 @@ def plan(
         scratch=folder,
         image_env={**contents.env, **{k: v for k, v in options.env.items() if k == DISABLE_REQUIRE}},
         home=f"{shared}/home",
-        mounts=(*layout.mounts, *ours),
+        mounts=(*layout.mounts, *ours, *contents.packages),
         gpus=choose_gpus(options, node),
         writable=options.writable,
         owned=contents.owned,
@@ -180,11 +187,13 @@ def plan(
     own["HVDCTR_MOUNTS"] = "\n".join(mount.target for mount in layout.mounts)
     variables = {**({} if in_place else own), **options.env, "HVDCTR_WORKER": str(port)}
     workdir = layout.workdir or contents.workdir or "/"
+    programs = f"{PACKAGES}/bin" if contents.packages else ""
     files = {
         "home/": "",
+        **({"packages/": ""} if contents.packages else {}),
         "enter": scripts.enter(shared, variables, in_place, contents.startup, contents.workdir),
         "start": scripts.start(
-            shared, workdir, bool(contents.lent), options.for_one_job, in_place, bool(options.needs_sshd)
+            shared, workdir, bool(contents.lent), options.for_one_job, in_place, bool(options.needs_sshd), programs
         ),
         "login": scripts.login(shared),
         "sshd_config": scripts.sshd_config(shared, port),
@@ -192,6 +201,6 @@ def plan(
     if (for_nccl := {**node.nccl.settings, **{name: f"{shared}/{name}" for name in node.nccl.files}}) and not in_place:
         files |= {**node.nccl.files, scripts.NCCL_FILE: "".join(f"{name}={x}\n" for name, x in for_nccl.items())}
     if options.for_one_job:
-        files |= {f"downloads/{each}/": "" for each in jobfolder.DOWNLOADS}
+        files |= {f"{jobfolder.DOWNLOADED}/{each}/": "" for each in jobfolder.DOWNLOADS}
         files |= {f"{relay.TO_AGENT}|": "", f"{relay.FROM_AGENT}|": ""}
     return spec, files

@@ -6,7 +6,7 @@ from pathlib import Path
 from hvdctr.core import programs
 from hvdctr.images.build.buildlog import BuildLog
 from hvdctr.images.build.hostsettings import proxies
-from hvdctr.images.build.rootless import workspace
+from hvdctr.images.build.worktree import workspace
 from hvdctr.images.config import oci_architecture
 from hvdctr.remote.common import folders
 from hvdctr.remote.common.facts import find_program

@@ -1,7 +1,8 @@
 """`hvdctr build`: from a recipe or a Dockerfile to a stored image."""
 
+import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from hvdctr import runtimes
@@ -10,8 +11,12 @@ from hvdctr.images import store
 from hvdctr.images.build import bootstrap, dockerbuild, recipe, rootless, steps
 from hvdctr.images.build.buildlog import BuildLog
 from hvdctr.images.build.recipe import Recipe
+from hvdctr.images.build.worktree import workspace
 from hvdctr.images.config import DEFAULT_PATH, ImageConfig, ImageInfo, oci_architecture
 from hvdctr.images.importing import caches_in_use, check_output, write_image
+from hvdctr.images.layers import layercache
+from hvdctr.images.layers.compress import COMPRESSORS
+from hvdctr.images.origins import Origin, state_of
 from hvdctr.images.source import Layer, Source, tar_of
 from hvdctr.images.sources import daemon, opening, reference
 from hvdctr.images.sources.manifests import digest_of
@@ -109,6 +114,23 @@ def _rootless_node(builder: str) -> Node | None:
 
 
 def build(plan: BuildPlan) -> Record:
+    loaded, options = plan.recipe, plan.options
+    is_bundled = loaded.path in recipe.bundled().values()
+    copied = tuple(os.path.abspath(loaded.path.parent / step.files.source) for step in loaded.file.steps if step.files)
+    origin = Origin(
+        kind="bundled" if is_bundled else "recipe",
+        file=loaded.name if is_bundled else os.path.abspath(loaded.path),
+        copied=copied,
+        state=state_of(loaded.path, copied),  # before the build, during which they may be edited
+        name=options.name,
+        base=os.path.abspath(plan.base.path) if options.base and isinstance(plan.base, FileImage) else options.base,
+        settings=dict(options.settings),
+        builder=options.builder,
+    )
+    return store.with_origin(_build(plan), origin)
+
+
+def _build(plan: BuildPlan) -> Record:
     options, log, label = plan.options, BuildLog(plan.options.verbose), f"recipe:{plan.recipe.name}"
     with caches_in_use():
         base = plan.base.source(log, options.fresh) if isinstance(plan.base, Bootstrap) else plan.base
@@ -119,11 +141,14 @@ def build(plan: BuildPlan) -> Record:
                 return write_image(
                     _without_host_keys(built), plan.name, options.output, options.compression, options.force
                 )
-        with daemon.connected() as api:
+        with daemon.connected() as api, workspace() as folder:
             image = dockerbuild.base_image(api, base, log)
             planned = steps.plan(plan.recipe, dockerbuild.config_of(api, image))
-            image = dockerbuild.build(api, image, planned, log, options.fresh)
-        return _from_daemon(image, label, plan.name, options)
+            # Where the base's layers are still to be packed, all have to be saved from Docker anyway.
+            below = daemon.existing(api, image)["RootFS"].get("Layers") or []
+            layers = folder if all(layercache.has(each, COMPRESSORS[options.compression]) for each in below) else None
+            image = dockerbuild.build(api, image, planned, log, options.fresh, layers)
+            return _from_daemon(image, label, plan.name, options, layers)
 
 
 def dockerfile_name(dockerfile: Path, options: BuildOptions) -> str:
@@ -145,6 +170,7 @@ def build_dockerfile(dockerfile: Path, context: Path | None, options: BuildOptio
         raise UsageError(
             f"the build context {context} is not a folder", "after -f DOCKERFILE, name a folder or nothing"
         )
+    origin = Origin(kind="dockerfile", file=os.path.abspath(dockerfile), state=state_of(dockerfile, ()))
     try:
         with daemon.connected() as api:
             log = BuildLog(options.verbose)
@@ -153,14 +179,20 @@ def build_dockerfile(dockerfile: Path, context: Path | None, options: BuildOptio
         fix = "write it as a recipe, which needs no Docker; or build it elsewhere, and import the file of `docker save`"
         raise HvdctrError(f"a Dockerfile needs Docker, and {error.fact}", f"{fix}; or {error.fix}") from None
     with caches_in_use():
-        return _from_daemon(image, f"dockerfile:{dockerfile.name}", name, options)
+        return store.with_origin(_from_daemon(image, f"dockerfile:{dockerfile.name}", name, options), origin)
 
 
-def _from_daemon(image: str, label: str, name: str, options: BuildOptions) -> Record:
+def _from_daemon(image: str, label: str, name: str, options: BuildOptions, layers: Path | None = None) -> Record:
+    """`layers` is a folder that has some of the image's layers, each under its digest."""
+
+    def nearest(layer: Layer) -> Layer:
+        path = layers and layers / layer.key
+        return replace(rootless.file_layer(path), key=layer.key, compressed=False) if path and path.exists() else layer
+
     with daemon.connected() as api:
         dockerbuild.tag(api, image, options.name or f"hvdctr/{name}")
     with opening.opened(DaemonImage(image)) as source:
-        labelled = Source(source.info.model_copy(update={"source": label}), source.layers)
+        labelled = Source(source.info.model_copy(update={"source": label}), tuple(map(nearest, source.layers)))
         return write_image(
             _without_host_keys(labelled), name, options.output, options.compression, options.force, docker_id=image
         )

@@ -49,11 +49,13 @@ class BuildLog:
             fix = "mend the cause and build again: finished steps are cached, and --verbose shows all output"
             raise HvdctrError(f"{what} failed with status {status}", fix, detail=self.tail)
 
-    def run(self, argv: Sequence[str], env: Mapping[str, str]) -> int:
+    def run(self, argv: Sequence[str], env: Mapping[str, str], stop: Sequence[str] = ()) -> int:
         """Run a program under a reaper, so that no daemon that a package starts outlives the build."""
         with tempfile.TemporaryDirectory(prefix="hvdctr-build-") as name:
             lifeline = Path(name, "lifeline")
-            command = reaper_command(Path(name), "step", argv=argv, env=dict(env), cwd="/", lifeline=str(lifeline))
+            command = reaper_command(
+                Path(name), "step", argv=argv, env=dict(env), cwd="/", stop=stop, lifeline=str(lifeline)
+            )
             with hold_lifeline(lifeline) as held:
                 pipe, merged, nothing = subprocess.PIPE, subprocess.STDOUT, subprocess.DEVNULL
                 reaper = subprocess.Popen(command, stdin=nothing, stdout=pipe, stderr=merged, start_new_session=True)

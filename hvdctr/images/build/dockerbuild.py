@@ -21,15 +21,15 @@ import docker.utils
 
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError, UsageError
-from hvdctr.images.build import hostsettings
+from hvdctr.images.build import dockerlayer, hostsettings
 from hvdctr.images.build.buildlog import BuildLog
-from hvdctr.images.build.rootless import merged
 from hvdctr.images.build.steps import WORK_FOLDER, PlannedStep
+from hvdctr.images.build.worktree import merged
 from hvdctr.images.config import ImageConfig
 from hvdctr.images.source import Source, add_texts
 from hvdctr.images.sources import daemon, opening
 from hvdctr.images.sources.reference import DaemonImage, Reference, RegistryImage
-from hvdctr.remote.host.images import docker_import
+from hvdctr.remote.host.docker import import_image
 from hvdctr.remote.host.prune import BUILD_REPOSITORY
 
 _ENTRYPOINT = ["/bin/sh", "-c", f"/bin/sh {WORK_FOLDER}/step.sh && rm -rf {WORK_FOLDER}"]
@@ -61,7 +61,7 @@ def base_image(api: docker.APIClient, base: Reference | Source, log: BuildLog) -
 def _load(api: docker.APIClient, source: Source, name: str, log: BuildLog) -> None:
     with log.stage("loading the base into Docker"):
         with merged(source.layers) as image:
-            docker_import(image, f"{name}-files")
+            import_image(image, f"{name}-files")
         _commit(api, f"{name}-files", PlannedStep("settings", source.info.config), name, log)
         api.remove_image(f"{name}-files")
 
@@ -71,8 +71,13 @@ def config_of(api: docker.APIClient, image: str) -> ImageConfig:
     return ImageConfig.from_oci(found["Config"], found["Architecture"])
 
 
-def build(api: docker.APIClient, image: str, steps: Sequence[PlannedStep], log: BuildLog, fresh: bool) -> str:
-    """Run the steps on an image, and return the id of the result."""
+def build(
+    api: docker.APIClient, image: str, steps: Sequence[PlannedStep], log: BuildLog, fresh: bool, layers: Path | None
+) -> str:
+    """Run the steps on an image, and return the id of the result.
+
+    The folder `layers` gets the layers that could be read as they were made, each named by its digest in Docker.
+    """
     for number, step in enumerate(steps, 1):
         heading = f"step {number}/{len(steps)}: {step.title}"
         name = f"{BUILD_REPOSITORY}:{step.key(image)[:32]}"
@@ -80,12 +85,14 @@ def build(api: docker.APIClient, image: str, steps: Sequence[PlannedStep], log: 
             report.note(f"{heading} (cached)")
         else:
             with log.stage(heading):
-                log.check(_commit(api, image, step, name, log), heading)
+                log.check(_commit(api, image, step, name, log, layers), heading)
         image = daemon.existing(api, name)["Id"]
     return image
 
 
-def _commit(api: docker.APIClient, image: str, step: PlannedStep, name: str, log: BuildLog) -> int:
+def _commit(
+    api: docker.APIClient, image: str, step: PlannedStep, name: str, log: BuildLog, layers: Path | None = None
+) -> int:
     """Run a step in a container and return its exit status. If that is 0, commit the container as `name`."""
     below = daemon.existing(api, image)["Config"] or {}
     container = api.create_container(
@@ -109,6 +116,11 @@ def _commit(api: docker.APIClient, image: str, step: PlannedStep, name: str, log
                 return status
         repository, tag = name.split(":")
         api.commit(container, repository, tag, message=step.title, conf=_docker_config(below, step.config))
+        if layers:
+            with (layers / "partial").open("wb") as stream:
+                is_whole = dockerlayer.write(api, container, stream)
+            if is_whole:
+                (layers / "partial").replace(layers / daemon.existing(api, name)["RootFS"]["Layers"][-1])
         return 0
     finally:
         with contextlib.suppress(docker.errors.APIError):

@@ -19,16 +19,16 @@ def proxies() -> dict[str, str]:
     return {spelling: value for name, value in given.items() if value for spelling in (name, name.upper())}
 
 
-def files() -> dict[str, str]:
+def files(folder: str = WORK_FOLDER) -> dict[str, str]:
     """The files for a step's work folder. A proxy's address may hold a password, so none of this goes to argv."""
     variables = proxies() | {name: os.environ[name] for name in _PIP if os.environ.get(name)}
-    variables |= {"APT_CONFIG": f"{WORK_FOLDER}/apt.conf", "PIP_DISABLE_PIP_VERSION_CHECK": "1"}
+    variables |= {"APT_CONFIG": f"{folder}/apt.conf", "PIP_DISABLE_PIP_VERSION_CHECK": "1"}
     # apt's own user cannot read the work folder, and does not exist in a user namespace.
     apt = 'APT::Sandbox::User "root";\nDpkg::Use-Pty "false";\n'
     bundle = _ca_bundle()
     if bundle:
-        variables |= dict.fromkeys(_BUNDLE_VARIABLES, f"{WORK_FOLDER}/ca.pem")
-        apt += f'Acquire::https::CaInfo "{WORK_FOLDER}/ca.pem";\n'
+        variables |= dict.fromkeys(_BUNDLE_VARIABLES, f"{folder}/ca.pem")
+        apt += f'Acquire::https::CaInfo "{folder}/ca.pem";\n'
     return {"host.sh": exports(variables), "apt.conf": apt, "ca.pem": bundle}
 
 

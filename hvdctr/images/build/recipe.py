@@ -12,6 +12,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator, mo
 from hvdctr.core import yamlfiles
 from hvdctr.core.errors import HvdctrError, UsageError
 from hvdctr.core.yamlfiles import Section
+from hvdctr.images.origins import bundled_folder
 from hvdctr.remote.common.shell import VARIABLE_NAME
 
 _MOST_STEPS = 100
@@ -124,9 +125,7 @@ class Recipe:
 
 
 def bundled() -> dict[str, Path]:
-    package = Path(__file__).parents[2]
-    folder = package / "containers" if (package / "containers").is_dir() else package.parent / "containers"
-    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+    return {path.stem: path for path in sorted(bundled_folder().glob("*.yaml"))}
 
 
 def plain_name(text: str) -> str:

@@ -31,6 +31,14 @@ def folder() -> Path:
     return folders.cache() / "layers"
 
 
+def _path(key: str, compressor: Compressor) -> Path:
+    return folder() / f"{key.replace(':', '-')}.{compressor.version}.v{segment.FORMAT}-{marshal.version}"
+
+
+def has(key: str, compressor: Compressor) -> bool:
+    return _path(key, compressor).exists()
+
+
 class LayerCache:
     def __init__(self, compressor: Compressor, opened: contextlib.ExitStack) -> None:
         self._compressor = compressor
@@ -41,7 +49,7 @@ class LayerCache:
         folder().mkdir(parents=True, exist_ok=True)
 
     def _path(self, key: str) -> Path:
-        return folder() / f"{key.replace(':', '-')}.{self._compressor.version}.v{segment.FORMAT}-{marshal.version}"
+        return _path(key, self._compressor)
 
     def missing(self, layers: Sequence[Layer]) -> list[Layer]:
         """Open the segments that are cached, and return the other layers, largest first."""

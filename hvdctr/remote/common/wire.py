@@ -9,6 +9,7 @@ import json
 import os
 import select
 import struct
+import zlib
 from typing import Any, Callable, Dict, NamedTuple, Optional, Tuple
 
 Frame = Tuple[Any, bytes]
@@ -18,6 +19,8 @@ GREETING = b"\nhvdctr-agent-ready\n"
 BEAT_SECONDS = 1.0
 
 _SIZES = struct.Struct(">II")
+_WORTH_PACKING = 1 << 15
+_PACKED = b"x"  # how zlib's output starts, and no JSON does
 _PACKAGE = __name__.rsplit(".", 2)[0]  # its name differs between the two ends
 
 
@@ -87,11 +90,13 @@ def _from_json(value: Any) -> Any:
 def encode(message: Any, data: bytes = b"") -> bytes:
     # Text travels as its file-system bytes, so a path or an argument survives a host whose locale is ASCII.
     text = os.fsencode(json.dumps(_to_json(message), ensure_ascii=False))
+    if len(text) > _WORTH_PACKING:  # a list of a folder's files, say
+        text = zlib.compress(text, 1)
     return _SIZES.pack(len(text), len(data)) + text + data
 
 
 def _decode(text: bytes) -> Any:
-    return _from_json(json.loads(os.fsdecode(text)))
+    return _from_json(json.loads(os.fsdecode(zlib.decompress(text) if text.startswith(_PACKED) else text)))
 
 
 def take(buffer: bytearray) -> Optional[Frame]:

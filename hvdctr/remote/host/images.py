@@ -3,21 +3,18 @@
 import contextlib
 import hashlib
 import os
-import subprocess
 import tempfile
 from pathlib import Path
 from typing import Callable, NamedTuple, Optional
 
 from ..common import folders
 from ..common.containers import DOCKER_IMAGE
-from ..common.errors import HvdctrError
-from ..common.facts import find_program
 from ..common.files import locked, remove_tree, write_file
 from ..common.session import Holdings, Session
-from ..squashfs import unpack
+from ..squashfs import listing, unpack
 from ..squashfs.decompress import decompressor
 from ..squashfs.reader import Image
-from .sharing import copy_path
+from . import docker, sharing
 
 DOCKER_REPOSITORY = "hvdctr-staged"
 
@@ -26,10 +23,15 @@ class Form(NamedTuple):
     kind: str  # TREE or DOCKER_IMAGE
     owned: bool = False  # a Docker image's files are to be the user's
 
+    @property
+    def owner(self) -> Optional[int]:
+        return os.getuid() if self.owned else None
+
 
 class Staged(NamedTuple):
     root: Optional[str]  # what the runtime starts from, if the host has that
     file: Optional[str]  # the squashfs file, if it has that
+    is_listed: bool  # it has the image's listing, or no use for one
 
 
 def digest_of(path: str) -> str:
@@ -50,33 +52,55 @@ def digest_of(path: str) -> str:
 
 
 def use_lock(digest: str) -> Path:
-    """The lock that keeps `prune` off an image. Staging and running workers hold it, shared."""
+    """The lock that keeps an image or a copy in the cache. Staging and running workers hold it, shared."""
     return folders.cache() / "users" / digest
 
 
-def look(
-    session: Session, form: Form, digest: str, path: str, size: int, compression: str, docker_id: Optional[str]
-) -> Staged:
-    """What this host has of an image. `path` is the controller's file, which a shared file system would show here."""
+def hold(session: Session, digest: str) -> None:
+    """Keep an image or a copy in the cache for as long as this connection or its worker lasts."""
     session.kept(Holdings).locks.append(session.cleanup.enter_context(locked(use_lock(digest), shared=True)))
+    use_lock(digest).touch()
+
+
+def last_used(digest: str) -> float:
+    with contextlib.suppress(OSError):
+        return use_lock(digest).stat().st_mtime
+    return 0
+
+
+def listings() -> Path:
+    return folders.cache() / "listings"
+
+
+def look(session: Session, form: Form, digest: str, compression: str, docker_id: Optional[str]) -> Staged:
+    """What this host has of an image."""
+    hold(session, digest)
     if form.kind == DOCKER_IMAGE:
-        names = (_docker_name(form, digest), None if form.owned else docker_id)
-        root = next((name for name in names if name and _docker_has(name)), None)
+        names = (docker_name(form, digest), None if form.owned else docker_id)
+        root = next((name for name in names if name and docker.inspect(name)), None)
     else:
-        root = str(_tree(digest)) if _tree(digest).is_dir() else None
+        root = str(tree_of(digest)) if tree_of(digest).is_dir() else None
     if not root:
         decompressor(compression)  # refuse now, and not after the file has come
-    if copy_path(digest).exists():
-        return Staged(root, str(copy_path(digest)))
-    shared = not root and os.access(path, os.R_OK) and os.path.getsize(path) == size and digest_of(path) == digest
-    return Staged(root, path if shared else None)
+    copy = sharing.copy_path(file_name(digest))
+    is_listed = listing.path_in(listings(), digest).exists() or bool(root and root == docker_id)
+    return Staged(root, str(copy) if copy.exists() else None, is_listed)
 
 
-def _docker_name(form: Form, digest: str) -> str:
+def sees(session: Session, path: str, size: int, digest: str) -> bool:
+    """Whether a shared file system shows the controller's file here."""
+    return os.access(path, os.R_OK) and os.path.getsize(path) == size and digest_of(path) == digest
+
+
+def file_name(digest: str) -> str:
+    return f"{digest}.sqsh"
+
+
+def docker_name(form: Form, digest: str) -> str:
     return f"{DOCKER_REPOSITORY}:{digest[:32]}" + (f"-{os.getuid()}" if form.owned else "")
 
 
-def _tree(digest: str) -> Path:
+def tree_of(digest: str) -> Path:
     """Where an image is unpacked. Each NVIDIA driver has its own tree, since enroot's hook links libcuda in it."""
     with contextlib.suppress(OSError):
         digest += "." + Path("/sys/module/nvidia/version").read_text().strip()
@@ -85,69 +109,39 @@ def _tree(digest: str) -> Path:
 
 def install(session: Session, form: Form, digest: str, path: str) -> str:
     """Load the image into Docker or unpack it, unless that is done. Returns its name there, or its folder."""
-    if form.kind == DOCKER_IMAGE:
-        name = _docker_name(form, digest)
-        with locked(folders.run() / "locks" / digest), Image(path) as image:
-            if not _docker_has(name):
-                session.send(None, b"loading the image into Docker")
-                docker_import(image, name, session.check, os.getuid() if form.owned else None)
-        return name
-    tree = _tree(digest)
-    with locked(tree.with_name(f"{tree.name}.lock")), Image(path) as image:
+
+    def load(name: str) -> None:
+        session.send(None, b"loading the image into Docker")
+        docker.import_image(image, name, session.check, form.owner)
+
+    def fill(folder: Path) -> None:
+        session.send(None, b"unpacking the image")
+        unpack.to_tree(image, folder, session.check)
+
+    with Image(path) as image:
+        return make_in_docker(form, digest, load) if form.kind == DOCKER_IMAGE else make_tree(digest, fill)
+
+
+def make_in_docker(form: Form, digest: str, load: Callable[[str], None]) -> str:
+    name = docker_name(form, digest)
+    with locked(folders.run() / "locks" / digest):
+        if not docker.inspect(name):
+            load(name)
+    return name
+
+
+def make_tree(digest: str, fill: Callable[[Path], None]) -> str:
+    """Have an empty folder filled, which then becomes the image's tree; unless there is that."""
+    tree = tree_of(digest)
+    with locked(tree.with_name(f"{tree.name}.lock")):
         if not tree.is_dir():
-            session.send(None, b"unpacking the image")
-            _unpack(session, image, tree)
+            for leftover in tree.parent.glob(f"{tree.name}.partial-*"):
+                remove_tree(leftover)
+            partial = Path(tempfile.mkdtemp(prefix=f"{tree.name}.partial-", dir=str(tree.parent)))
+            tree.parent.chmod(0o700)  # the trees hold set-user-id programs that are now this user's
+            try:
+                fill(partial)
+                partial.rename(tree)
+            finally:
+                remove_tree(partial)
     return str(tree)
-
-
-def _unpack(session: Session, image: Image, tree: Path) -> None:
-    for leftover in tree.parent.glob(f"{tree.name}.partial-*"):
-        remove_tree(leftover)
-    partial = Path(tempfile.mkdtemp(prefix=f"{tree.name}.partial-", dir=str(tree.parent)))
-    tree.parent.chmod(0o700)  # the trees hold set-user-id programs that are now this user's
-    try:
-        unpack.to_tree(image, partial, session.check)
-        partial.rename(tree)
-    finally:
-        remove_tree(partial)
-
-
-def docker(*arguments: str) -> Optional[str]:
-    """The output of a docker command; None if it fails, or if there is no Docker."""
-    program = find_program("docker")
-    done = program and subprocess.run([program, *arguments], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
-    return done.stdout.decode() if done and done.returncode == 0 else None
-
-
-def _docker_has(name: str) -> bool:
-    return docker("image", "inspect", "--format", "{{.Id}}", name) is not None
-
-
-def docker_import(
-    image: Image, name: str, check: Callable[[], None] = lambda: None, owner: Optional[int] = None
-) -> None:
-    with tempfile.TemporaryFile() as said:
-        command = [find_program("docker") or "docker", "import", "-", name]
-        process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=said, stderr=said, bufsize=1 << 20)
-        assert process.stdin
-        try:
-            for count, piece in enumerate(unpack.to_tar(image, owner)):
-                process.stdin.write(piece)
-                if count % 256 == 0:
-                    check()
-        except BrokenPipeError:
-            pass
-        except BaseException:
-            process.kill()  # before its input ends, or it would take half an image for a whole one
-            raise
-        finally:
-            with contextlib.suppress(BrokenPipeError):
-                process.stdin.close()
-            process.wait()
-        if process.returncode:
-            said.seek(0)
-            raise HvdctrError(
-                "Docker could not load the image",
-                "see that its data folder has room (`docker system df`)",
-                detail=os.fsdecode(said.read()).strip(),
-            )

@@ -25,7 +25,8 @@ FORMAT = 1
 WORK, CODE, HOME = "work", "code", "home"
 WORKDIR = "workdir"  # in HOME: the copy of the image's working folder
 _CACHES = frozenset(("__pycache__", ".mypy_cache", ".pytest_cache", ".ruff_cache"))
-# What frameworks download or compile under ~. These link to the worker's temporary folder, to spare a quota.
+# What frameworks download or compile under ~. These link to DOWNLOADED, which is mounted beside ~.
+DOWNLOADED = "downloads"
 DOWNLOADS = (".cache", ".cupy", ".keras", ".nv", ".triton", "tensorflow_datasets")
 _HOME_CACHES = [f"{HOME}/{name}" for name in (*DOWNLOADS, ".horovod", ".local/bin", ".local/lib")]
 
@@ -44,6 +45,11 @@ class Watched(NamedTuple):
 
 def parent() -> Path:
     return folders.data() / "results"
+
+
+def downloads() -> Path:
+    """Where the DOWNLOADS of all this user's jobs are."""
+    return folders.cache() / DOWNLOADED
 
 
 def is_cache(name: str) -> bool:

@@ -6,14 +6,13 @@ from pathlib import Path
 from typing import List, NamedTuple
 
 from ..common import folders
-from ..common.files import remove_tree, unless_locked
+from ..common.files import unless_locked
 from ..common.session import Session
-from . import jobfolder
-from .images import DOCKER_REPOSITORY, docker, use_lock
+from . import docker, images, jobfolder, stock
 from .jobfolder import JobFolder
 
 BUILD_REPOSITORY = "hvdctr-cache"
-_BUILD_FOLDERS = ("layers", "steps", "bases", "builds")
+_BUILD_FOLDERS = ("layers", "steps", "bases", "builds", "listed", "packages", "pip")
 
 
 class Results(NamedTuple):
@@ -40,27 +39,27 @@ def prune(session: Session, dry_run: bool, force: bool) -> Pruned:
     cache = folders.cache()
     removed: List[str] = []
     kept: List[str] = []
-    freed = 0
-    groups = {"the layer and build caches": (build_lock(), [cache / name for name in _BUILD_FOLDERS])}
-    for leftover in cache.glob("*.partial-*"):  # of a prune that was interrupted
-        groups["the layer and build caches"][1].append(leftover)
-    for path in [*cache.glob("trees/*"), *cache.glob("staged/*")]:
-        digest = path.name.partition(".")[0]
-        if digest and path.suffix != ".lock":
-            groups.setdefault(f"the staged image {digest[:12]}", (use_lock(digest), []))[1].append(path)
-    for what, (lock, paths) in groups.items():
-        paths = [path for path in paths if path.exists()]
-        if paths:
-            with unless_locked(lock) as free:
-                (removed if free else kept).append(what)
-                freed += sum(_remove(path, dry_run) for path in paths) if free else 0
+    sizes: List[stock.Size] = []
+    interrupted = cache.glob("*.partial-*")  # an earlier prune's
+    builds = stock.Item(
+        "the layer and build caches", build_lock(), [*map(cache.joinpath, _BUILD_FOLDERS), *interrupted]
+    )
+    downloads = stock.Item("what jobs have downloaded", images.use_lock(jobfolder.DOWNLOADED), [jobfolder.downloads()])
+    for item in (builds, downloads, *stock.items()):
+        item.paths = [path for path in item.paths if path.exists()]
+        if item.paths or item.docker_names:
+            with unless_locked(item.lock) as free:
+                size = [each for each in item.sizes() if os.path.isabs(each.family)] if free else []
+                gone = free and (dry_run or item.remove())
+            titles = [item.title] * bool(item.paths) + [f"the Docker image {name}" for name in item.docker_names]
+            (removed if gone else kept).extend(titles)
+            sizes += size if gone else []
     with unless_locked(build_lock()) as free:
-        for name in _docker_images([DOCKER_REPOSITORY, BUILD_REPOSITORY] if free else [DOCKER_REPOSITORY]):
-            # Docker itself refuses to remove an image that a container uses.
-            gone = dry_run or docker("rmi", name) is not None
+        for name in docker.names(BUILD_REPOSITORY) if free else []:
+            gone = dry_run or docker.docker("rmi", name) is not None
             (removed if gone else kept).append(f"the Docker image {name}")
     results = _results(dry_run, force)
-    return Pruned(removed, kept, freed + sum(each.bytes for each in results if force), results)
+    return Pruned(removed, kept, stock.total(sizes) + sum(each.bytes for each in results if force), results)
 
 
 def _results(dry_run: bool, force: bool) -> List[Results]:
@@ -77,21 +76,3 @@ def _results(dry_run: bool, force: bool) -> List[Results]:
             if force and not dry_run:
                 folder.remove()
     return found
-
-
-def _remove(path: Path, dry_run: bool) -> int:
-    inside = (os.path.join(parent, name) for parent, _, names in os.walk(str(path)) for name in names)
-    size = sum(os.lstat(each).st_blocks * 512 for each in [str(path), *inside])
-    if not dry_run and path.is_dir():
-        # Under its own name a half-removed tree would pass for a whole one.
-        doomed = path.with_name(f"{path.name}.partial-{os.urandom(4).hex()}")
-        path.rename(doomed)
-        remove_tree(doomed)
-    elif not dry_run:
-        path.unlink()
-    return size
-
-
-def _docker_images(repositories: List[str]) -> List[str]:
-    listed = (docker("images", "--format", "{{.Repository}}:{{.Tag}}") or "").split()
-    return [name for name in listed if name.partition(":")[0] in repositories]

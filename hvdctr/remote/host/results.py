@@ -9,12 +9,14 @@ import time
 from pathlib import Path
 from typing import Dict, Iterator, List, NamedTuple, Optional
 
+from ..common import folders
 from ..common.errors import HvdctrError
 from ..common.files import locked, require_space
 from ..common.session import Holdings, Session
 from ..common.writers import Writers
-from . import jobfolder, transfer
+from . import images, jobfolder, stock, transfer
 from .jobfolder import HOME, Change, JobFolder, Watched
+from .mirror import Mirror
 from .transfer import Entry
 
 
@@ -55,8 +57,17 @@ def create(session: Session, name: str) -> Place:
     folder.path.mkdir(mode=0o700)
     (folder.path / HOME).mkdir()
     for each in jobfolder.DOWNLOADS:
-        (folder.path / HOME / each).symlink_to(f"../downloads/{each}")
+        (folder.path / HOME / each).symlink_to(f"../{jobfolder.DOWNLOADED}/{each}")
     return Place(socket.gethostname(), str(folder.path))
+
+
+def downloads(session: Session, name: str) -> str:
+    """Make a folder of downloads, which later jobs on this host see too."""
+    images.hold(session, jobfolder.DOWNLOADED)
+    jobfolder.downloads().mkdir(mode=0o700, parents=True, exist_ok=True)
+    for each in jobfolder.DOWNLOADS:
+        (jobfolder.downloads() / name / each).mkdir(parents=True, exist_ok=True)
+    return str(jobfolder.downloads() / name)
 
 
 def _finish(folder: JobFolder, made: _Made) -> None:
@@ -67,16 +78,45 @@ def _finish(folder: JobFolder, made: _Made) -> None:
             JobFolder(folder.path).tidy()
 
 
-def receive(session: Session, part: str, entries: List[Entry]) -> None:
-    """Fill a part of the folder. The files' chunks are uploaded in their order."""
-    made = session.kept(_Made)
+def reuse(session: Session, part: str, key: str, entries: List[Entry]) -> List[int]:
+    """Fill a part of the folder with what the mirror of this key has. Returns the indexes of the other files."""
+    made, mirror = session.kept(_Made), Mirror(key)
     assert made.folder
-    digests = _receive(session, made.folder.path / part, entries)
+    root, lacking = made.folder.path / part, []
+    images.hold(session, key)
+    root.mkdir(exist_ok=True)
+    require_space(root, sum(entry.size or 0 for entry in entries), "the copy of your folder")
+    for index, entry in enumerate(entries):
+        path = root / entry.name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if os.path.lexists(str(path)):
+            continue
+        if entry.size and not (entry.digest and mirror.copy_out(entry.digest, entry.size, path)):
+            lacking.append(index)
+        elif entry.size:
+            _set_attributes(path, entry)
+            made.digests[f"{part}/{entry.name}"] = entry.digest
+        else:
+            _make(path, entry, iter(()))
+    mirror.keep_only({entry.digest for entry in entries})
+    return lacking
+
+
+def receive(session: Session, part: str, key: str, entries: List[Entry], limit: Optional[int]) -> None:
+    """Add files to a part of the folder, and to the mirror if there is room. Their chunks are uploaded in order."""
+    made, mirror = session.kept(_Made), Mirror(key)
+    assert made.folder
+    root, size = made.folder.path / part, sum(entry.size or 0 for entry in entries)
+    digests = _receive(session, root, entries)
     made.digests.update({f"{part}/{name}": digest for name, digest in digests.items()})
+    with contextlib.suppress(OSError):  # the job needs no mirror
+        if size <= min(stock.limit_or_default(limit), shutil.disk_usage(str(folders.cache())).free // 2):
+            for name, digest in digests.items():
+                mirror.copy_in(digest, root / name)
 
 
 def fill(session: Session, folder: str, entries: List[Entry]) -> None:
-    """As `receive`, for any folder. What is there already stays."""
+    """Fill any folder with entries, whose chunks are uploaded in order. What is there already stays."""
     _receive(session, Path(folder), entries)
 
 
@@ -91,27 +131,34 @@ def _receive(session: Session, root: Path, entries: List[Entry]) -> Dict[str, st
             left = entry.size or 0
             while left > 0:
                 left -= len(next(incoming))
-        elif entry.target:
-            path.symlink_to(entry.target)
-        elif entry.is_folder:
-            path.mkdir()
         else:
-            digests[entry.name] = _write(path, entry, incoming)
+            digests[entry.name] = _make(path, entry, incoming)
     for _ in incoming:  # up to the mark of its end
         pass
     return digests
 
 
-def _write(path: Path, entry: Entry, incoming: Iterator[bytes]) -> str:
+def _make(path: Path, entry: Entry, incoming: Iterator[bytes]) -> str:
+    """Returns the entry's digest."""
+    if entry.target:
+        path.symlink_to(entry.target)
+        return entry.digest
+    if entry.is_folder:
+        path.mkdir()
+        return ""
     digest = hashlib.sha256()
     with path.open("xb") as stream:
         while stream.tell() < (entry.size or 0):
             chunk = next(incoming)
             digest.update(chunk)
             stream.write(chunk)
+    _set_attributes(path, entry)
+    return digest.hexdigest()
+
+
+def _set_attributes(path: Path, entry: Entry) -> None:
     path.chmod(entry.mode)
     os.utime(str(path), ns=(entry.mtime, entry.mtime))
-    return digest.hexdigest()
 
 
 def begin(session: Session, watched: Optional[Watched]) -> None:

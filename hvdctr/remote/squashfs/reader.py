@@ -52,9 +52,12 @@ class _Cursor:
         self._offset = offset
 
     def read(self, size: int) -> bytes:
-        parts = [self._data[self._offset : self._offset + size]]
-        self._offset += len(parts[0])
-        size -= len(parts[0])
+        first = self._data[self._offset : self._offset + size]
+        self._offset += len(first)
+        if len(first) == size:
+            return first
+        parts = [first]
+        size -= len(first)
         while size:
             self._data, self._next = self._image.metadata_block(self._next)
             parts.append(self._data[:size])
@@ -74,6 +77,8 @@ class Image:
         self._fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         self.metadata_block = functools.lru_cache(1024)(self._metadata_block)
         self._fragment = functools.lru_cache(32)(self._read_fragment)
+        self._id = functools.lru_cache(None)(self._read_id)
+        self._listing = functools.lru_cache(64)(self._listing_at)
         with contextlib.ExitStack() as failed:
             failed.push(self)
             self.superblock = self._read_superblock()
@@ -126,14 +131,16 @@ class Image:
         (position,) = fmt.U64.unpack(self._bytes(table + 8 * block, 8))
         return _Cursor(self, position, offset).unpack(layout)
 
+    def _read_id(self, index: int) -> int:
+        return self._row(self.superblock.id_table, fmt.U32, index)[0]
+
     def inode(self, reference: int) -> Inode:
         cursor = _Cursor(self, self.superblock.inode_table + (reference >> 16), reference & 0xFFFF)
         code, mode, uid, gid, mtime, number = cursor.unpack(fmt.INODE)
         if not 1 <= code <= 2 * fmt.EXTENDED:
             raise ValueError("an inode has no known type")
         extended, kind = code > fmt.EXTENDED, fmt.KINDS[(code - 1) % fmt.EXTENDED]
-        uid, gid = (self._row(self.superblock.id_table, fmt.U32, index)[0] for index in (uid, gid))
-        node = Inode(kind | stat.S_IMODE(mode), uid, gid, mtime, number)
+        node = Inode(kind | stat.S_IMODE(mode), self._id(uid), self._id(gid), mtime, number)
         if kind == stat.S_IFDIR and extended:
             _, node.size, node.start, _, _, node.offset, node.xattrs = cursor.unpack(fmt.EXTENDED_DIRECTORY)
         elif kind == stat.S_IFDIR:
@@ -157,10 +164,12 @@ class Image:
 
     def listing(self, directory: Inode) -> Dict[bytes, int]:
         """A directory's names, each with its inode's reference."""
-        left = directory.size - _DOT_ENTRIES
+        return self._listing(directory.start, directory.offset, directory.size - _DOT_ENTRIES)
+
+    def _listing_at(self, start: int, offset: int, left: int) -> Dict[bytes, int]:
         if left <= 0:
             return {}
-        cursor = _Cursor(self, self.superblock.directory_table + directory.start, directory.offset)
+        cursor = _Cursor(self, self.superblock.directory_table + start, offset)
         found: Dict[bytes, int] = {}
         while left > 0:
             more, block, _ = cursor.unpack(fmt.DIRECTORY_RUN)
@@ -229,7 +238,19 @@ class Image:
             position += word % fmt.DATA_STORED
             left -= size
         if left:
-            yield _exactly(self._fragment(node.fragment)[node.offset : node.offset + left], left)
+            yield self.tail(node)
+
+    def stored_blocks(self, node: Inode) -> Iterator[bytes]:
+        """A file's own blocks, still compressed."""
+        position = node.start
+        for word in node.blocks:
+            yield self._bytes(position, word % fmt.DATA_STORED)
+            position += word % fmt.DATA_STORED
+
+    def tail(self, node: Inode) -> bytes:
+        """What a file has after its own blocks, in a fragment that it shares with others."""
+        size = node.size - len(node.blocks) * self.superblock.block_size
+        return _exactly(self._fragment(node.fragment)[node.offset : node.offset + size], size) if size > 0 else b""
 
     def text(self, path: str, limit: int = 1 << 24) -> Optional[str]:
         node = self.find(path)

@@ -85,6 +85,8 @@ _WHY_NOT = {  # launch's flags that are about hosts that we reach ourselves
     "runtime writable": "leave it out: the cluster's own runtime starts the pods, whose root is writable",
     "gpu-ids": "ask for a number with --gpus, and choose nodes with --selector",
     "sync": "put the code in the image or on a --data volume, or use --sync-source",
+    "pip requirements": "put the packages in the image, with a `pip:` step in its recipe",
+    "cache-limit": "leave it out: the kubelet removes a node's old images",
     "collect collect-every output-filename": "write to a volume, which --data mounts",
     "network-interfaces port-range lease": "leave it out: the pods use the cluster's network",
     "prefix-output-with-timestamp": "read the log with `kubectl logs --timestamps`",
@@ -103,9 +105,11 @@ def _other_flag(spelling: str) -> Flag | None:
 
 def parse(words: Sequence[str]) -> Parsed:
     given = flags.parse(TABLE, words, _other_flag, getopt=True)
-    if "help" in given:
-        return given
     given.last("queue", _queue)
+    return given
+
+
+def _with_files(given: Parsed) -> Parsed:
     if given.command and given.command[0].split()[1:]:
         late = [word for word in given.command[1:] if any(word.partition("=")[0] in flag.words for flag in TABLE)]
         if late := [word for word in late if word.startswith("--")]:
@@ -120,7 +124,8 @@ def help_text() -> str:
     return submit_line.help_text("k8s", _OWN, _SHOWN, "launch's options for mpirun and for Horovod apply too.")
 
 
-def request(given: Parsed) -> Request:
+def request(typed: Parsed) -> Request:
+    given = _with_files(typed)
     for key, fix in _NOT_HERE.items():
         if key in given and given.given[key][-1].values not in ((flags.OFF,), ("auto",)):
             raise UsageError(f"{given.given[key][-1].name} does not apply on Kubernetes", fix)

@@ -177,4 +177,5 @@ def request(typed: Parsed) -> Request:
         arguments=bench_flags.parameters(typed) if job.bench else job.command,
         source=job.own_workers.source,
         files={key: Path(given.text(key) or "").expanduser() for key in ("job-file", "config-file") if key in given},
+        packages=(job.own_workers.packages, job.own_workers.options) if job.own_workers.packages else None,
     )

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hvdctr.cluster.gitsource import Source
+from hvdctr.cluster.packages.request import Request as PackageRequest
+from hvdctr.cluster.workers.workerplan import WorkerOptions
 from hvdctr.core.errors import UsageError
 from hvdctr.jobs.records import Record
 from hvdctr.remote.common.folders import HOME_VARIABLE
@@ -25,6 +27,7 @@ class Request:
     arguments: Sequence[str]  # what follows them
     source: Source | None
     files: Mapping[str, Path]  # by the flag that names each
+    packages: tuple[PackageRequest, WorkerOptions] | None = None
 
     @property
     def all_options(self) -> list[str]:

@@ -38,11 +38,14 @@ _STOP_SECONDS = 300
 
 class Slurm(supervised.Supervised[Request]):
     def submit(self, request: Request) -> None:
+        from hvdctr.cluster.packages import cache
         from hvdctr.images.resolve import resolve
 
         # These are fixed now: the nodes may have no network, and the files may be edited while the job waits.
-        record = request.record
-        pinned = {"image": str(resolve(record.image or "").path)}
+        record, image = request.record, resolve(request.record.image or "")
+        if request.packages:
+            cache.resolve(request.packages[0], image, request.packages[1])
+        pinned = {"image": str(image.path)}
         pinned |= {"sync-branch": request.source.pinned().ref} if request.source else {}
         pinned |= {key: str(record.folder / f"{key}.yaml") for key in request.files}
         files = {f"{key}.yaml": path.read_bytes() for key, path in request.files.items()}
