@@ -7,6 +7,7 @@ It needs root, Docker with the image from `hvdctr build cpu`, docker-registry an
 
 import argparse
 import compileall
+import contextlib
 import functools
 import shutil
 import statistics
@@ -25,6 +26,17 @@ from tests.harness.registries import DockerRegistry
 
 def command(checkout):
     return [sys.executable, "-c", f"import sys; sys.path.insert(0, {str(checkout)!r}); import hvdctr.__main__"]
+
+
+@contextlib.contextmanager
+def exported(commit):
+    """A folder with an earlier commit's code, which the test hosts' user can read."""
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as name:
+        Path(name).chmod(0o755)
+        archive = subprocess.run(["git", "archive", commit, "hvdctr", "containers"], check=True, stdout=subprocess.PIPE)
+        subprocess.run(["tar", "x", "-C", name], input=archive.stdout, check=True)
+        compileall.compile_dir(name, quiet=1)  # as pip does when it installs
+        yield Path(name)
 
 
 def row(title, run, checkouts, runs):
@@ -79,14 +91,9 @@ def main():
     given = parser.parse_args()
     if reason := cluster.unavailable():
         raise SystemExit(reason)
-    with tempfile.TemporaryDirectory(dir="/var/tmp") as name:
-        scratch = Path(name)
-        scratch.chmod(0o755)  # the test hosts' user reads the earlier code from here
-        archive = subprocess.run(["git", "archive", given.commit, "hvdctr"], check=True, stdout=subprocess.PIPE).stdout
-        subprocess.run(["tar", "x", "-C", scratch], input=archive, check=True)
+    compileall.compile_dir(HERE.parent / "hvdctr", quiet=1)
+    with exported(given.commit) as scratch:
         checkouts = scratch, HERE.parent
-        for each in checkouts:
-            compileall.compile_dir(each / "hvdctr", quiet=1)  # as pip does when it installs
         parts = {
             "starting": starting,
             "importing": functools.partial(importing, scratch=scratch),
