@@ -13,8 +13,8 @@ from hvdctr.cluster.hosts import LOCAL
 from hvdctr.cluster.keys import Keys
 from hvdctr.cluster.transport.base import ConnectOptions
 from hvdctr.cluster.transport.ssh import Ssh
+from hvdctr.cluster.workers.options import WorkerOptions
 from hvdctr.cluster.workers.starter import Starter
-from hvdctr.cluster.workers.workerplan import WorkerOptions
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
 from hvdctr.images.resolve import resolve

@@ -40,8 +40,11 @@ def main() -> None:
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, _terminate)
-    with report.holding_last_words():
-        _run()
+    try:
+        with report.holding_last_words():
+            _run()
+    finally:
+        gc.freeze()  # or Python would search all objects for cycles as it exits
 
 
 def _dispatch(words: list[str]) -> None:

@@ -5,15 +5,18 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from hvdctr.cluster.gitsource import Source
 from hvdctr.cluster.hosts import Host
 from hvdctr.cluster.network import NetworkOptions
-from hvdctr.cluster.packages.request import Request
 from hvdctr.cluster.transport.base import ConnectOptions
-from hvdctr.cluster.workers.workerplan import WorkerOptions
+from hvdctr.cluster.workers.options import WorkerOptions
 from hvdctr.launch import bundle
 from hvdctr.remote.launchers.world import Torchrun
+
+if TYPE_CHECKING:
+    from hvdctr.cluster.packages.request import Request
 
 _INTERPRETER = re.compile(r"python[0-9.]*|(?:ba|da)?sh")
 
@@ -51,7 +54,7 @@ class OwnWorkers:
     collect: tuple[str, ...] = ()  # patterns, relative to the current folder
     source: Source | None = None
     collect_every: int = 30  # seconds; 0: only at the end
-    packages: Request | None = None
+    packages: "Request | None" = None
 
 
 @dataclass(frozen=True)

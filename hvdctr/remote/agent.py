@@ -1,6 +1,7 @@
 """The agent's main loop: answer the controller's calls, one at a time, and clean up when it goes."""
 
 import contextlib
+import gc
 import os
 import signal
 import traceback
@@ -12,6 +13,7 @@ from .common.session import Disconnected, Session
 
 
 def main() -> None:
+    gc.set_threshold(20_000)  # loading modules and listing files make many objects, and no garbage
     # Move the connection off descriptors 0 and 1, so that no child can read from it or write into it.
     session = Session(os.dup(0), os.dup(1))
     os.write(1, wire.GREETING)

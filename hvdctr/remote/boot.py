@@ -3,13 +3,17 @@
 Its own text is the first thing that a node's Python runs, so even Python 3.5 must be able to read it.
 """
 
+import contextlib
 import importlib
 import importlib.machinery
+import marshal
+import os
 import sys
 from types import ModuleType
 from typing import Any, Dict, Optional
 
 PACKAGE = "hvdctr_remote"
+_KEPT = "/run/hvdctr/compiled"  # only a worker that outlives a job has this folder
 
 
 class _Importer:
@@ -27,10 +31,28 @@ class _Importer:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        exec(compile(self._sources[module.__name__], module.__name__, "exec"), module.__dict__)
+        exec(_compiled(module.__name__, self._sources[module.__name__]), module.__dict__)
 
     def get_source(self, name: str) -> str:
         return self._sources[name]
+
+
+def _compiled(name: str, source: str) -> Any:
+    """A worker keeps compiled modules in its private folder, since compiling is half of an agent's start."""
+    path = "/".join([_KEPT, name + "." + str(sys.implementation.cache_tag)])
+    try:
+        with open(path, "rb") as stream:
+            known, code = marshal.loads(stream.read())
+        if known == source:
+            return code
+    except (OSError, ValueError, EOFError, TypeError):
+        pass
+    code, temporary = compile(source, name, "exec"), path + "." + str(os.getpid())
+    with contextlib.suppress(OSError):
+        with open(temporary, "wb") as stream:
+            stream.write(marshal.dumps((source, code)))
+        os.rename(temporary, path)
+    return code
 
 
 def boot(sources: Dict[str, str]) -> None:
@@ -38,3 +60,4 @@ def boot(sources: Dict[str, str]) -> None:
         sys.exit("hvdctr-no-python")
     sys.meta_path.insert(0, _Importer(sources))
     importlib.import_module(PACKAGE + ".agent").main()
+    os._exit(0)  # all is cleaned up, and the controller waits

@@ -6,16 +6,16 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from hvdctr import runtimes
 from hvdctr.cluster import hostfiles, hosts
 from hvdctr.cluster.gitsource import Source
 from hvdctr.cluster.hosts import Host
 from hvdctr.cluster.network import NetworkOptions
-from hvdctr.cluster.packages.request import Request
 from hvdctr.cluster.results import names
 from hvdctr.cluster.transport.base import ConnectOptions
-from hvdctr.cluster.workers.workerplan import WorkerOptions
+from hvdctr.cluster.workers.options import WorkerOptions
 from hvdctr.core import report
 from hvdctr.core.errors import UsageError
 from hvdctr.launch import bundle, checks
@@ -34,6 +34,9 @@ from hvdctr.settings import (
 )
 from hvdctr.settings.flags import Parsed, SchedulerFlags, Use, one_of, whole_number
 from hvdctr.settings.launch_flags import ELASTIC, FLAGS, OWN_WORKERS
+
+if TYPE_CHECKING:  # a launch on running workers does without it
+    from hvdctr.cluster.packages.request import Request
 
 _TO_GET_BACK_IN = (
     "image",
@@ -282,7 +285,9 @@ def _own_workers(given: Parsed, runtime: str, job: JobSpec) -> OwnWorkers | None
     return own if every is None else replace(own, collect_every=every)
 
 
-def package_request(specs: Sequence[str], files: Sequence[str]) -> Request | None:
+def package_request(specs: Sequence[str], files: Sequence[str]) -> "Request | None":
+    from hvdctr.cluster.packages.request import Request
+
     paths = tuple(os.path.abspath(os.path.expanduser(each)) for each in files)
     return Request(tuple(specs), paths, values.current_folder()) if specs or files else None
 

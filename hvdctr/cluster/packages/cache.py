@@ -6,7 +6,7 @@ import os
 
 from hvdctr.cluster.packages.request import Request
 from hvdctr.cluster.workers.added import Packages
-from hvdctr.cluster.workers.workerplan import WorkerOptions
+from hvdctr.cluster.workers.options import WorkerOptions
 from hvdctr.images.config import ImageInfo
 from hvdctr.images.store import LocalImage
 from hvdctr.remote.common import folders

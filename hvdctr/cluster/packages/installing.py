@@ -17,7 +17,8 @@ from hvdctr.cluster.staging import Stager, form_for
 from hvdctr.cluster.transport.base import ConnectOptions
 from hvdctr.cluster.workers import workerplan
 from hvdctr.cluster.workers.added import PTH
-from hvdctr.cluster.workers.workerplan import PACKAGES, SYSTEM_FOLDER, Contents, Layout, WorkerOptions
+from hvdctr.cluster.workers.options import WorkerOptions
+from hvdctr.cluster.workers.workerplan import PACKAGES, SYSTEM_FOLDER, Contents, Layout
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
 from hvdctr.images import startup

@@ -16,7 +16,8 @@ from hvdctr.cluster.transport.relayed import Relayed
 from hvdctr.cluster.workers import image_workdir, scripts, workerplan
 from hvdctr.cluster.workers.added import Packages
 from hvdctr.cluster.workers.login import Login, WorkerAddress, log_in
-from hvdctr.cluster.workers.workerplan import DOWNLOADS, Contents, Layout, WorkerOptions
+from hvdctr.cluster.workers.options import WorkerOptions
+from hvdctr.cluster.workers.workerplan import DOWNLOADS, Contents, Layout
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
 from hvdctr.images.config import ImageConfig

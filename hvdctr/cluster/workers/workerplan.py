@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 from hvdctr import runtimes
 from hvdctr.cluster.keys import Keys, fingerprint
-from hvdctr.cluster.network import NetworkOptions
 from hvdctr.cluster.workers import scripts
+from hvdctr.cluster.workers.options import WorkerOptions
 from hvdctr.core.errors import HvdctrError
 from hvdctr.images.startup import Startup
 from hvdctr.remote.common import etc_hosts, facts
@@ -26,26 +26,6 @@ PACKAGES = f"{SHARED}/packages"
 DOWNLOADS = f"{SHARED}/{jobfolder.DOWNLOADED}"
 # Mounting the current folder there would hide the image's own.
 SYSTEM_FOLDER = re.compile(r"/(dev|etc|opt|proc|run|sys|var)?|(/usr(/local)?)?(/s?bin|/lib|/lib64|/share)?")
-
-
-@dataclass(frozen=True)
-class WorkerOptions:
-    runtime: str = "auto"
-    mounts: tuple[Mount, ...] = ()
-    env: Mapping[str, str] = field(default_factory=dict)
-    folder: str | None = None  # the user's current folder, mounted on the nodes that have it
-    workdir: str | None = None  # where logins start; by default that folder, or else the image's
-    gpu_count: int | None = None
-    gpu_ids: tuple[str, ...] | None = None
-    network: NetworkOptions = field(default_factory=NetworkOptions)  # for a free port, and for passing the image on
-    writable: bool = False  # its root, whose changes are thrown away
-    for_one_job: bool = False  # then it starts an agent, which is reached through its host's
-    needs_sshd: bool | None = True  # None: only if its image has mpirun
-    cache_limit: int | None = None  # bytes, for the images and copies on a host
-
-    @property
-    def host_paths(self) -> list[str]:
-        return [mount.source for mount in self.mounts] + ([self.folder] if self.folder else [])
 
 
 @dataclass(frozen=True)
@@ -203,4 +183,6 @@ def plan(
     if options.for_one_job:
         files |= {f"{jobfolder.DOWNLOADED}/{each}/": "" for each in jobfolder.DOWNLOADS}
         files |= {f"{relay.TO_AGENT}|": "", f"{relay.FROM_AGENT}|": ""}
+    else:
+        files["compiled/"] = ""  # for hvdctr.remote.boot
     return spec, files

@@ -152,7 +152,7 @@ class _Reaper:
         try:
             process = subprocess.Popen(settings["argv"], env=settings["env"], cwd=settings["cwd"])
         except OSError as error:
-            print(f"cannot run {settings['argv'][0]}: {error.strerror}", file=sys.stderr)
+            print(f"cannot run {settings['argv'][0]}: {error.strerror}", file=sys.stderr, flush=True)
             return 127
         self.child = process.pid
         try:
@@ -193,4 +193,4 @@ def main(settings_path: str) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1]))
+    os._exit(main(sys.argv[1]))  # a job waits for this, and nothing is buffered

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from hvdctr.cluster.gitsource import Source
 from hvdctr.cluster.packages.request import Request as PackageRequest
-from hvdctr.cluster.workers.workerplan import WorkerOptions
+from hvdctr.cluster.workers.options import WorkerOptions
 from hvdctr.core.errors import UsageError
 from hvdctr.jobs.records import Record
 from hvdctr.remote.common.folders import HOME_VARIABLE
