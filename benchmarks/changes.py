@@ -9,6 +9,7 @@ import argparse
 import compileall
 import os
 import secrets
+import shutil
 import statistics
 import subprocess
 import sys
@@ -113,8 +114,10 @@ def code(now, before, given):
 
 def package(now, before, given):
     login, program = now.login, ["python", "-c", "import lxml.etree; print('imported')"]
-    options = ["--quiet", "--python-version=3.11", "--only-binary=:all:", f"--dest={login.path('wheels')}"]
-    subprocess.run([sys.executable, "-m", "pip", "download", *options, PACKAGE], check=True)
+    with tempfile.TemporaryDirectory() as folder:
+        options = ["--quiet", "--python-version=3.11", "--only-binary=:all:", f"--dest={folder}"]
+        subprocess.run([sys.executable, "-m", "pip", "download", *options, PACKAGE], check=True)
+        shutil.copy(next(Path(folder).iterdir()), login.path("wheels"))
     (wheel,) = login.path("wheels").iterdir()
     print(f"\n{wheel.name} has {wheel.stat().st_size / 1e6:.2f} MB.")
     login.write("wheels/app.yaml", f"base: {now.image}\nsteps: []")

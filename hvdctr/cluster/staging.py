@@ -81,21 +81,33 @@ class Stager:
             path = str(self.image.path)
             target.file = path if link.call(images.sees, path, size, self.digest) else None
         coming = 0 if target.wanted is not None else int(size * (_UNPACKED_PER_PACKED + (not target.file)))
-        for title in link.call(stock.make_room, coming, self._cache_limit, target.form.kind == DOCKER_IMAGE):
-            report.note(f"{link.host}: removed {title}, which was used least recently")
+        make_room(link, coming, self._cache_limit)
 
     def install(self, target: Target) -> str:
         """Make the image ready for a host's runtime. Returns what that starts from."""
-        link, file = target.connection, target.file or ""
+        link = target.connection
         if not target.root and target.wanted is not None:
-            target.root = link.call(updates.apply, target.form, self.digest, file)
-            target.source, target.is_listed = "changes", True
-        elif not target.root:
-            installing = link.begin(images.install, target.form, self.digest, file)
+            self._apply(target)
+        if not target.root:
+            installing = link.begin(images.install, target.form, self.digest, target.file or "")
             target.root = installing.result(on_data=lambda step: report.note(f"{link.host}: {step.decode()}"))
         if not target.is_listed:
             self._updater.leave_listing(link)
         return target.root
+
+    def _apply(self, target: Target) -> None:
+        applied = target.connection.call(updates.apply, target.form, self.digest, target.file or "")
+        if applied.root:
+            target.root, target.source, target.is_listed = applied.root, "changes", True
+        else:
+            report.note(f"{target.connection.host}: the changes could not be applied: {applied.problem}")
+            Spreader(self.image.name, self._path, self._load).send(target)
+
+
+def make_room(connection: Connection, coming: int, limit: int | None) -> None:
+    """Keep a host's cache under its limit. What is about to be used must be held first."""
+    for title in connection.call(stock.make_room, coming, limit):
+        report.note(f"{connection.host}: removed {title}, which was used least recently")
 
 
 def form_for(node: Node, needs_owner: bool) -> Form:

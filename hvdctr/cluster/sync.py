@@ -11,12 +11,15 @@ from hvdctr.cluster import copies
 from hvdctr.cluster.copies import Copy, Files
 from hvdctr.cluster.hosts import Host
 from hvdctr.cluster.results.names import HOME_FOLDER
+from hvdctr.cluster.staging import make_room
 from hvdctr.cluster.transport.connection import Connection
 from hvdctr.core import report
 from hvdctr.remote.common import patterns
 from hvdctr.remote.common.files import is_within
 from hvdctr.remote.host import machine, mountpoints, results
 from hvdctr.remote.host.jobfolder import CODE, HOME, WORK, Watched, is_cache
+
+_WORTH_MAKING_ROOM = 1 << 20  # bytes; finding out what is in a cache takes time
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,8 @@ class JobFiles:
         size, whole = (sum(each.size or 0 for each in listed) for listed in (lacking, entries))
         amount = report.size_text(whole) if size == whole else f"{report.size_text(size)} of {report.size_text(whole)}"
         report.note(f"{connection.host}: copying {title} ({amount})")
+        if size > _WORTH_MAKING_ROOM:
+            make_room(connection, size, self.cache_limit)
         if lacking:
             upload = (chunk for each in lacking for chunk in copies.chunks(files[each.name][0], each))
             connection.begin(results.receive, part, key, lacking, self.cache_limit).result(upload)

@@ -2,12 +2,14 @@
 
 import contextlib
 import json
+import os
+import shutil
 
 import pytest
 
 from tests.cluster.conftest import need_runtime
 from tests.cluster.test_direct_launchers import MEETS
-from tests.harness import hardware, jobs, manual, needs, slurm
+from tests.harness import hardware, jobs, manual, needs, slurm, wheels
 from tests.harness.cluster import REPOSITORY, eventually
 from tests.harness.command import refused
 
@@ -48,6 +50,18 @@ def test_ranks_without_mpi_meet(login, submit):
     submit("--name direct --workers 2 --gpus 2 --launcher torch python -c", MEETS)
 
     assert "[0] [b'1', b'2', b'3']" in login.hvdctr("logs -f direct", **WHERE).stdout
+
+
+@pytest.mark.thorough
+def test_packages_are_installed_before_the_job_is_queued_and_it_is_run_again(cluster, login, submit, tmp_path):
+    wheel = shutil.copy(wheels.write(tmp_path, "mine", "1.0"), cluster.shared)
+
+    assert "with pip" in submit(f"--name added --workers 2 --pip ../{os.path.basename(wheel)} mine").stderr
+
+    log = login.hvdctr("logs -f added", **WHERE).stdout
+    assert ("[1] 1.0" in log, "with pip" in log) == (True, False)
+    assert login.hvdctr("rerun", **WHERE).stdout == "added-2\n"
+    assert "[1] 1.0" in login.hvdctr("logs -f added-2", **WHERE).stdout
 
 
 @pytest.mark.tensorflow

@@ -1,5 +1,6 @@
-"""Workers that an earlier release started, and that still run after hvdctr is upgraded."""
+"""Workers that an earlier release started, and images that it built, after hvdctr is upgraded."""
 
+import json
 import subprocess
 
 import pytest
@@ -46,3 +47,23 @@ def test_a_worker_of_the_release_is_used_recognised_and_stopped(cluster, login, 
     assert login.hvdctr("stop-worker -H a,b").stdout.count("stopped") == 2
 
     assert cluster.leftovers() == []
+
+
+def test_an_image_that_the_release_built_and_staged_is_used_and_changed(login, released, bare_image):
+    needs.runtime("bwrap")
+    home = {"HVDCTR_HOME": "/home/shared/upgraded"}
+
+    def build(text, env):
+        login.write("work/old.yaml", f"base: {bare_image}\nsteps: [env: {{TEXT: {text}}}]")
+        login.hvdctr("build work/old.yaml --builder bwrap", env=env)
+
+    def stage(env):
+        return json.loads(login.hvdctr("images stage old --runtime bwrap --json", env=env).stdout)["hosts"][0]["source"]
+
+    build("first", home | released)
+    stage(home | released)
+
+    assert stage(home) is None
+    build("second", home)
+    assert stage(home) == "changes"
+    login.run("rm", "-rf", home["HVDCTR_HOME"])

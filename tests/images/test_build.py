@@ -1,6 +1,7 @@
 import json
 import os
 import secrets
+import shutil
 import signal
 import ssl
 import subprocess
@@ -9,12 +10,14 @@ import docker
 import pytest
 
 from hvdctr import api
+from hvdctr.images import changes
 from hvdctr.images.build import bootstrap
 from hvdctr.images.build.buildlog import BuildLog
 from hvdctr.images.store import LocalImage
+from hvdctr.remote.squashfs import listing
 from hvdctr.remote.squashfs.reader import Image
 from tests.harness import cluster, images, needs, promises, trees
-from tests.harness.command import HVDCTR, hvdctr, output, refused
+from tests.harness.command import HVDCTR, hvdctr, output, refused, warned
 
 pytestmark = pytest.mark.slow
 IN_DOCKER = pytest.mark.xdist_group("builds-in-docker")
@@ -263,3 +266,44 @@ def test_the_cpu_image_has_gloo_and_no_ssh_key(cpu_image):
     assert b"usr/sbin/sshd" in paths
     assert not [path for path in paths if path.startswith((b"etc/ssh/ssh_host_", b"root/.ssh/"))]
     assert any(b"horovod-0.28.1" in path for path in paths)
+
+
+LAST_STEPS = """\
+  - copy: {{from: version, to: /opt/version}}
+  - run: |
+      test ! -e /opt/made && test -e /etc/issue && ! grep -q more /etc/shells
+      mkdir -p /opt/made/deep && cp /opt/version /opt/made/deep/é && ln /opt/made/deep/é /opt/made/{0}
+      rm /etc/issue && echo more >>/etc/shells && chmod 700 /srv
+      rm -r /var/log && mkdir /var/log && ln -s {0} /var/log/link
+"""
+
+
+@pytest.mark.thorough(builder=["enroot"])
+def test_a_changed_last_step_gives_what_a_fresh_build_does(builder, bare_image, tmp_path):
+    def build(word, more=""):
+        (tmp_path / "version").write_text(mark + word)
+        (tmp_path / "mine.yaml").write_text("steps:\n" + LAST_STEPS.format(word))
+        path = hvdctr(f"build mine.yaml --builder {builder} --base {bare_image} {more}", cwd=tmp_path).stdout.strip()
+        with Image(path) as image:
+            entries = map(listing.entry_of, changes.listing_of(image))
+            return [each._replace(mtime=0) for each in entries if each.path != b"/etc/rc"]
+
+    mark = secrets.token_hex()
+    build("first")
+
+    changed = build("second")
+
+    shutil.rmtree(tmp_path / "hvdctr/cache/layers")  # so that Docker's layers are read from Docker
+    assert changed == build("second", "-o fresh.sqsh" + ("" if builder == "docker" else " --no-cache"))
+
+
+def test_an_image_that_cannot_be_built_again_by_itself_is_said_to_be_old(bare_image, tmp_path):
+    needs.runtime("bwrap")
+    (tmp_path / "mine.yaml").write_text(f"base: {bare_image}\nsteps: []")
+    hvdctr("build mine.yaml --builder bwrap -o mine.sqsh", cwd=tmp_path)
+    before = (tmp_path / "mine.sqsh").stat().st_mtime_ns
+    (tmp_path / "mine.yaml").write_text(f"base: {bare_image}\nsteps: [env: {{A: b}}]")
+
+    warned(hvdctr("images stage mine --runtime bwrap"), f"{tmp_path}/mine.yaml has changed since mine was built")
+
+    assert (tmp_path / "mine.sqsh").stat().st_mtime_ns == before

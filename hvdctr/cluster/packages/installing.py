@@ -16,7 +16,7 @@ from hvdctr.cluster.packages.request import Inputs, Request
 from hvdctr.cluster.staging import Stager, form_for
 from hvdctr.cluster.transport.base import ConnectOptions
 from hvdctr.cluster.workers import workerplan
-from hvdctr.cluster.workers.added import PTH
+from hvdctr.cluster.workers.added import PTH, SITE
 from hvdctr.cluster.workers.options import WorkerOptions
 from hvdctr.cluster.workers.workerplan import PACKAGES, SYSTEM_FOLDER, Contents, Layout
 from hvdctr.core import report
@@ -46,8 +46,8 @@ _WORK = f"{SHARED}/pip"  # what is too large for the worker's folder, which may 
 _NO_PYTHON = 127
 
 
-def install(request: Request, inputs: Inputs, image: LocalImage, options: WorkerOptions, output: Path) -> str:
-    """Write the packages' image. Returns the folder of the image's Python in which the .pth file belongs."""
+def install(request: Request, inputs: Inputs, image: LocalImage, options: WorkerOptions, output: Path) -> None:
+    """Write the packages' image."""
     log = BuildLog(verbose=False)
     with caches_in_use(), workspace() as work, Fleet(ConnectOptions(None)) as fleet:
         node, contents = _stage_here(fleet, image, options)
@@ -60,6 +60,7 @@ def install(request: Request, inputs: Inputs, image: LocalImage, options: Worker
             outcome = json.loads((work / "request.json").read_bytes())
             if status:
                 raise _failure(status, image, log, outcome.get("kept", {}))
+            (work / "packages" / SITE).write_bytes(os.fsencode(outcome["site"]))
             with tarfile.open(work / "packages.tar", "w") as tar:
                 tar.add(work / "packages", ".")
             convert(Source(ImageInfo(), (file_layer(work / "packages.tar"),), as_is=True), output)
@@ -68,7 +69,6 @@ def install(request: Request, inputs: Inputs, image: LocalImage, options: Worker
     report.note(report.printable(f"  added {', '.join(sorted(said))}") if said else "  the image has all of that")
     for conflict in re.findall(r"(?m)^\S+ \S+ requires .*, but you have .* which is incompatible", log.tail):
         report.warn(report.printable(conflict), "if the job fails over that, name a version with --pip")
-    return str(outcome["site"])
 
 
 def _stage_here(fleet: Fleet, image: LocalImage, options: WorkerOptions) -> tuple[Node, Contents]:

@@ -7,6 +7,7 @@ from hvdctr.images.store import LocalImage
 from hvdctr.runtimes.base import Mount
 
 PTH = "hvdctr-packages.pth"
+SITE = "hvdctr-site"  # among the packages: a file that names Packages.site
 
 
 @dataclass(frozen=True)

@@ -124,7 +124,10 @@ class Starter:
         probes = runtimes.probes(options.runtime, gpus=options.gpu_count != 0, network=not self._is_alone)
         found = connection.call(machine.survey, probes, options.host_paths)
         node, has_folder, files = found.node, options.folder not in found.missing, None
-        if self._files:
+        form = form_for(node, options.writable or self._startup.has_closed_files)
+        target = self._stager.look(connection, node, form) if self._stager else None
+        packages = self._packages.look(connection, node, Form(TREE)) if self._packages else None
+        if self._files:  # only now that the image is held, since copies make room for themselves
             files = self._files.put_on(host, connection, has_folder)
         layout = workerplan.choose_layout(
             options, node, found.missing, files.path(WORK) if files and files.has_copy else None
@@ -138,9 +141,6 @@ class Starter:
         settings = workerplan.settings(options, node, layout, digests, self._keys)
         if port and (running := connection.call(workers.look, port)):
             self._require_same(WorkerAddress(host, port), running, settings)
-        form = form_for(node, options.writable or self._startup.has_closed_files)
-        target = self._stager.look(connection, node, form) if self._stager else None
-        packages = self._packages.look(connection, node, Form(TREE)) if self._packages else None
         lent = self._lend(connection) if self._to_lend else None
         has_folder = has_folder or bool(files and files.has_copy)
         return _Surveyed(host, connection, found, layout, has_folder, files, settings, target, packages, lent)

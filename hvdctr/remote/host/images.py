@@ -122,7 +122,13 @@ def install(session: Session, form: Form, digest: str, path: str) -> str:
         return make_in_docker(form, digest, load) if form.kind == DOCKER_IMAGE else make_tree(digest, fill)
 
 
+def docker_mark() -> Path:
+    """A file that shows that images have been loaded into Docker."""
+    return folders.cache() / "in-docker"
+
+
 def make_in_docker(form: Form, digest: str, load: Callable[[str], None]) -> str:
+    docker_mark().touch()
     name = docker_name(form, digest)
     with locked(folders.run() / "locks" / digest):
         if not docker.inspect(name):

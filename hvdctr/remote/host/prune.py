@@ -45,7 +45,7 @@ def prune(session: Session, dry_run: bool, force: bool) -> Pruned:
         "the layer and build caches", build_lock(), [*map(cache.joinpath, _BUILD_FOLDERS), *interrupted]
     )
     downloads = stock.Item("what jobs have downloaded", images.use_lock(jobfolder.DOWNLOADED), [jobfolder.downloads()])
-    for item in (builds, downloads, *stock.items()):
+    for item in (builds, downloads, *stock.items(with_docker=True)):
         item.paths = [path for path in item.paths if path.exists()]
         if item.paths or item.docker_names:
             with unless_locked(item.lock) as free:

@@ -38,6 +38,10 @@ class Item:
     def last_used(self) -> float:
         return images.last_used(self.lock.name)
 
+    def is_ours(self) -> bool:
+        """A Docker daemon also has the images that other users have staged."""
+        return len(self.lock.name) == 64
+
     def sizes(self) -> List[Size]:
         others = [Size(str(path), disk_usage(path)) for path in self.paths if path not in self._trees()]
         return [*map(_size_of, [*self.docker_names, *map(str, self._trees())]), *others]
@@ -58,7 +62,7 @@ def copies() -> Path:
     return folders.cache() / "copies"
 
 
-def items(with_docker: bool = True) -> List[Item]:
+def items(with_docker: bool) -> List[Item]:
     cache = folders.cache()
     found: Dict[str, Item] = {}
 
@@ -85,9 +89,10 @@ def limit_or_default(limit: Optional[int]) -> int:
     return default if limit is None else limit
 
 
-def make_room(session: Session, coming: int, limit: Optional[int], with_docker: bool) -> List[str]:
+def make_room(session: Session, coming: int, limit: Optional[int]) -> List[str]:
     """Remove what was used least recently, until this much more fits. Returns what went. What is in use stays."""
-    sizes = {item: item.sizes() for item in sorted(items(with_docker), key=Item.last_used)}
+    with_docker = images.docker_mark().exists()  # a daemon that we have never used may be slow, or hang
+    sizes = {item: item.sizes() for item in sorted(filter(Item.is_ours, items(with_docker)), key=Item.last_used)}
     room, removed = limit_or_default(limit) - coming, []
     for item in list(sizes):
         everything = [size for each in sizes.values() for size in each]

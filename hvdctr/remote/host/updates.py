@@ -7,10 +7,11 @@ import contextlib
 import os
 import tempfile
 from pathlib import Path
-from typing import List, Optional, Tuple, Union
+from typing import List, NamedTuple, Optional, Tuple, Union
 
 from ..common import folders
 from ..common.containers import DOCKER_IMAGE
+from ..common.errors import HvdctrError
 from ..common.files import locked, write_file
 from ..common.session import Session
 from ..squashfs import listing
@@ -21,6 +22,11 @@ from .images import Form
 
 _MOST_BASES = 8
 _MOST_LAYERS = 48  # Docker's own limit is 125, and each layer slows the look-up of a file
+
+
+class Applied(NamedTuple):
+    root: Optional[str]  # what the runtime starts from
+    problem: str = ""  # why there is none
 
 
 class _Update:
@@ -69,20 +75,25 @@ def plan(session: Session, form: Form, base: str, listing_digest: str) -> Option
     return [(each.content, os.fsdecode(each.path)) for each in patch.wanted]
 
 
-def apply(session: Session, form: Form, digest: str, parcel: str) -> str:
-    """Carry out the last plan. Returns what the runtime starts from."""
+def apply(session: Session, form: Form, digest: str, parcel: str) -> Applied:
+    """Carry out the last plan."""
     update = session.kept(_Update)
     patch = update.patch
-    with update.holding, open(parcel, "rb", 1 << 20) as stream:
-        contents = Parcel(stream).content
-        stock.note_made_from(form, digest, update.base, patch.bytes)
-        if isinstance(patch, TreePatch):
-            root = images.make_tree(digest, lambda folder: patch.apply(folder, contents, session.check))
-        else:
-            base = images.docker_name(form, update.base)
-            root = images.make_in_docker(form, digest, lambda name: _add(session, form, patch, contents, base, name))
+    try:
+        with update.holding, open(parcel, "rb", 1 << 20) as stream:
+            contents = Parcel(stream).content
+            if isinstance(patch, TreePatch):
+                root = images.make_tree(digest, lambda folder: patch.apply(folder, contents, session.check))
+            else:
+                base = images.docker_name(form, update.base)
+                root = images.make_in_docker(
+                    form, digest, lambda name: _add(session, form, patch, contents, base, name)
+                )
+            stock.note_made_from(form, digest, update.base, patch.bytes)
+    except (HvdctrError, FileNotFoundError, KeyError, ValueError) as error:  # the base is not what its listing says
+        return Applied(None, " ".join([str(error), getattr(error, "detail", "")]).strip())
     listing.save(images.listings(), digest, update.listing)
-    return root
+    return Applied(root)
 
 
 def _add(session: Session, form: Form, patch: LayerPatch, contents: Contents, base: str, name: str) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import shutil
 import sys
 import time
 from collections.abc import Iterator
@@ -21,6 +22,7 @@ from hvdctr.remote.common.files import write_file
 
 _ANSWER_SECONDS = 120  # within which sbatch has given an id, if it ever will
 _ID = "slurm-id"  # not in the record, which the job may be writing by the time that sbatch answers
+_IMAGE, _PACKAGES = "image.sqsh", "packages.sqsh"  # as they were at the submission; kept until the job has ended
 _WAITING = (
     "PENDING",
     "CONFIGURING",
@@ -39,19 +41,25 @@ _STOP_SECONDS = 300
 class Slurm(supervised.Supervised[Request]):
     def submit(self, request: Request) -> None:
         from hvdctr.cluster.packages import cache
+        from hvdctr.images import store
         from hvdctr.images.resolve import resolve
 
         # These are fixed now: the nodes may have no network, and the files may be edited while the job waits.
         record, image = request.record, resolve(request.record.image or "")
-        if request.packages:
-            cache.resolve(request.packages[0], image, request.packages[1])
-        pinned = {"image": str(image.path)}
+        packages = request.packages and cache.resolve(request.packages[0], image, request.packages[1])
+        pinned = {"image": str(image.path)} | ({"pip": str(record.folder / _PACKAGES)} if packages else {})
         pinned |= {"sync-branch": request.source.pinned().ref} if request.source else {}
         pinned |= {key: str(record.folder / f"{key}.yaml") for key in request.files}
         files = {f"{key}.yaml": path.read_bytes() for key, path in request.files.items()}
-        files[SCRIPT] = os.fsencode(script(request, pinned))
+        script(request, pinned)  # so that what it refuses leaves no record
         record = records.create(replace(record, state="pending"))
-        for name, content in files.items():
+        if packages:
+            shutil.copyfile(packages.image.path, record.folder / _PACKAGES)
+        if image.path.parent == store.folder():  # where the next build replaces it
+            with contextlib.suppress(OSError):
+                os.link(image.path, record.folder / _IMAGE)
+                pinned["image"] = str(record.folder / _IMAGE)
+        for name, content in (files | {SCRIPT: os.fsencode(script(request, pinned))}).items():
             write_file(record.folder / name, content)
         try:
             # The options are given again, since SBATCH_ variables would beat the script's.
@@ -79,6 +87,8 @@ class Slurm(supervised.Supervised[Request]):
             record = replace(record, state="starting") if record.state == "pending" else record
         elif number or time.time() > record.created + _ANSWER_SECONDS:  # Slurm forgets it within minutes
             record = _ended(record, state).save(tensorboard=None, details=record.details | {"settled": True})
+            for name in (_IMAGE, _PACKAGES):
+                (record.folder / name).unlink(missing_ok=True)
         record = replace(record, tensorboard=record.tensorboard if record.state == "running" else None)
         return Status(record, supervised.instances(record), reason if state in _WAITING else None)
 
