@@ -13,7 +13,11 @@ from hvdctr.settings import flags
 from hvdctr.settings.launch_flags import launch_help
 
 if TYPE_CHECKING:
+    from hvdctr.launch.execute import Running
     from hvdctr.launch.plan import Plan
+    from hvdctr.launch.spec import JobSpec
+
+Run = Callable[..., object]  # takes a JobSpec, and what to call once the job has started
 
 
 def launch(words: Sequence[str]) -> None:
@@ -27,8 +31,8 @@ def launch(words: Sequence[str]) -> None:
         carry_out(given)
 
 
-def carry_out(given: flags.Parsed) -> None:
-    """A launch, or a benchmark."""
+def carry_out(given: flags.Parsed, is_rerun: bool = False) -> None:
+    """A launch, or a benchmark. A rerun's changes are kept only if it starts, so that a mistyped one does not stick."""
     if "version" in given:
         print(f"hvdctr {__version__}")
         return
@@ -39,7 +43,7 @@ def carry_out(given: flags.Parsed) -> None:
     typed, given = given, launch_settings.with_files(given)
     job = lifecycle.located(launch_settings.read(given))
     job = replace(job, terminal=sys.stdout.isatty() and not job.detach)
-    run: Callable[..., object] = lifecycle.launch
+    run: Run = lifecycle.launch
     if job.bench:
         from hvdctr.bench import run as bench
 
@@ -51,7 +55,7 @@ def carry_out(given: flags.Parsed) -> None:
         raise UsageError("a job's output is not JSON", "use --json together with --dry-run")
     elif job.name is None:
         if "check-build" not in given and job.command != ("sleep", "infinity"):  # which `hvdctr tensorboard` runs
-            remember("launch", typed, None)
+            run = _remembering(run, typed, None, is_rerun)
         supervisor.split()
         run(job)
     else:
@@ -60,8 +64,23 @@ def carry_out(given: flags.Parsed) -> None:
 
         record = supervised.new_record(job, "ssh", launch_settings.flags_to_get_back_in(given))
         if not records.exists(record.name):  # or this is a submitted job's own launch, or the name is taken
-            remember("launch", typed, record.name)
+            run = _remembering(run, typed, record.name, is_rerun)
         ssh.Ssh().submit(ssh.Request(record, partial(run, replace(job, name=record.name)), job.detach))
+
+
+def _remembering(run: Run, typed: flags.Parsed, name: str | None, once_started: bool) -> Run:
+    if not once_started:
+        remember("launch", typed, name)
+        return run
+
+    def run_and_remember(job: "JobSpec", started: Callable[["Running"], None] = lambda _: None) -> object:
+        def has_started(running: "Running") -> None:
+            remember("launch", typed, name)
+            started(running)
+
+        return run(job, has_started)
+
+    return run_and_remember
 
 
 def remember(verb: str, typed: flags.Parsed, name: str | None) -> None:

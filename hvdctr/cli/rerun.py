@@ -43,7 +43,10 @@ def rerun(words: Sequence[str]) -> None:
     if line.verb == "launch":
         from hvdctr.cli import launch
 
-        launch.carry_out(_said(launch_settings.overriding(mpirun_flags.parse(words), earlier, FLAGS)))
+        if "help" in (new := mpirun_flags.parse(words)):
+            print(_HELP)
+        else:
+            launch.carry_out(_said(launch_settings.overriding(new, earlier, FLAGS)), is_rerun=True)
     else:
         from hvdctr.cli import submit
 

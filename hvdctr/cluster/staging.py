@@ -54,7 +54,7 @@ class Stager:
         self._load = Load(images.file_name(self.digest), self.digest, os.fstat(held).st_size)
         self._between, self._cache_limit = between, cache_limit
         self._updater = Updater(replace(image, path=self._path), self.digest)
-        with Image(str(image.path)) as opened:
+        with Image(str(self._path)) as opened:
             self._compression = opened.compression
 
     def look(self, connection: Connection, node: Node, form: Form) -> Target:
@@ -78,8 +78,7 @@ class Stager:
         link, size = target.connection, self._load.size
         target.wanted = None if target.file else self._updater.plan(link, target.form)
         if target.wanted is None and not target.file:
-            path = str(self.image.path)
-            target.file = path if link.call(images.sees, path, size, self.digest) else None
+            target.file = link.call(images.sees, str(self.image.path), size, self.digest)
         coming = 0 if target.wanted is not None else int(size * (_UNPACKED_PER_PACKED + (not target.file)))
         make_room(link, coming, self._cache_limit)
 

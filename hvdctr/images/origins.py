@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
@@ -39,5 +40,5 @@ def _stamps(top: str) -> Iterator[tuple[object, ...]]:
             found = os.stat(path, follow_symlinks=path == top)
         except FileNotFoundError:
             continue
-        is_folder = os.path.isdir(path)  # whose times also change with a file that comes and goes
+        is_folder = stat.S_ISDIR(found.st_mode)  # whose times also change with a file that comes and goes
         yield (path, found.st_mode) if is_folder else (path, found.st_size, found.st_mtime_ns, found.st_ctime_ns)

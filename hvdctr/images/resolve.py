@@ -11,6 +11,8 @@ from hvdctr.images import store
 from hvdctr.images.config import oci_architecture
 from hvdctr.images.origins import bundled_folder, state_of
 from hvdctr.images.store import LocalImage, Record
+from hvdctr.remote.common import folders
+from hvdctr.remote.common.files import locked
 
 
 def known_names() -> list[str]:
@@ -40,7 +42,10 @@ def existing(text: str) -> LocalImage:
 def resolve(text: str) -> LocalImage:
     """The image's file, which is built or imported first if it has to be."""
     if record := store.find(text):
-        return _up_to_date(record).open()
+        if record.origin:
+            with locked(folders.cache() / "builds" / f"{record.path.stem}.lock"):  # of several launches, one builds
+                record = _up_to_date(store.find(text) or record)
+        return record.open()
     if text.endswith(".sqsh") and os.path.isfile(text):
         return LocalImage.at(Path(text))
     return _made(text)
@@ -50,7 +55,12 @@ def _up_to_date(record: Record) -> Record:
     """Build an image again if its recipe or the files that it copies have changed, or say that they have."""
     origin = record.origin
     file = origin and (bundled_folder() / f"{origin.file}.yaml" if origin.kind == "bundled" else Path(origin.file))
-    if not origin or not file or not file.is_file() or state_of(file, origin.copied) == origin.state:
+    if not origin or not file:
+        return record
+    if not file.is_file():
+        report.note(f"{record.name} is used as it was built, since {origin.file} is no longer there")
+        return record
+    if state_of(file, origin.copied) == origin.state:
         return record
     changed = f"{origin.file} or a file that it copies" if origin.copied else origin.file
     fact = f"{changed} has changed since {record.name} was built"

@@ -286,10 +286,10 @@ def _own_workers(given: Parsed, runtime: str, job: JobSpec) -> OwnWorkers | None
 
 
 def package_request(specs: Sequence[str], files: Sequence[str]) -> "Request | None":
-    from hvdctr.cluster.packages.request import Request
+    from hvdctr.cluster.packages.request import Request, latest
 
     paths = tuple(os.path.abspath(os.path.expanduser(each)) for each in files)
-    return Request(tuple(specs), paths, values.current_folder()) if specs or files else None
+    return Request(latest(specs), paths, values.current_folder()) if specs or files else None
 
 
 def worker_options(

@@ -297,6 +297,16 @@ def test_a_changed_last_step_gives_what_a_fresh_build_does(builder, bare_image, 
     assert changed == build("second", "-o fresh.sqsh" + ("" if builder == "docker" else " --no-cache"))
 
 
+@IN_DOCKER
+def test_a_change_that_docker_diff_overlooks(bare_image, tmp_path):
+    needs.runtime("docker")
+    steps = "".join(f"  - run: echo {each} >/f && touch -d @1 /f # {secrets.token_hex()}\n" for each in ("v1", "v2"))
+    (tmp_path / "mine.yaml").write_text(f"steps:\n{steps}")
+
+    with Image(hvdctr(f"build mine.yaml --builder docker --base {bare_image}", cwd=tmp_path).stdout.strip()) as image:
+        assert image.text("/f") == output("docker", "run", "--rm", "--network=none", "hvdctr/mine", "cat", "/f")
+
+
 def test_an_image_that_cannot_be_built_again_by_itself_is_said_to_be_old(bare_image, tmp_path):
     needs.runtime("bwrap")
     (tmp_path / "mine.yaml").write_text(f"base: {bare_image}\nsteps: []")

@@ -1,18 +1,23 @@
 """An image that is made from another version and the changes equals the one that is unpacked whole."""
 
+import errno
+import fcntl
 import io
 import os
 import random
 import secrets
+import socket
 import subprocess
 import tarfile
+from pathlib import Path
 
 import pytest
 
-from hvdctr.images import changes
+from hvdctr.images import changes, origins
 from hvdctr.images.build import worktree
 from hvdctr.images.source import Layer
-from hvdctr.remote.host import docker
+from hvdctr.remote.common.session import Session
+from hvdctr.remote.host import docker, images, stock
 from hvdctr.remote.squashfs import listing, patch, unpack
 from hvdctr.remote.squashfs.parcel import Parcel
 from hvdctr.remote.squashfs.reader import Image
@@ -168,3 +173,60 @@ def test_a_builds_tree_goes_back_to_an_earlier_step(tmp_path, seed):
 
     assert {**trees.describe(tree), ".": None} == {**before, ".": None}
     assert any(path.exists() and path.lstat().st_ino == inode for path, inode in inodes.items())
+
+
+def test_a_socket_that_a_step_has_left_is_no_part_of_the_tree(tmp_path, monkeypatch):
+    layers = [Layer(digest(ODD_NAMES), len(ODD_NAMES), lambda: iter([ODD_NAMES]))]
+    tree = worktree.Worktree(tmp_path, layers, fresh=False)
+    monkeypatch.chdir(tree.root)
+    with socket.socket(socket.AF_UNIX) as agent:
+        agent.bind("S.agent")
+    tree.write_changes(io.BytesIO())
+    tree.remember(layers)
+    Path("S.agent").unlink(missing_ok=True)
+
+    assert not (worktree.Worktree(tmp_path, layers, fresh=False).root / "S.agent").exists()
+
+
+def test_a_link_that_leads_to_another_folder_is_a_change(tmp_path):
+    for name in ("src", "v1", "v22"):
+        (tmp_path / name).mkdir()
+    (recipe := tmp_path / "recipe").touch()
+    states = set()
+    for name in ("v1", "v22"):
+        subprocess.run(["ln", "-sfn", f"../{name}", tmp_path / "src/current"], check=True)
+        states.add(origins.state_of(recipe, (str(tmp_path / "src"),)))
+
+    assert len(states) == 2
+
+
+def test_a_host_unpacks_the_file_that_it_has_seen_though_it_is_built_again(squash):
+    first, second = (str(squash(layer(file("version", text)))) for text in (b"first", b"second"))
+    session, wanted = Session(-1, os.open(os.devnull, os.O_WRONLY)), images.digest_of(first)
+    with session.cleanup:
+        seen = images.sees(session, first, os.path.getsize(first), wanted)
+        os.replace(second, first)
+
+        tree = images.install(session, images.Form("tree"), wanted, seen)
+
+    assert Path(tree, "version").read_bytes() == b"first"
+
+
+@pytest.mark.parametrize("user", ["another host", "this one, which has no locks"])
+def test_what_may_be_in_use_without_a_lock_is_not_evicted(monkeypatch, user):
+    def refuse(*_):
+        raise OSError(errno.ENOSYS, "no locks")
+
+    name, session = "a" * 64, Session(-1, -1)
+    (images.tree_of(name) / "bin").mkdir(parents=True)
+    with monkeypatch.context() as elsewhere, session.cleanup:
+        if user == "another host":
+            elsewhere.setattr(socket, "gethostname", lambda: user)
+        else:
+            monkeypatch.setattr(fcntl, "flock", refuse)
+        images.hold(session, name)
+
+    assert stock.make_room(session, 1, limit=0) == []
+
+    os.utime(*images.use_marks(name).iterdir(), (0, 0))
+    assert len(stock.make_room(session, 1, limit=0)) == 1

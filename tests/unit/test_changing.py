@@ -5,11 +5,12 @@ import re
 
 import pytest
 
-from hvdctr.cluster.packages.request import Request, lines
-from hvdctr.core.errors import UsageError
+from hvdctr.cluster.packages.request import Request, latest, lines
+from hvdctr.core.errors import HvdctrError, UsageError
 from hvdctr.jobs import history
 from hvdctr.settings import values
-from tests.harness.command import hvdctr, refused
+from tests.harness import needs
+from tests.harness.command import hvdctr, output, refused
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -58,13 +59,53 @@ def test_all_that_a_request_names_is_among_its_inputs(tmp_path, changed):
     assert request.inputs().digest != before
 
 
+@pytest.mark.parametrize(
+    ("line", "changed"),
+    [
+        ("--no-index --find-links wheels", "wheels/new.whl"),
+        ("--pre -f'${PLACE}/wheels'", "wheels/new.whl"),
+        ("-r ${PLACE}/wheels/README", "wheels/README"),
+        ("-r file://${PLACE}/wheels/README", "wheels/README"),
+        ("-f .", "new.whl"),
+        ("-e wheels", "wheels/mine/build/steps.py"),
+    ],
+)
+def test_inputs_that_git_ignores_or_a_variable_names(tmp_path, monkeypatch, line, changed):
+    monkeypatch.setenv("PLACE", str(tmp_path))
+    output(needs.program("git"), "init", tmp_path)
+    (tmp_path / "wheels/mine/build").mkdir(parents=True)
+    for name, text in {".gitignore": "*.whl", "wheels/README": "", "all.txt": line}.items():
+        (tmp_path / name).write_text(text)
+    request = Request((), (str(tmp_path / "all.txt"),), str(tmp_path))
+    before = request.inputs().digest
+
+    (tmp_path / changed).write_text("more")
+
+    assert request.inputs().digest != before
+
+
+@pytest.mark.parametrize("line", ["-r loop", "-r a\0b", "-f 'open", "-r file://[bad/x"])
+def test_a_line_that_leads_nowhere(tmp_path, line):
+    (tmp_path / "loop").symlink_to("loop")
+    (tmp_path / "all.txt").write_text(line)
+
+    with pytest.raises(HvdctrError, match=r"cannot read"):
+        Request(files=(str(tmp_path / "all.txt"),)).inputs()
+
+
+def test_a_later_spec_overrides_one_for_the_same_package():
+    specs = "Py_Yaml==5", "a[x]", "a[y]", "./a", "b; python_version<'3'", "py-yaml>=6", "b"
+
+    assert latest(specs) == ("py-yaml>=6", "a[x]", "a[y]", "./a", "b; python_version<'3'", "b")
+
+
 def test_the_packages_that_pip_specs_name():
     specs = "tensorflow-cpu==2.1", " torch[x] >=2", "dist/jaxlib-0.4-py3-none-any.whl", "nvidia-nccl-cu12"
 
     assert Request(specs).named == ["tensorflow-cpu", "torch", "jaxlib", "nvidia-nccl-cu12"]
 
 
-@pytest.mark.parametrize("spec", ["", "--index-url=x", "git+https://me:secret@host/repo"])
+@pytest.mark.parametrize("spec", ["", "--index-url=x", "git+ssh://me:secret$@host/repo", "git+https://secret@host/r"])
 def test_what_is_no_spec(spec):
     with pytest.raises(UsageError) as raised:
         Request((spec,))
@@ -95,3 +136,13 @@ def test_a_submitted_job_is_submitted_again(tmp_path, verb):
     line = f"submit {verb} --dry-run --name mine --image team/app:1 --workers 3 --env A=1 --env B=2 python train.py"
     fresh = hvdctr(line, cwd=tmp_path).stdout
     assert re.sub("id: x.*", "", again) == re.sub("id: x.*", "", fresh)
+
+
+def test_a_rerun_that_does_not_start_changes_nothing(tmp_path):
+    line = history.Line("launch", str(tmp_path), {}, ["true"], None)
+    history.save(line)
+
+    assert hvdctr("rerun -H a --help", cwd=tmp_path).stdout.startswith("Usage: hvdctr rerun")
+    refused(hvdctr("rerun --image nosuch.sqsh", cwd=tmp_path, status=None))
+
+    assert history.load(None, str(tmp_path)) == line

@@ -11,19 +11,19 @@ from hvdctr.core.errors import UsageError
 from hvdctr.images.config import ImageInfo
 from hvdctr.images.store import LocalImage
 from hvdctr.remote.common import folders
-from hvdctr.remote.common.files import locked
+from hvdctr.remote.common.files import locked, unless_locked
 from hvdctr.remote.host.images import digest_of
 from hvdctr.remote.squashfs.reader import Image
 
 FORMAT = 1
+_KEPT = 16
 _INDEXES = ("PIP_INDEX_URL", "PIP_EXTRA_INDEX_URL")
 
 
 def resolve(request: Request, image: LocalImage, options: WorkerOptions) -> Packages:
-    """The packages for this image. A spec that names such a file, as a batch script's does, stands for all of them."""
-    path = next((Path(each) for each in request.specs if each.endswith(".sqsh")), None) or _cached(
-        request, image, options
-    )
+    """The packages for this image. A batch script's only spec names such a file, which stands for all of them."""
+    is_made = len(request.specs) == 1 and request.specs[0].endswith(".sqsh")
+    path = Path(request.specs[0]) if is_made else _cached(request, image, options)
     with Image(str(path)) as opened:
         site = opened.text(SITE)
     if not site:
@@ -41,4 +41,14 @@ def _cached(request: Request, image: LocalImage, options: WorkerOptions) -> Path
             from hvdctr.cluster.packages.installing import install  # slow to load
 
             install(request, inputs, image, options, path)
+            _forget_the_oldest(path.parent)
+        path.with_suffix(".lock").touch()
     return path
+
+
+def _forget_the_oldest(folder: Path) -> None:
+    """A lock's time is that of the last use. The image's own must stay, since its digest is remembered by it."""
+    for lock in sorted(folder.glob("*.lock"), key=os.path.getmtime)[:-_KEPT]:
+        with unless_locked(lock) as free:
+            if free:
+                lock.with_suffix(".sqsh").unlink(missing_ok=True)

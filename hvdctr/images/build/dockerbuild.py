@@ -118,7 +118,7 @@ def _commit(
         api.commit(container, repository, tag, message=step.title, conf=_docker_config(below, step.config))
         if layers:
             with (layers / "partial").open("wb") as stream:
-                is_whole = dockerlayer.write(api, container, stream)
+                is_whole = dockerlayer.write(api, container, name, stream)
             if is_whole:
                 (layers / "partial").replace(layers / daemon.existing(api, name)["RootFS"]["Layers"][-1])
         return 0

@@ -169,6 +169,9 @@ def _snapshot(tree: Path) -> Snapshot:
                 path, state = prefix + entry.name, entry.stat(follow_symlinks=False)
                 if path in _RUNTIME_PATHS:
                     continue
+                if stat.S_ISSOCK(state.st_mode):  # which no layer can hold
+                    os.unlink(entry.path)
+                    continue
                 needed = 0o700 if stat.S_ISDIR(state.st_mode) else 0o400
                 if state.st_mode & needed != needed:  # make it readable, as it will be in the image
                     os.chmod(entry.path, state.st_mode | needed)
@@ -189,8 +192,6 @@ def _write_layer(tree: Path, before: Snapshot, after: Snapshot, stream: IO[bytes
         for path in sorted(path for path, state in after.items() if before.get(path) != state):
             whole = f"{tree}/{path}"
             member = tar.gettarinfo(whole, path)
-            if member is None:  # a socket
-                continue
             member.uid, member.gid, member.uname, member.gname, member.mtime = 0, 0, "", "", int(member.mtime)
             if member.isreg():
                 member.pax_headers = _xattrs(whole)

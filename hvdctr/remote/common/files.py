@@ -5,6 +5,7 @@ import errno
 import fcntl
 import os
 import shutil
+import tempfile
 from pathlib import Path
 from typing import BinaryIO, Iterator, Mapping
 
@@ -111,13 +112,20 @@ def unless_locked(path: Path) -> Iterator[bool]:
         yield free
 
 
-def _lock(fd: int, how: int) -> None:
+def has_locks(folder: Path) -> bool:
+    with tempfile.TemporaryFile(dir=str(folder)) as stream:
+        return _lock(stream.fileno(), fcntl.LOCK_EX)
+
+
+def _lock(fd: int, how: int) -> bool:
     """Take a lock if the file system has them. Lustre without flock has not, and renames must do there."""
     try:
         fcntl.flock(fd, how)
     except OSError as error:
         if error.errno not in _NO_LOCKS:
             raise
+        return False
+    return True
 
 
 def hold_folder(folder: Path) -> int:

@@ -10,6 +10,7 @@ Settings: argv, env and cwd of the command, and optionally
   linger    wait for the command's descendants too, for a command that puts itself in the background
   tether    end everything once nobody reads the reaper's output, as when its ssh login has gone
   stop      a command that ends what is no descendant: a Docker container
+  touch     files whose times are to show that the command still runs
   record    a file that is to hold the command's process identity
   remove    folders to remove if the lifeline was cut, since their owner may be dead
   unless    a folder of the user's files among those; they all stay if it is not empty
@@ -29,6 +30,7 @@ import time
 from typing import Any, Dict, List, Optional
 
 GRACE_SECONDS = 3.0
+_TOUCH_SECONDS = 300
 _KILL_SECONDS = 10.0
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -112,13 +114,13 @@ class _Reaper:
         except BlockingIOError:
             return False
 
-    def _sleep(self, also: List[int], seconds: Optional[float]) -> None:
+    def _sleep(self, also: List[int], seconds: float) -> None:
         poller = select.poll()
         for fd in (self.wakeup, *also):
             poller.register(fd, select.POLLIN)
         if self.settings.get("tether") and not self.told_to_stop:
             poller.register(1, 0)
-        if 1 in dict(poller.poll(None if seconds is None else seconds * 1000)):
+        if 1 in dict(poller.poll(seconds * 1000)):
             self.told_to_stop = True
         with contextlib.suppress(BlockingIOError):
             os.read(self.wakeup, 4096)
@@ -162,7 +164,10 @@ class _Reaper:
             while self._reap() and not self.told_to_stop and not self._lifeline_cut():
                 if self.exit_status is not None and (self.exit_status or not settings.get("linger")):
                     break
-                self._sleep(self.lifeline, None)
+                self._sleep(self.lifeline, _TOUCH_SECONDS)
+                for path in settings.get("touch", []):
+                    with contextlib.suppress(OSError):
+                        os.utime(path)
         finally:
             self._end_descendants()
             if settings.get("stop"):

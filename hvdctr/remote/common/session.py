@@ -45,6 +45,7 @@ class Holdings:
 
     def __init__(self) -> None:
         self.locks: List[int] = []
+        self.marks: List[str] = []  # files that it is to touch now and then
 
 
 class Session:

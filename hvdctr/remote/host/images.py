@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import socket
 import tempfile
 from pathlib import Path
 from typing import Callable, NamedTuple, Optional
@@ -59,7 +60,15 @@ def use_lock(digest: str) -> Path:
 def hold(session: Session, digest: str) -> None:
     """Keep an image or a copy in the cache for as long as this connection or its worker lasts."""
     session.kept(Holdings).locks.append(session.cleanup.enter_context(locked(use_lock(digest), shared=True)))
-    use_lock(digest).touch()
+    for path in (use_lock(digest), use_marks(digest) / socket.gethostname()):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+        session.kept(Holdings).marks.append(str(path))
+
+
+def use_marks(digest: str) -> Path:
+    """A folder with a file for each host that uses it, kept fresh. Locks do not always reach across hosts."""
+    return folders.cache() / "used-on" / digest
 
 
 def last_used(digest: str) -> float:
@@ -87,9 +96,14 @@ def look(session: Session, form: Form, digest: str, compression: str, docker_id:
     return Staged(root, str(copy) if copy.exists() else None, is_listed)
 
 
-def sees(session: Session, path: str, size: int, digest: str) -> bool:
-    """Whether a shared file system shows the controller's file here."""
-    return os.access(path, os.R_OK) and os.path.getsize(path) == size and digest_of(path) == digest
+def sees(session: Session, path: str, size: int, digest: str) -> Optional[str]:
+    """If a shared file system shows the controller's file here, a path to it that a later build cannot replace."""
+    if not os.access(path, os.R_OK):
+        return None
+    fd = os.open(path, os.O_RDONLY)
+    session.cleanup.callback(os.close, fd)
+    held = f"/proc/self/fd/{fd}"
+    return held if os.path.getsize(held) == size and digest_of(held) == digest else None
 
 
 def file_name(digest: str) -> str:

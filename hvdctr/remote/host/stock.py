@@ -4,13 +4,15 @@ import contextlib
 import json
 import os
 import shutil
+import socket
+import time
 from collections import Counter
 from pathlib import Path
 from typing import Dict, Iterable, List, NamedTuple, Optional
 
 from ..common import folders
 from ..common.containers import DOCKER_IMAGE
-from ..common.files import remove_tree, unless_locked, write_file
+from ..common.files import has_locks, remove_tree, unless_locked, write_file
 from ..common.session import Session
 from . import docker, images
 from .images import Form
@@ -18,6 +20,7 @@ from .images import Form
 MOST_BYTES = 100 * 10**9  # by default, and at most this share of the disk:
 MOST_SHARE = 0.25
 MOST_VERSIONS = 12  # of one image. They take few bytes, but a quota on files would run out
+_FRESH_SECONDS = 3600  # a worker renews its marks every few minutes, but not while its image is staged
 
 
 class Size(NamedTuple):
@@ -38,6 +41,14 @@ class Item:
     def last_used(self) -> float:
         return images.last_used(self.lock.name)
 
+    def may_be_used_unseen(self) -> bool:
+        """Whether it was used lately on a host whose lock would not show here."""
+        seen = [socket.gethostname()] if has_locks(folders.cache()) else []
+        marks = (each for each in images.use_marks(self.lock.name).glob("*") if each.name not in seen)
+        with contextlib.suppress(FileNotFoundError):  # another host is removing it
+            return any(time.time() < each.stat().st_mtime + _FRESH_SECONDS for each in marks)
+        return True
+
     def is_ours(self) -> bool:
         """A Docker daemon also has the images that other users have staged."""
         return len(self.lock.name) == 64
@@ -53,7 +64,8 @@ class Item:
         """Call this with the lock held. Docker itself refuses to remove an image that a container uses."""
         if [name for name in self.docker_names if docker.docker("rmi", name) is None]:
             return False
-        for path in [*self.paths, *map(_note, [*self.docker_names, *map(str, self._trees())])]:
+        notes = map(_note, [*self.docker_names, *map(str, self._trees())])
+        for path in [*self.paths, *notes, images.use_marks(self.lock.name)]:
             _remove(path)
         return True
 
@@ -99,7 +111,7 @@ def make_room(session: Session, coming: int, limit: Optional[int]) -> List[str]:
         versions = Counter(size.family for size in everything)
         if total(everything) > room or any(versions[size.family] >= MOST_VERSIONS for size in sizes[item]):
             with unless_locked(item.lock) as free:
-                if free and item.remove():
+                if free and not item.may_be_used_unseen() and item.remove():
                     removed.append(item.title)
                     del sizes[item]
     return removed

@@ -165,6 +165,7 @@ def _spawn(session: Session, folder: Path, command: Command, tied: bool) -> "sub
         env=dict(os.environ if command.inherit_env else {}, **command.env),
         cwd="/",
         stop=command.stop,
+        touch=holdings.marks,
         record=str(folder / "child"),
         lifeline=str(folder / "lifeline") if tied else None,
         remove=[str(folder)],
