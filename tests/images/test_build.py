@@ -298,13 +298,17 @@ def test_a_changed_last_step_gives_what_a_fresh_build_does(builder, bare_image, 
 
 
 @IN_DOCKER
-def test_a_change_that_docker_diff_overlooks(bare_image, tmp_path):
+def test_steps_in_which_docker_diff_sees_nothing(bare_image, tmp_path):
     needs.runtime("docker")
-    steps = "".join(f"  - run: echo {each} >/f && touch -d @1 /f # {secrets.token_hex()}\n" for each in ("v1", "v2"))
-    (tmp_path / "mine.yaml").write_text(f"steps:\n{steps}")
+    first = f"run: echo {secrets.token_hex()} >/new && echo v1 >/f && touch -d @1 /f"
+    # Steps are read from their containers only once the base has been packed.
+    for steps in ([], [first, "env: {A: b}", "run: echo v2 >/f && touch -d @1 /f"]):
+        (tmp_path / "mine.yaml").write_text("steps:" + ("".join(f"\n  - {each}" for each in steps) or " []"))
+        path = hvdctr(f"build mine.yaml --builder docker --base {bare_image}", cwd=tmp_path).stdout.strip()
 
-    with Image(hvdctr(f"build mine.yaml --builder docker --base {bare_image}", cwd=tmp_path).stdout.strip()) as image:
-        assert image.text("/f") == output("docker", "run", "--rm", "--network=none", "hvdctr/mine", "cat", "/f")
+    with Image(path) as image:
+        in_docker = output("docker", "run", "--rm", "--network=none", "hvdctr/mine", "cat", "/new", "/f")
+        assert image.text("/new") + image.text("/f") == in_docker
 
 
 def test_an_image_that_cannot_be_built_again_by_itself_is_said_to_be_old(bare_image, tmp_path):

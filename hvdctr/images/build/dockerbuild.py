@@ -116,11 +116,12 @@ def _commit(
                 return status
         repository, tag = name.split(":")
         api.commit(container, repository, tag, message=step.title, conf=_docker_config(below, step.config))
-        if layers:
+        made = daemon.existing(api, name)["RootFS"]["Layers"][len(daemon.existing(api, image)["RootFS"]["Layers"]) :]
+        if layers and made:  # a step that changes no file makes none
             with (layers / "partial").open("wb") as stream:
                 is_whole = dockerlayer.write(api, container, name, stream)
             if is_whole:
-                (layers / "partial").replace(layers / daemon.existing(api, name)["RootFS"]["Layers"][-1])
+                (layers / "partial").replace(layers / made[0])
         return 0
     finally:
         with contextlib.suppress(docker.errors.APIError):
