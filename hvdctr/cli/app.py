@@ -5,7 +5,22 @@ from typing import Annotated
 import typer
 
 from hvdctr import __version__
-from hvdctr.cli import bench, build, collect, demo, doctor, images, jobs, keys, launch, submit, unparsed, workers
+from hvdctr.cli import (
+    bench,
+    build,
+    collect,
+    demo,
+    doctor,
+    images,
+    inside,
+    jobs,
+    keys,
+    launch,
+    shell,
+    submit,
+    unparsed,
+    workers,
+)
 from hvdctr.settings import launch_flags
 
 
@@ -43,6 +58,13 @@ app.command(short_help="Fetch what a job has written on its hosts.")(collect.col
 app.command("list")(jobs.list_jobs)
 for _command in (jobs.get, jobs.logs, jobs.delete, jobs.tensorboard, jobs.dashboard, jobs.logviewer):
     app.command()(_command)
+app.command(short_help="Show where each rank of a running job is.")(inside.stacks)
+app.command(short_help="Show what each rank of a running job uses.")(inside.top)
+unparsed.add(app, "shell", shell.shell, lambda: shell.TABLE, short_help="Open a shell in a job's worker, or a new one.")
+app.command("exec", short_help="Run a command in a job's worker.", context_settings={"allow_interspersed_args": False})(
+    inside.run_beside
+)
+app.command(short_help="Connect to the input of a job's rank 0.")(inside.attach)
 
 
 def _print_version(asked: bool) -> None:

@@ -11,3 +11,10 @@ def jobs(incomplete: str) -> list[str]:
     from hvdctr.jobs import records
 
     return [record.name for record in records.load_all() if record.name.startswith(incomplete)]
+
+
+def running(incomplete: str) -> list[str]:
+    """Also the jobs that were given no name."""
+    from hvdctr.launch.inside.running import load_all
+
+    return sorted({*jobs(incomplete), *(each.name for each in load_all() if each.name.startswith(incomplete))})

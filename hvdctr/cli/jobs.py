@@ -73,9 +73,9 @@ def get(name: Name, as_json: options.Json = False) -> None:
     table = options.table_lines(("INSTANCE", "ROLE", "STATUS", "NODE", "RANKS"), rows)
     results = [*map(summary.host_line, status.results), f"fetch them with: hvdctr collect {name}"]
     shown = fields | {"tensorboard": job.tensorboard, "results": results if status.results else None}
-    options.print_result(
-        status.as_json(), [*options.field_lines(shown), *(["", *table] if status.instances else [])], as_json
-    )
+    hang = schedulers.of(job).hang(job) if job.state == "running" else ""
+    lines = [*options.field_lines(shown), *(["", *table] if status.instances else []), *(["", hang] if hang else [])]
+    options.print_result(status.as_json() | {"hang": hang or None}, lines, as_json)
 
 
 def logs(

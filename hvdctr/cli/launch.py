@@ -36,6 +36,7 @@ def carry_out(given: flags.Parsed, is_rerun: bool = False) -> None:
     if "version" in given:
         print(f"hvdctr {__version__}")
         return
+    from hvdctr.cli import unread_input
     from hvdctr.launch import lifecycle, planning
     from hvdctr.launch.output import supervisor
     from hvdctr.settings import launch_settings
@@ -56,16 +57,22 @@ def carry_out(given: flags.Parsed, is_rerun: bool = False) -> None:
     elif job.name is None:
         if "check-build" not in given and job.command != ("sleep", "infinity"):  # which `hvdctr tensorboard` runs
             run = _remembering(run, typed, None, is_rerun)
-        supervisor.split()
-        run(job)
+        supervisor.split(with_input=job.forwards_input)
+        with unread_input.mentioned(job):
+            run(job)
     else:
         from hvdctr.jobs import records
         from hvdctr.jobs.schedulers import ssh, supervised
 
         record = supervised.new_record(job, "ssh", launch_settings.flags_to_get_back_in(given))
-        if not records.exists(record.name):  # or this is a submitted job's own launch, or the name is taken
+        if records.exists(record.name):  # this is a submitted job's own launch, or the name is taken
+            job = replace(job, forwards_input=False)
+        else:
             run = _remembering(run, typed, record.name, is_rerun)
-        ssh.Ssh().submit(ssh.Request(record, partial(run, replace(job, name=record.name)), job.detach))
+        with unread_input.mentioned(job):
+            ssh.Ssh().submit(
+                ssh.Request(record, partial(run, replace(job, name=record.name)), job.detach, job.forwards_input)
+            )
 
 
 def _remembering(run: Run, typed: flags.Parsed, name: str | None, once_started: bool) -> Run:

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
-from hvdctr.remote.messages import note, show, size_text, warn
+from hvdctr.remote.messages import note, printable, show, size_text, warn
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -37,11 +37,6 @@ def at_the_end(text: str) -> None:
         note(text)
     else:
         _last_words.append(text)
-
-
-def printable(text: str) -> str:
-    """Text from an image or a job must not steer the terminal."""
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
 
 
 @contextlib.contextmanager

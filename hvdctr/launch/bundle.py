@@ -20,7 +20,9 @@ def command(name: str, settings: Mapping[str, object]) -> tuple[str, ...]:
 
 
 def content(audit: bool) -> bytes:
-    hook = f"from {PACKAGE} import startup\n\nstartup.install(audit={audit})\n"
+    hook = (
+        f"import sys\nif sys.version_info >= (3, 6):\n from {PACKAGE} import startup\n startup.install(audit={audit})\n"
+    )
     return _zipped(_sources(workloads, PACKAGE) | {"sitecustomize.py": hook})
 
 

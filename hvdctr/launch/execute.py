@@ -2,16 +2,19 @@
 
 import base64
 import contextlib
+import functools
 import math
 import posixpath
 import re
 import secrets
 import shlex
+import socket
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from ipaddress import IPv4Address
+from pathlib import Path
 from typing import BinaryIO
 
 from hvdctr.cluster.fleet import on_each
@@ -20,8 +23,10 @@ from hvdctr.cluster.keys import KeyPair
 from hvdctr.cluster.network import peers_of
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
+from hvdctr.core.names import new_name
 from hvdctr.launch import bundle, planning
 from hvdctr.launch.elastic.membership import Membership, Participant
+from hvdctr.launch.inside import running
 from hvdctr.launch.launchers import LAUNCHERS, rsh
 from hvdctr.launch.monitor.hosts import Watch
 from hvdctr.launch.placement import Placement
@@ -33,6 +38,7 @@ from hvdctr.remote.job import liveness, runner
 from hvdctr.remote.monitor import stalls
 from hvdctr.remote.monitor.job import Monitor, Settings
 from hvdctr.remote.monitor.printer import Printer
+from hvdctr.remote.monitor.switchboard import Switchboard
 from hvdctr.workloads.notes import Note
 
 Streams = Mapping[str, BinaryIO]  # where the ranks' stdout and stderr go
@@ -54,6 +60,7 @@ class Running:
     digest: str | None
     tensorboard: str | None
     commit: str | None = None
+    connect: Callable[[], socket.socket] = socket.socket  # to its controller, for an inside.client.Client
 
 
 @dataclass(frozen=True)
@@ -70,26 +77,36 @@ def attempt(
     streams: Streams | None = None,
     started: Callable[[Running], None] = lambda _: None,
     reach: Reach | None = None,
+    name: str | None = None,
 ) -> Result:
     """Run the job once, to its end. The connections to the workers end with it.
 
     The primary logs in to the others with `key`. An elastic job calls `reach` for each host that joins it.
+    `hvdctr stacks` and its kin find the job by `name`.
     """
+    name = name or new_name(plan.job.title)
     try:
-        return _Attempt(plan, workers[: len(plan.hosts)], reach).run(key, streams, started)
+        with running.announced(name, plan.job) as switchboard:
+            once = _Attempt(plan, workers[: len(plan.hosts)], reach, switchboard, running.hang_file(name))
+            return once.run(key, streams, started)
     except HvdctrError as error:
         return Result(plan, error)
 
 
 class _Attempt:
-    def __init__(self, plan: Plan, workers: Sequence[Worker], reach: Reach | None) -> None:
+    def __init__(
+        self, plan: Plan, workers: Sequence[Worker], reach: Reach | None, switchboard: Switchboard, hang_file: Path
+    ) -> None:
+        self._switchboard, self._hang_file = switchboard, hang_file
         self._plan, self._job, self._workers, self._reach = plan, plan.job, workers, reach
         self._needs = LAUNCHERS[plan.job.launcher].needs(plan.job)
         self._listening = self._listen_for_peers()
         self._labels: dict[bytes, bytes] = {}  # by the alias under which the launcher knows each host
-        self._look_every = stalls.look_seconds(plan.job.stall_timeout)
-        has_workloads = any(each.needs_workloads for each in plan.hosts)
-        self._workloads = base64.b64encode(bundle.content(plan.job.audit)).decode() if has_workloads else ""
+        self._look_every = stalls.look_seconds(plan.job.stall_timeout, plan.job.progress_timeout)
+
+    @functools.cached_property
+    def _workloads(self) -> str:
+        return base64.b64encode(bundle.content(self._job.audit)).decode()
 
     def run(self, key: KeyPair | None, streams: Streams | None, started: Callable[[Running], None]) -> Result:
         job, plan, workers = self._job, self._plan, self._workers
@@ -100,13 +117,21 @@ class _Attempt:
                 report.note(f"{workers[index].label}: {shlex.join(start.argv)}")
         placements = [host.placement for host in plan.topology.hosts]
         url = self._start_tensorboard() if job.tensorboard else None
-        started(Running(placements, workers[0].facts.variables.get("HVDCTR_IMAGE"), url))
+        digest = workers[0].facts.variables.get("HVDCTR_IMAGE")
+        started(Running(placements, digest, url, connect=self._switchboard.connect))
 
         streams = streams or {"stdout": sys.stdout.buffer, "stderr": sys.stderr.buffer}
         planned = {number: each.host for each in placements for number in each.ranks}
         settings = Settings(len(planned), job.launcher, job.verbose, bool(job.elastic), job.audit, job.stall_timeout)
-        settings = settings._replace(on_gpus=plan.topology.on_gpus)
-        monitor = Monitor(settings, Printer(streams, self._with_real_names, job.timestamps, job.output_folder), planned)
+        settings = settings._replace(
+            on_gpus=plan.topology.on_gpus, progress_timeout=job.progress_timeout, stdin=job.stdin
+        )
+        printer = Printer(streams, self._with_real_names, job.timestamps, job.output_folder)
+        monitor = Monitor(settings, printer, planned, self._switchboard, self._hang_file)
+        if job.forwards_input:
+            from hvdctr.launch.inside.client import feed_rank_0
+
+            feed_rank_0(self._switchboard.connect())
         if self._needs.ssh:
             logins = self._login_files([each.peer for each in participants]) | {"key": key.private if key else ""}
             starts[0] = starts[0]._replace(files={**starts[0].files, **logins})
@@ -132,9 +157,10 @@ class _Attempt:
             slots=slots,
             script=planned.rank_script,
             daemon=self._needs.open_mpi,
-            workloads=self._workloads,
+            workloads=self._workloads if planned.needs_workloads else "",
             look_every=self._look_every,
             terminal=self._job.terminal,
+            stdin=self._job.stdin,
         )
         self._watch_peers(worker, index)
         peer = rsh.Peer(index, address, worker.port or 0, worker.facts.user, worker.host_keys, command)

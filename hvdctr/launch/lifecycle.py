@@ -15,6 +15,7 @@ from hvdctr.cluster.transport import connection
 from hvdctr.cluster.workers.login import Login, WorkerAddress, log_in
 from hvdctr.core import report
 from hvdctr.core.errors import HostErrors, HvdctrError, UsageError, exit_status_of
+from hvdctr.core.names import new_name
 from hvdctr.launch import placement, planning
 from hvdctr.launch.elastic import discovery
 from hvdctr.launch.execute import Result, Running, Streams, attempt
@@ -65,7 +66,7 @@ def with_primary(job: JobSpec, hosts: Sequence[Host]) -> list[Host]:
 
 def launch(job: JobSpec, started: Callable[[Running], None] = lambda _: None, streams: Streams | None = None) -> Result:
     """Run a job that has been `located`. One that fails raises its first cause, whose `exit_status` is the job's."""
-    job = discovered(job)
+    job = discovered(replace(job, name=job.name or new_name(job.title)))
     if all(host.slots for host in job.hosts):  # then too high an -np can be refused before any login
         placement.place(placement.slots_of(job, job.hosts), job.ranks, job.map_by)
     with Fleet(job.connect) as fleet:
@@ -78,7 +79,7 @@ def launch(job: JobSpec, started: Callable[[Running], None] = lambda _: None, st
 
         try:
             plan = planning.for_workers(job, workers)
-            result = attempt(plan, workers, provider.key, streams, has_started, provider.joining)
+            result = attempt(plan, workers, provider.key, streams, has_started, provider.joining, job.name)
             if result.error:
                 raise result.error
         except BaseException as ending:

@@ -37,12 +37,11 @@ def make_plan(job: JobSpec, topology: Topology) -> Plan:
 def plan_host(job: JobSpec, topology: Topology, host: JobHost, start: Start | None = None) -> HostPlan:
     setup = LAUNCHERS[job.launcher].rank_setup(job, topology, host)
     variables = {**host.defaults, **setup.variables, "HVDCTR_LOGDIR": posixpath.join(host.workdir, job.logdir)}
-    variables |= {**job.env, **stalls.variables(job.stall_timeout)}
+    variables |= {**job.env, **stalls.variables(job.stall_timeout, job.progress_timeout)}
     fallbacks = {} if host.has_nccl_interface else {"NCCL_SOCKET_IFNAME": f"={host.interface}"}
     python_path = () if "PYTHONPATH" in job.env else job.python_path
+    needs_workloads = job.needs_workloads or setup.needs_workloads or host.hides_memory
     script = rank_script.script(
-        job.ranks_command, host.workdir, setup, variables, fallbacks, job.needs_workloads, python_path
+        job.ranks_command, host.workdir, setup, variables, fallbacks, needs_workloads, python_path, job.stdin
     )
-    return HostPlan(
-        host, {**setup.fallbacks, **fallbacks, **variables}, script, start, job.needs_workloads or setup.needs_workloads
-    )
+    return HostPlan(host, {**setup.fallbacks, **fallbacks, **variables}, script, start, needs_workloads)

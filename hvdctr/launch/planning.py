@@ -144,6 +144,7 @@ def _job_host(
         has_nccl_interface=bool(worker.facts.variables.get("NCCL_SOCKET_IFNAME")),
         has_other_address=next(each for each in worker.member.interfaces if each.name == interface.name) != interface,
         gpus=tuple(each.uuid or each.number for each in worker.facts.gpus),
+        hides_memory=worker.facts.hides_memory,
     )
 
 

@@ -83,6 +83,9 @@ class JobSpec:
     verbose: bool = False
     skipped_checks: frozenset[str] = frozenset()
     stall_timeout: int | None = None  # None: a stall is named, and the job is left to go on
+    progress_timeout: int | None = None  # likewise, for a job whose ranks are all still
+    stdin: bool = False  # rank 0 gets input
+    forwards_input: bool = False  # the controller's own; or else only that of `hvdctr attach`
     logdir: str = "logs"  # in the working folder
     tensorboard: bool = False
     audit: bool = False

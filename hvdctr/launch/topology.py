@@ -21,6 +21,7 @@ class JobHost:
     has_other_address: bool = False  # its interface's first, which is not the one on the job's network
     ports: tuple[str, ...] = ()  # that are reserved for its ranks to listen on
     gpus: tuple[str, ...] = ()
+    hides_memory: bool = False  # as in ContainerFacts
 
     @property
     def member(self) -> Member:

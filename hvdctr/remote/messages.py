@@ -24,6 +24,11 @@ def show(error: HvdctrError) -> None:
     note(message("error", str(error), error.fix, error.detail))
 
 
+def printable(text: str) -> str:
+    """Text from an image or a job must not steer the terminal."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+
+
 def size_text(size: float) -> str:
     for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if size >= scale:

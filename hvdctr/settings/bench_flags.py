@@ -49,7 +49,7 @@ _RESULT = [
     Flag("json", "--json", "", "Print the result as JSON."),
     Flag("save", "--save", "FILE", "Also write the result there, as JSON."),
 ]
-_NOT_FOR_A_BENCHMARK = ("audit", "check-build", "json")
+_NOT_FOR_A_BENCHMARK = ("audit", "check-build", "json", "stdin")
 _MOST = {"batch-size": 1 << 16, "warmup": 10_000, "steps": 10_000, "rounds": 1000, "iterations": 100_000}
 
 

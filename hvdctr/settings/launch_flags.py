@@ -74,6 +74,10 @@ FAULTS = section(
     Flag("skip-check", "--skip-check", "NAME", "Turn one of the quick checks off; `all` for all.", adds_up=True),
     Flag("audit", "--audit", "", "Watch the script's first steps for the faults that spoil convergence."),
     Flag("stall-timeout", "--stall-timeout", "SECONDS", "End a job that has stalled. Default: only name the rank."),
+    Flag(
+        "progress-timeout", "--progress-timeout", "SECONDS", "End a job whose ranks are all still. Default: only warn."
+    ),
+    Flag("stdin", "--stdin", "", "Connect input to rank 0, for pdb or a pipe. If detached, use `hvdctr attach`."),
     Flag("host-timeout", "--host-timeout", "SECONDS", "After how long a silent host is lost. Default: 20."),
     Flag("lease", "--lease", "SECONDS", "How long a job outlives a cut from this machine. Default: 600."),
 )

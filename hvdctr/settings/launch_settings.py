@@ -140,6 +140,8 @@ def _job(given: Parsed, mca: dict[str, str], passed_on: tuple[str, ...]) -> JobS
     if "hosts" in given and re.fullmatch(r",?[\w.@\[\]-]+:\d+(,.*)?", command[0]):
         joined = ",".join(part.strip(",") for part in (*given.each("hosts", str), command[0]))
         raise UsageError(f"{command[0]!r} stands where the command should", f"join hosts with commas: -H {joined}")
+    if given.switch("stdin") and re.fullmatch(r"\d+|all|none", command[0]):
+        raise UsageError(f"--stdin takes no value such as {command[0]}", "leave that out: input always goes to rank 0")
     mpirun_flags.check_one_program(command)
     env = rank_variables.from_the_shell() | horovod_flags.variables(given)
     for each in given.each("env", rank_variables.named):
@@ -170,6 +172,9 @@ def _job(given: Parsed, mca: dict[str, str], passed_on: tuple[str, ...]) -> JobS
         name=given.text("name") or ("" if "name" in given or given.switch("detach") else None),
         detach=given.switch("detach"),
         stall_timeout=given.number("stall-timeout", 30 * 86400),
+        progress_timeout=given.number("progress-timeout", 30 * 86400, least=2),
+        stdin=given.switch("stdin"),
+        forwards_input=given.switch("stdin") and not given.switch("detach"),
     )
     return mpirun_settings.with_mapping(given, job)
 

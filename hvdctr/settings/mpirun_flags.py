@@ -72,7 +72,7 @@ _FIXES = {
     "path": "give the program's whole path, or -x PATH=FOLDERS",
     "preload-binary preload-files s": "copy the current folder to the hosts with --image and --sync",
     "set-cwd-to-session-dir": "use --workdir /tmp",
-    "stdin": "ranks get no input; let the program read a file",
+    "stdin": "write --stdin, with no value: input always goes to rank 0",
     "unset-env": "put `env -u NAME` before your command",
 }
 _REFUSED = {name: fix for names, fix in _FIXES.items() for name in names.split()}

@@ -5,9 +5,12 @@ import importlib.util
 import os
 import sys
 
+from . import handover
+
 
 def install(audit: bool) -> None:
     """Install the job's hooks, then run the user's own `sitecustomize`, which ours hides."""
+    handover.install()
     if audit:
         from .audit import hooks
 

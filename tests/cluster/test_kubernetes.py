@@ -113,6 +113,23 @@ def test_an_arena_line_is_submitted_followed_shown_and_deleted(node, submit, git
     assert ours(node) == []
 
 
+def test_a_job_is_looked_into(node, submit):
+    submit("--name odd --workers 2 -np 3 --stdin python -c", jobs.WAITS)
+
+    jobs.look_into(node, "odd", "odd-1")
+
+    assert len(node.hvdctr("exec --rank 2 cat", input="x" * 2_000_000).stdout) == 2_000_000
+    jobs.end_by_input(node, "odd")
+
+
+def test_a_hang_is_reported_and_then_ended(node, submit):
+    submit("--name hung --workers 3 --stdin --progress-timeout 16 --launcher torch python -c", jobs.WAITS)
+
+    assert "rank 0 on hung-0" in eventually(lambda: jobs.described(node, "hung")["hang"], 90)
+
+    assert "is at <string>:3" in ended(node, "hung")["error"]
+
+
 def test_each_pod_clones_the_code(node, submit, git_server):
     commit = jobs.repository(node, "served/code.git")
     source = f"--sync-source {git_server}/code.git --sync-branch tuned --sync-image {TOOLS_IMAGE}"

@@ -52,6 +52,14 @@ def test_ranks_without_mpi_meet(login, submit):
     assert "[0] [b'1', b'2', b'3']" in login.hvdctr("logs -f direct", **WHERE).stdout
 
 
+def test_a_job_is_looked_into_from_the_login_node(login, submit):
+    submit("--name odd --workers 2 --gpus 2 -np 3 --stdin python -c", jobs.WAITS)
+
+    jobs.look_into(login, "odd", "b", **WHERE)
+
+    jobs.end_by_input(login, "odd", **WHERE)
+
+
 @pytest.mark.thorough
 def test_packages_are_installed_before_the_job_is_queued_and_it_is_run_again(cluster, login, submit, tmp_path):
     wheel = shutil.copy(wheels.write(tmp_path, "mine", "1.0"), cluster.shared)

@@ -31,6 +31,7 @@ case $* in
 "--query-gpu=index,uuid,memory.used,memory.total,driver_version,name --format=csv,noheader,nounits")
     more=", {used}, 81559, {driver}, {model}" ;;
 "--query-gpu=index,memory.used --format=csv,noheader,nounits") echo 0, {used}; exit ;;
+"--query-gpu=index,uuid,utilization.gpu,memory.used --format=csv,noheader,nounits") more=", 87, {used}" ;;
 *) exit 2 ;;
 esac
 {rows}"""

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from tests.harness import needs
+from tests.harness import needs, terminal
 from tests.harness.cluster import eventually
 
 SCALARS = (Path(__file__).parents[1] / "data/scalars.py").read_text()
@@ -43,3 +43,32 @@ def repository(host, path):
     return host.run(
         "sh", "-c", f"{commit} second && git checkout -q main && git rev-parse tuned", cwd=path
     ).stdout.strip()
+
+
+WAITS = """\
+import os, sys, time
+if os.environ["RANK"] == "0":
+    sys.exit(int(input()))
+time.sleep(600)
+"""
+
+
+def look_into(host, name, last_host, **where):
+    """A job of three ranks that run WAITS, of which only the last is on `last_host`."""
+
+    def places():
+        groups = json.loads(host.hvdctr(f"stacks {name} --json", status=None, **where).stdout or "{}").get("groups", [])
+        return [(each["ranks"], each["place"] and each["place"]["source"]) for each in groups]
+
+    eventually(lambda: places() == [([0], "sys.exit(int(input()))"), ([1, 2], "time.sleep(600)")], 90)
+    rows = json.loads(host.hvdctr("top --json", **where).stdout)["ranks"]
+    assert [(each["rank"], each["memory_bytes"] > 1e6) for each in rows] == [(rank, True) for rank in range(3)]
+    assert rows[2]["host"].startswith(last_host)
+    with terminal.running(host.command("hvdctr", "shell", "--host", rows[2]["host"], **where)) as user:
+        user.type("test -t 0 && exit 4$RANK\r")
+        assert user.process.wait(60) == 42
+
+
+def end_by_input(host, name, **where):
+    host.hvdctr(f"attach {name}", input="7\n", **where)
+    eventually(lambda: described(host, name, **where)["exit_status"] == 7, 60)

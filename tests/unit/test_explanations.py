@@ -9,8 +9,10 @@ from hvdctr.core.errors import HvdctrError
 from hvdctr.launch.spec import JobSpec
 from hvdctr.remote.monitor import causes, tracebacks
 from hvdctr.remote.monitor.dedup import Dedup
+from hvdctr.remote.monitor.hangs import Hangs
 from hvdctr.remote.monitor.ranks import End, Rank, Ranks
 from hvdctr.remote.monitor.stalls import Stalls
+from hvdctr.remote.monitor.switchboard import Switchboard
 from hvdctr.workloads.reports.wording import numbered
 from tests.harness.cluster import REPOSITORY
 
@@ -40,7 +42,7 @@ def test_any_words_are_read_and_no_byte_of_an_own_error_is_lost(capsys):
         words, shown = chance.choices(pieces, k=chance.randint(0, 12)), []
         folder, stalls = (
             Dedup(lambda _, data, shown=shown: shown.append(data), True),
-            Stalls(Ranks({})),
+            Stalls(Ranks({}), Hangs(Switchboard(), None, None), None, False),
         )
         for piece in words:
             folder.feed((0, "stderr"), piece)

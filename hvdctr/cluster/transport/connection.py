@@ -41,7 +41,7 @@ class Unreachable(HvdctrError):
 def program() -> bytes:
     """The agent's source, as one script."""
     folder = Path(hvdctr.remote.__path__[0])
-    parts = ("boot.py", "agent.py", "common/*.py", "squashfs/*.py", "host/*.py", "job/*.py")
+    parts = ("boot.py", "agent.py", "common/*.py", "squashfs/*.py", "host/*.py", "job/*.py", "inspection/*.py")
     paths = (path.relative_to(folder) for pattern in parts for path in folder.glob(pattern))
     sources = {".".join(path.with_suffix("").parts): (folder / path).read_text("utf-8") for path in paths}
     # The first line does nothing in Python. It stops a shell that a login script has started in our command's place.

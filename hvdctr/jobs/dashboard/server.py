@@ -11,7 +11,9 @@ from importlib import resources
 from typing import Any
 
 from hvdctr.core.errors import HvdctrError
-from hvdctr.jobs import records, schedulers
+from hvdctr.jobs import records, schedulers, views
+from hvdctr.jobs.inside import Looks
+from hvdctr.remote.monitor import groups
 
 LOG_LINES = 1000
 _LOG_CHUNKS = 32  # of 64 KiB at most, since one line may be endless
@@ -31,6 +33,7 @@ class Dashboard(ThreadingHTTPServer):
             super().__init__(("127.0.0.1", port), _Handler)
         except OSError as error:
             raise HvdctrError(f"cannot listen on port {port}: {error.strerror}", "choose another --port") from None
+        self.looks = Looks()
         self.token = secrets.token_hex(16)
         self.url = f"http://127.0.0.1:{self.server_port}/{self.token}/"
 
@@ -48,7 +51,10 @@ class _Handler(BaseHTTPRequestHandler):
             name, kind = _FILES[path]
             return self._send(HTTPStatus.OK, kind, (resources.files(__package__) / "page" / name).read_bytes())
         try:
-            status, document = HTTPStatus.OK, _answer(path.split("/"), dict(urllib.parse.parse_qsl(query)))
+            status, document = (
+                HTTPStatus.OK,
+                _answer(path.split("/"), dict(urllib.parse.parse_qsl(query)), self.server.looks),
+            )
         except (HvdctrError, OSError) as error:
             status, document = HTTPStatus.NOT_FOUND, {"error": str(error)}
         return self._send(status, "application/json", json.dumps(document).encode())
@@ -66,7 +72,7 @@ class _Handler(BaseHTTPRequestHandler):
         """Log nothing, since each line would hold the token."""
 
 
-def _answer(path: list[str], query: dict[str, str]) -> Any:
+def _answer(path: list[str], query: dict[str, str], looks: Looks) -> Any:
     match path:
         case ["api", "jobs"]:
             return {"jobs": [each.as_json() for each in schedulers.describe_all()]}
@@ -76,4 +82,9 @@ def _answer(path: list[str], query: dict[str, str]) -> Any:
             chunks = filter(None, schedulers.of(record).logs(record, wanted, LOG_LINES, False))
             last = deque(chunks, _LOG_CHUNKS if wanted is None else LOG_LINES)
             return {"text": b"".join(last).decode(errors="replace")}
+        case ["api", "jobs", name, "top"]:
+            return views.top(looks.look(name, "usage"))
+        case ["api", "jobs", name, "stacks"]:
+            found = looks.look(name, "stacks")
+            return views.stacks(found) | {"text": "\n".join(groups.lines(found, groups.grouped(found)))}
     raise HvdctrError("there is no such page")

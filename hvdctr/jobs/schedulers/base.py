@@ -1,11 +1,13 @@
 """The Scheduler interface."""
 
 import dataclasses
+import socket
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 from hvdctr.cluster.results.records import HostResults
+from hvdctr.core.errors import HvdctrError
 from hvdctr.jobs.records import Record
 
 Request = TypeVar("Request", contravariant=True)
@@ -51,6 +53,15 @@ class Scheduler(Protocol[Request]):
 
     def stop(self, record: Record) -> None:
         """End the job, remove all that it has made, and return once that is done."""
+
+    def connect(self, record: Record) -> socket.socket:
+        """Connect to the controller of a running job, unless that is listed in hvdctr.launch.inside.running."""
+        fix = "if an earlier release of hvdctr started it, start it again; else try again once its ranks run"
+        raise HvdctrError(f"{record.name} cannot be looked into", fix)
+
+    def hang(self, record: Record) -> str:
+        """The report on a running job, for as long as it hangs."""
+        return ""
 
     def tensorboard(self, record: Record, logdir: str | None, port: int) -> None:
         """Reach the TensorBoard beside the job's first worker, or start one where its files are."""

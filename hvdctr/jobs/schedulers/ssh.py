@@ -26,6 +26,7 @@ class Request:
     record: Record
     run: Callable[[Callable[["Running"], None]], object]  # runs the job, and calls its argument once that has started
     detach: bool
+    with_input: bool = False
 
 
 class Ssh(supervised.Supervised[Request]):
@@ -37,7 +38,7 @@ class Ssh(supervised.Supervised[Request]):
         in_slurm = in_slurm and records.load(record.name).backend == "slurm"
         record = replace(records.load(record.name), details=record.details) if in_slurm else records.create(record)
         logged_by_slurm = in_slurm and record.log.exists() and os.path.samestat(os.fstat(1), record.log.stat())
-        output, has_started = supervisor.split(None if logged_by_slurm else record.log), False
+        output, has_started = supervisor.split(None if logged_by_slurm else record.log, request.with_input), False
         try:
             with supervised.recording(record) as note_start:
 

@@ -121,6 +121,13 @@ def instances(record: Record) -> tuple[Instance, ...]:
 class Supervised(Scheduler[Request]):
     """What the schedulers of such jobs have in common."""
 
+    def hang(self, record: Record) -> str:
+        from hvdctr.launch.inside import running
+
+        with contextlib.suppress(FileNotFoundError):
+            return running.hang_file(record.name).read_text(errors="replace")
+        return ""
+
     def tensorboard(self, record: Record, logdir: str | None, port: int) -> None:
         record = self.describe(record).record
         if not record.hosts:

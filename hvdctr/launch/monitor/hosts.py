@@ -52,6 +52,7 @@ class Watch:
         self._rankless_reviews = 0
         self._deadline: float | None = None  # set once the hosts have been told to end the job
         self._add(members)
+        self._selector.register(monitor.switchboard.fd, selectors.EVENT_READ)
 
     @property
     def _succeeded(self) -> bool:
@@ -69,7 +70,10 @@ class Watch:
             next_review = 0.0
             while self._live:
                 for key, _ in self._selector.select(HOLD_SECONDS / 2):
-                    self._read(key.data)
+                    if key.data:
+                        self._read(key.data)
+                    else:
+                        self._monitor.switchboard.serve()
                 if time.monotonic() > next_review or not self._live:
                     self._review()
                     if time.monotonic() > started + start_seconds:
@@ -85,10 +89,12 @@ class Watch:
         for member in members:
             self._members[member.peer.index] = self._live[member.peer.index] = member
             self._selector.register(member.worker.connection.fileno(), selectors.EVENT_READ, member)
+            self._monitor.switchboard.workers[member.worker.label] = member.worker.connection.send
 
     def _remove(self, member: Participant) -> None:
         if self._live.pop(member.peer.index, None):
             self._selector.unregister(member.worker.connection.fileno())
+            self._monitor.switchboard.workers.pop(member.worker.label, None)
 
     def _read(self, member: Participant) -> None:
         connection = member.worker.connection
@@ -220,6 +226,7 @@ class Watch:
 
     def _wind_down(self) -> None:
         self._deadline = self._deadline or time.monotonic() + _WIND_DOWN_SECONDS
+        self._monitor.switchboard.workers.clear()
         for member in self._live.values():
             member.worker.connection.hang_up()
 

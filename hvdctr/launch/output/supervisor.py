@@ -25,20 +25,38 @@ _PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _LAST_WORDS_SECONDS = 2.0  # how long a slow reader is waited for, after a signal
 
 
-def split(log: Path | None = None) -> "Supervisor":
-    """Fork the supervisor, and return only in that. Call this before any thread starts."""
+def split(log: Path | None = None, with_input: bool = False) -> "Supervisor":
+    """Fork the supervisor, and return only in that. Call this before any thread starts.
+
+    `with_input`: it is to read stdin. A terminal is read for it, or it would take the shell's input after Ctrl-Z.
+    """
     sys.stdout.flush()
     sys.stderr.flush()
     front, back = socket.socketpair()
     before = signal.pthread_sigmask(signal.SIG_BLOCK, _PASSED_ON)
+    typed = os.pipe() if with_input and os.isatty(0) else None
     if child := os.fork():
         back.close()
+        if typed:
+            os.close(typed[0])
+            threading.Thread(target=_pass_typing_on, args=(typed[1],), daemon=True).start()
         _front(child, front, before)
     front.close()
+    if typed:
+        os.dup2(typed[0], 0)
+        for fd in typed:
+            os.close(fd)
     os.setsid()
     supervisor = Supervisor(back.detach(), log)
     signal.pthread_sigmask(signal.SIG_SETMASK, before)
     return supervisor
+
+
+def _pass_typing_on(pipe: int) -> None:
+    with contextlib.suppress(OSError):
+        for data in iter(lambda: os.read(0, 4096), b""):
+            wire.write_all(pipe, data)
+    os.close(pipe)
 
 
 def _front(child: int, link: socket.socket, mask: Any) -> NoReturn:

@@ -74,11 +74,11 @@ def driver_error(said: str) -> HvdctrError:
     return HvdctrError("nvidia-smi cannot list the GPUs", fix, detail=said)
 
 
-def query_gpus(fields: str, style: str = "") -> Tuple[List[List[str]], Optional[str]]:
+def query_gpus(
+    fields: str, style: str = "", seconds: int = NVIDIA_SMI_SECONDS
+) -> Tuple[List[List[str]], Optional[str]]:
     """Ask nvidia-smi. Returns a row for each GPU, and its error message if it fails on a host with GPUs."""
-    works, said = probe(
-        "nvidia-smi", f"--query-gpu={fields}", f"--format=csv,noheader{style}", seconds=NVIDIA_SMI_SECONDS
-    )
+    works, said = probe("nvidia-smi", f"--query-gpu={fields}", f"--format=csv,noheader{style}", seconds=seconds)
     if works:
         commas = fields.count(",")
         rows = ([each.strip() for each in line.split(",", commas)] for line in said.splitlines())
@@ -101,6 +101,13 @@ def visible(listed: str, uuids: Mapping[str, str]) -> List[str]:
             break
         found += fitting
     return list(dict.fromkeys(found))
+
+
+def hides_memory() -> bool:
+    """Whether Yama keeps a user's processes from reading each other's memory, as on Ubuntu."""
+    with contextlib.suppress(OSError):
+        return Path("/proc/sys/kernel/yama/ptrace_scope").read_text().strip() != "0"
+    return False
 
 
 def lacks_uvm() -> bool:

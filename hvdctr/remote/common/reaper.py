@@ -9,6 +9,7 @@ Settings: argv, env and cwd of the command, and optionally
   lifeline  a FIFO; the reaper ends everything once nobody has it open for writing
   linger    wait for the command's descendants too, for a command that puts itself in the background
   tether    end everything once nobody reads the reaper's output, as when its ssh login has gone
+  terminal  make stdin the command's controlling terminal, and hang it up at the end
   stop      a command that ends what is no descendant: a Docker container
   touch     files whose times are to show that the command still runs
   record    a file that is to hold the command's process identity
@@ -91,6 +92,11 @@ def _holds_anything(folder: Optional[str]) -> bool:
     return bool(folder and os.path.isdir(folder) and os.listdir(folder))
 
 
+def _take_terminal() -> None:
+    os.setsid()
+    os.close(os.open(os.ttyname(0), os.O_RDWR))  # the first that a session's leader opens becomes its own
+
+
 class _Reaper:
     def __init__(self, settings: Dict[str, Any]) -> None:
         self.settings = settings
@@ -142,7 +148,7 @@ class _Reaper:
             return
         started = time.monotonic()
         pids = descendants(os.getpid())
-        signal_all(pids, signal.SIGTERM)
+        signal_all(pids, signal.SIGHUP if self.settings.get("terminal") else signal.SIGTERM)
         signal_all(pids, signal.SIGCONT)
         while self._reap() and time.monotonic() < started + GRACE_SECONDS + _KILL_SECONDS:
             if time.monotonic() > started + GRACE_SECONDS:
@@ -152,7 +158,8 @@ class _Reaper:
     def run(self) -> int:
         settings = self.settings
         try:
-            process = subprocess.Popen(settings["argv"], env=settings["env"], cwd=settings["cwd"])
+            before = _take_terminal if settings.get("terminal") else None
+            process = subprocess.Popen(settings["argv"], env=settings["env"], cwd=settings["cwd"], preexec_fn=before)
         except OSError as error:
             print(f"cannot run {settings['argv'][0]}: {error.strerror}", file=sys.stderr, flush=True)
             return 127

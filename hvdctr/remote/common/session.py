@@ -10,6 +10,7 @@ import select
 import signal
 import threading
 import time
+import weakref
 from typing import Any, Callable, Generic, Iterator, List, Optional, Type, TypeVar
 
 from . import wire
@@ -30,10 +31,16 @@ class Mailbox(Generic[Item]):
     def __init__(self, size: int = 0) -> None:
         self.fd, self._announce = os.pipe()
         self._items: "queue.Queue[Item]" = queue.Queue(size)
+        for fd in (self.fd, self._announce):
+            weakref.finalize(self, os.close, fd).atexit = False
 
     def put(self, item: Item) -> None:
         self._items.put(item)
         os.write(self._announce, b".")
+
+    def waiting(self) -> List[Item]:
+        """Get all that is there."""
+        return [self.get() for _ in range(self._items.qsize())]
 
     def get(self) -> Item:
         os.read(self.fd, 1)

@@ -72,6 +72,7 @@ class ContainerFacts(NamedTuple):
     lacks_uvm: bool = False
     allowed_cpus: Optional[int] = None  # if that is not all of the host's
     uses: Sequence[str] = ()  # what the job's code does, by the names in sources.py
+    hides_memory: bool = False  # so the ranks must hand theirs over, if their stacks are to be read
 
     @property
     def has_rdma(self) -> bool:
@@ -152,6 +153,7 @@ def survey(session: Optional[Session], in_place: bool, wanted: Wanted) -> Contai
         kernel=os.uname().release,
         uses=sources.uses(command, folder, list(filter(None, of_a_rank.get("PYTHONPATH", "").split(":")))),
         lacks_uvm=facts.lacks_uvm(),
+        hides_memory=facts.hides_memory(),
         allowed_cpus=allowed_cpus if allowed_cpus != os.cpu_count() else None,
         rdma_devices=bool(facts.rdma_devices()),
         rdma_ports=list(ports),

@@ -1,14 +1,9 @@
 """Whether a worker's ranks, which have loaded a framework, make any use of a GPU."""
 
-import contextlib
-import glob
-import os
-import re
 import threading
-from pathlib import Path
 from typing import Dict, List, Optional
 
-from ..common import facts
+from ..common import facts, proc
 
 _LOOKS = 9
 _TENSORFLOW = rb"/libtensorflow_framework"
@@ -31,7 +26,7 @@ class GpuWatch:
         return self._idle.pop() if self._idle else None
 
     def _judge(self, rank: int, pids: List[int]) -> None:
-        if not any(map(_has_opened_a_gpu, pids)):
+        if not any(map(proc.has_opened_a_gpu, pids)):
             self._idle.append(rank)
         elif _any_maps(pids, _TENSORFLOW):  # which opens the GPUs even if it then finds that it cannot use them
             threading.Thread(target=self._ask_for_memory, args=(rank,), daemon=True).start()
@@ -42,20 +37,5 @@ class GpuWatch:
             self._idle.append(rank)
 
 
-def _has_opened_a_gpu(pid: int) -> bool:
-    for link in glob.glob(f"/proc/{pid}/fd/*"):
-        with contextlib.suppress(OSError):
-            if re.fullmatch(r"/dev/(nvidia\d+|dxg)", os.readlink(link)):  # the second is WSL's
-                return True
-    return False
-
-
 def _any_maps(pids: List[int], pattern: bytes) -> bool:
-    return any(maps(pid, pattern) for pid in pids)
-
-
-def maps(pid: int, pattern: bytes) -> bool:
-    """Whether a process has mapped a file whose path matches."""
-    with contextlib.suppress(OSError):
-        return bool(re.search(pattern, Path(f"/proc/{pid}/maps").read_bytes()))
-    return False
+    return any(proc.maps(pid, pattern) for pid in pids)

@@ -11,7 +11,7 @@ from typing import Dict, Mapping, NamedTuple, Sequence
 
 from ..common.shell import exports
 
-FILE, WORKLOADS = "rank", "workloads.zip"
+FILE, WORKLOADS, STDIN = "rank", "workloads.zip", "stdin"
 COMMAND = ("/bin/sh", "-c", f'. "$HVDCTR_JOB/{FILE}"')
 _WITH_WORKLOADS = f"""\
 export PYTHONPATH="$HVDCTR_JOB/{WORKLOADS}${{PYTHONPATH:+:$PYTHONPATH}}" HVDCTR_NOTES="$HVDCTR_JOB/notes"
@@ -54,11 +54,14 @@ def script(
     fallbacks: Mapping[str, str],
     with_workloads: bool,
     python_path: Sequence[str] = (),
+    stdin: bool = False,
 ) -> str:
     """The script's text. `variables` override the container's own, and `fallbacks` do not."""
     in_front = f'export PYTHONPATH={shlex.quote(":".join(python_path))}"${{PYTHONPATH:+:$PYTHONPATH}}"\n'
     variables = {name: value for name, value in variables.items() if name not in setup.reserved}
     words = [setup.program or shlex.quote(command[0]), *map(shlex.quote, command[1:])]
+    # The other ranks pass a breakpoint by, since one without input would end the job.
+    reading = f'if [ "${setup.rank}" = 0 ]; then exec <"$HVDCTR_JOB/{STDIN}"; else export PYTHONBREAKPOINT=0; fi\n'
     return f"""\
 {setup.prologue}\
 printf '%-31s\\n' "${setup.rank} $$" 1<>"$HVDCTR_JOB/rank.${setup.local_rank}"
@@ -76,6 +79,7 @@ export OMPI_MCA_btl_vader_backing_directory="$HVDCTR_JOB_SHM"
 {setup.epilogue}\
 {in_front if python_path else ""}\
 {_WITH_WORKLOADS if with_workloads or setup.needs_workloads else ""}\
+{reading if stdin else ""}\
 cd {shlex.quote(workdir)} || exit
 exec {" ".join(words)}
 )

@@ -11,14 +11,21 @@ import select
 import time
 import tty
 from pathlib import Path
-from typing import Any, Callable, Dict, List, NamedTuple, Optional, Set, Tuple
+from typing import TYPE_CHECKING, Any, Callable, Dict, List, NamedTuple, Optional, Set, Tuple
 
-from ..common import reaper
-from .gpu_watch import GpuWatch, maps
+from ..common import local_sockets, proc, reaper, wire
+from ..common.session import Mailbox
+from ..inspection.stdin import RankInput
+from . import rank_script
+from .gpu_watch import GpuWatch
+
+if TYPE_CHECKING:
+    from ..inspection.inspector import Inspector
 
 _READS_OF_A_FULL_TERMINAL = 20
 _GATHER_SECONDS = 0.1
 _FLOOD_BYTES = 2048  # half of what a terminal gives in one read
+_STALL_REPORT = re.compile(rb"stall_inspector|Missing ranks:")  # Horovod's, which is no sign of progress
 
 
 class Output(NamedTuple):
@@ -47,10 +54,12 @@ class NoGpu(NamedTuple):
 
 
 class LocalRanks:
-    """Turns what happens to the ranks into Output, Exit, State and NoGpu events."""
+    """Turns what happens to the ranks into Output, Exit, State and NoGpu events, and passes on the inspector's."""
 
-    def __init__(self, folder: Path, send: Callable[[Any, bytes], None], look_every: float, terminal: bool) -> None:
-        """`terminal`: each rank's stdout is one, and not a pipe."""
+    def __init__(
+        self, folder: Path, send: Callable[[Any, bytes], None], look_every: float, terminal: bool, stdin: bool
+    ) -> None:
+        """`terminal`: each rank's stdout is one, and not a pipe. `stdin`: rank 0 gets input."""
         self._open_stdout = _open_terminal if terminal else _open_fifo
         self._folder, self._send, self._look_every = folder, send, look_every
         self._streams: Dict[int, Tuple[str, Optional[int]]] = {}  # by descriptor: its name, and its slot's rank file
@@ -64,6 +73,27 @@ class LocalRanks:
         self._flood_until, self._next_look = 0.0, time.monotonic() + look_every
         os.set_blocking(self._exits, False)
         self.add_stream(_open_fifo(folder / "notes"), "notes")  # see hvdctr.workloads.notes
+        self._handover = local_sockets.listen(folder / "pythons")  # see hvdctr.workloads.handover
+        self._rank_input = RankInput(folder / rank_script.STDIN) if stdin else None
+        self._wrote_at: Dict[int, float] = {}
+        self._answers: Mailbox[wire.Frame] = Mailbox()
+        self._inspector: Optional["Inspector"] = None
+
+    @property
+    def inspector(self) -> "Inspector":
+        """It is loaded on first use, which a short job never makes."""
+        if not self._inspector:
+            from ..inspection.inspector import Inspector
+
+            self._inspector = Inspector(
+                self._folder,
+                self._handover,
+                self._rank_input,
+                lambda: dict(filter(None, map(_occupant_of, self._rank_files))),
+                self._wrote_at,
+                lambda message, data: self._answers.put((message, data)),
+            )
+        return self._inspector
 
     def open(self, count: int) -> None:
         """Get ready for this many local ranks."""
@@ -85,7 +115,7 @@ class LocalRanks:
         A trickle of output is gathered for a while. Waking four processes for each line would take time from the ranks.
         """
         poller = select.poll()
-        for fd in [self._exits, *also]:
+        for fd in [self._exits, self._answers.fd, *also]:
             poller.register(fd, select.POLLIN)
         if time.monotonic() > self._flood_until:
             poller.poll(min(timeout, _GATHER_SECONDS) * 1000)
@@ -96,8 +126,11 @@ class LocalRanks:
             self._flood_until = time.monotonic() + _GATHER_SECONDS
         if self._exits in ready:
             self._report_exits()
+        for message, data in self._answers.waiting() if self._answers.fd in ready else ():
+            self._send(message, data)
         if time.monotonic() > self._next_look:
             self._report_states()
+            self.inspector.review()
             self._next_look = time.monotonic() + self._look_every
         return [fd for fd in also if fd in ready]
 
@@ -117,14 +150,16 @@ class LocalRanks:
         # Read each time, since an elastic job may give the slot to a new rank.
         occupant = None if rank_file is None else self._occupant(rank_file)
         self._send(Output(occupant[0] if occupant else None, name), data)
+        if occupant and not _STALL_REPORT.search(data, 0, 4096):
+            self._wrote_at[occupant[0]] = time.monotonic()
         return len(data)
 
     def _occupant(self, rank_file: int) -> Optional[Tuple[int, int]]:
         """The rank in a slot, and the id of the shell that waits for it. A new shell is reported."""
-        words = os.pread(rank_file, 32, 0).split()
-        if len(words) != 2:
+        found = _occupant_of(rank_file)
+        if not found:
             return None
-        rank, shell = map(int, words)
+        rank, shell = found
         if self._shells.setdefault(rank, shell) != shell:
             self._shells[rank] = shell
             self._states.pop(rank, None)
@@ -163,6 +198,11 @@ class LocalRanks:
                 self._send(State(rank, state), b"")
 
 
+def _occupant_of(rank_file: int) -> Optional[Tuple[int, int]]:
+    words = os.pread(rank_file, 32, 0).split()
+    return (int(words[0]), int(words[1])) if len(words) == 2 else None
+
+
 def _is_held_up(pids: List[int]) -> bool:
     """Whether a rank is stopped. A stopped helper counts only if the rank's other processes wait for it."""
     stopped = list(filter(reaper.is_stopped, pids))
@@ -175,7 +215,7 @@ def _is_held_up(pids: List[int]) -> bool:
 
 def _is_in_mpi(pid: int) -> bool:
     """Whether a process is between MPI_Init, which maps these files, and MPI_Finalize, which unmaps them."""
-    return maps(pid, rb"/(?:hvdctr-job-\S*/pmix|mca_\w+\.so)")
+    return proc.maps(pid, rb"/(?:hvdctr-job-\S*/pmix|mca_\w+\.so)")
 
 
 def _memory_kills() -> int:

@@ -19,6 +19,7 @@ from ..common.files import remove_tree, write_file, write_private
 from ..common.reaping import STOP_SECONDS, hold_lifeline, reaper_command
 from ..common.session import Session
 from ..common.shell import exports
+from ..inspection.messages import Routed
 from . import container, rank_script, tensorboard
 from .liveness import Losses
 from .ranks import LocalRanks
@@ -47,12 +48,12 @@ class Change(NamedTuple):
 
 
 class _Job:
-    def __init__(self, session: Session, in_place: bool, look_every: float, terminal: bool) -> None:
+    def __init__(self, session: Session, in_place: bool, look_every: float, terminal: bool, stdin: bool) -> None:
         self._session, self._look_every = session, look_every
         self.folder = self._private_folder(None)
         self._shared_memory = self._private_folder("/dev/shm" if os.access("/dev/shm", os.W_OK) else None)
         self._lifeline = session.cleanup.enter_context(hold_lifeline(self.folder / "lifeline"))
-        self.ranks = LocalRanks(self.folder, session.send, look_every, terminal)
+        self.ranks = LocalRanks(self.folder, session.send, look_every, terminal, stdin)
         hidden = _SCHEDULER_PREFIXES + _EXCLUDE_LISTS
         self.environment = {
             **{key: value for key, value in container.started_with(in_place).items() if not key.startswith(hidden)},
@@ -98,11 +99,13 @@ class _Job:
         return launcher.poll() if launcher else None
 
     def _obey(self) -> bool:
-        """Take a change to the running job from the connection, and say whether that is still open."""
+        """Take a change or a question to the running job from the connection, and say whether that is still open."""
         frame = self._session.receive()
         if frame and isinstance(frame[0], Change):
             self.ranks.open(frame[0].slots)
             write_private(self.folder, frame[0].files)
+        elif frame and isinstance(frame[0], Routed):
+            self.ranks.inspector.take(*frame)
         return frame is not None
 
     def _end(self, with_output: bool) -> None:
@@ -144,9 +147,10 @@ def prepare(
     workloads: str,
     look_every: float,
     terminal: bool,
+    stdin: bool,
 ) -> str:
     """Get ready for ranks. Returns a command that runs the line on its stdin: Open MPI's daemon, or else one rank."""
-    job = session.keep(_Job(session, in_place, look_every, terminal))
+    job = session.keep(_Job(session, in_place, look_every, terminal, stdin))
     saved = {name: value for name, value in job.environment.items() if not name.startswith(_NOT_SAVED)}
     write_private(job.folder, {rank_script.FILE: script, "environment": exports(saved)})
     job.ranks.open(slots)

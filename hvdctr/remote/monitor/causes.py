@@ -11,7 +11,9 @@ from .ranks import Rank, Ranks
 
 _RECENT_SECONDS = 30.0  # an older traceback, of a rank that went on, was an error that it handled
 _LAST_LINES = 5
+STDIN_FIX = "pass --stdin, which connects your input to rank 0; the other ranks never get any"
 _KNOWN = {
+    r"BdbQuit|EOFError: EOF when reading a line": STDIN_FIX,
     r"Variable' object has no attribute 'ref'": "Horovod does not work with Keras 3: use TensorFlow 2.15 or older, or "
     "install tf_keras in the image and pass -x TF_USE_LEGACY_KERAS=1",
     r"Extension horovod\.\w+ has not been built|horovod\S*\.so: undefined symbol": "build Horovod again in the image, "

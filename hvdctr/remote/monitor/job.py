@@ -1,6 +1,7 @@
 """Taking in what happens to a job's ranks, showing their output, and naming the cause if the job fails."""
 
 import time
+from pathlib import Path
 from typing import List, Mapping, NamedTuple, Optional, Union
 
 from ...workloads import notes
@@ -8,13 +9,19 @@ from ...workloads.reports.audit import Audit
 from ...workloads.reports.wording import numbered
 from .. import messages
 from ..common.errors import HvdctrError
+from ..inspection.messages import Routed, Still, Views
 from ..job.ranks import Exit, NoGpu, Output, State
 from . import causes
 from .dedup import Dedup
 from .gpu_use import GpuUse
+from .hangs import Hangs
 from .printer import Printer
 from .ranks import End, Ranks
 from .stalls import Stalls
+from .switchboard import Switchboard
+
+RankEvent = Union[Output, Exit, State, NoGpu]
+_PROMPT = b"(Pdb) "
 
 
 class Settings(NamedTuple):
@@ -25,15 +32,28 @@ class Settings(NamedTuple):
     audit: bool = False
     stall_timeout: Optional[int] = None
     on_gpus: bool = False  # it is expected to run on them
+    progress_timeout: Optional[int] = None
+    stdin: bool = False
 
 
 class Monitor:
-    def __init__(self, settings: Settings, printer: Printer, planned: Mapping[int, str]) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        printer: Printer,
+        planned: Mapping[int, str],
+        switchboard: Optional[Switchboard] = None,
+        hang_file: Optional[Path] = None,
+    ) -> None:
         """`planned` has the host of each rank, as far as that is known before it starts."""
+        self.switchboard = switchboard or Switchboard()
+        self.switchboard.complete = self._completed
+        self._hangs = Hangs(self.switchboard, settings.progress_timeout, hang_file)
+        self._has_prompted = False
         self._settings, self._printer = settings, printer
         self._launchers_words = b""
         self._ranks = Ranks(planned)
-        self._stalls = Stalls(self._ranks, settings.stall_timeout, settings.elastic)
+        self._stalls = Stalls(self._ranks, self._hangs, settings.stall_timeout, settings.elastic)
         # An elastic job's ranks recover from errors, so none of those only follows another.
         self._dedup = Dedup(printer.feed, enabled=not settings.verbose and not settings.elastic)
         self._gpu_use = GpuUse(settings.on_gpus)
@@ -44,10 +64,24 @@ class Monitor:
 
     @property
     def stalled(self) -> bool:
-        """Whether the job is to be ended for a stall."""
-        return self._stalls.fatal is not None
+        """Whether the job is to be ended for a stall or a hang."""
+        return bool(self._stalls.fatal or self._hangs.fatal)
 
-    def take(self, host: str, event: Union[Output, Exit, State, NoGpu], data: bytes) -> None:
+    def _completed(self, views: Views) -> Views:
+        ended = {str(number): rank.end.status for number, rank in sorted(self._ranks.all.items()) if rank.end}
+        size = 0 if self._settings.elastic else self._settings.ranks
+        return views._replace(ended=ended, size=size, hang=self._hangs.report)
+
+    def take(self, host: str, event: Union[Routed, Still, RankEvent], data: bytes) -> None:
+        if isinstance(event, Routed):
+            self.switchboard.take(host, event, data)
+            self.switchboard.serve()
+        elif isinstance(event, Still):
+            self._hangs.note(host, event)
+        else:
+            self._take_of_rank(host, event, data)
+
+    def _take_of_rank(self, host: str, event: RankEvent, data: bytes) -> None:
         self.has_begun = self.has_begun or event.rank is not None
         if isinstance(event, Exit):
             self._ranks.seen(event.rank, host).end = End(event.status, event.told, event.memory, time.monotonic())
@@ -71,6 +105,9 @@ class Monitor:
                     self.notes.append(note)
         else:
             self._printer.save(event, data)
+            self._has_prompted = self._has_prompted or _PROMPT in data
+            if event.rank == 0 and self._settings.stdin:
+                self.switchboard.repeat(1 if event.stream == "stdout" else 2, data)
             if event.rank is None:
                 self._launchers_words = (self._launchers_words + data)[-8192:]
                 self._dedup.feed(event, data)
@@ -85,6 +122,8 @@ class Monitor:
         """Call this several times a second: it looks for stalls, and shows output that was held back."""
         if not ending and not self._failing:
             self._stalls.review()
+            self._hangs.review()
+        self.switchboard.serve()
         self._dedup.release(self._failing or ending)
         self._printer.release()
 
@@ -97,7 +136,7 @@ class Monitor:
 
     def conclude(self, status: int, lost: Optional[HvdctrError], primary: str) -> Optional[HvdctrError]:
         """Show the last output. Returns the first cause of a failure, with the job's exit status, or None."""
-        outside, ranks = self._stalls.fatal or lost, self._ranks.all.values()
+        outside, ranks = self._stalls.fatal or self._hangs.fatal or lost, self._ranks.all.values()
         failed = bool(status or outside)
         cause = causes.first_cause(ranks, outside, time.monotonic()) if failed else None
         if status and not cause:
@@ -112,6 +151,8 @@ class Monitor:
         ):
             if hidden:
                 messages.note(f"{numbered(hidden)} {why}; --verbose shows what is folded away")
+        if self._has_prompted and not self._settings.stdin and not (cause and cause.fix == causes.STDIN_FIX):
+            messages.warn("a rank has stopped in the debugger, which got no input", causes.STDIN_FIX)
         if failed and not cause:
             fix = "see its words above, and what `hvdctr doctor --deep` finds"
             cause = HvdctrError(f"{self._settings.launcher} exited with status {status}", fix, primary)

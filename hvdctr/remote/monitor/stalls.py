@@ -10,9 +10,9 @@ import time
 from typing import Collection, Dict, List, Optional, Set, Tuple
 
 from ...workloads.reports.wording import numbered
-from .. import messages
 from ..common.errors import HvdctrError
 from . import tracebacks
+from .hangs import Hangs
 from .ranks import Ranks
 
 _REPORT = re.compile(rb"(?:Missing|Stalled) ranks:((?:\n\d{1,9}!?: \[.*\])+)")
@@ -37,23 +37,29 @@ def warning_seconds(timeout: Optional[int]) -> int:
     return min(60, max(1, (timeout or 240) // 4))
 
 
-def look_seconds(timeout: Optional[int]) -> float:
-    """How often the ranks' states must be looked at."""
-    return min(5.0, warning_seconds(timeout) / 2)
+def look_seconds(timeout: Optional[int], progress_timeout: Optional[int]) -> float:
+    """How often the ranks must be looked at."""
+    return max(min(5.0, warning_seconds(timeout) / 2, (progress_timeout or math.inf) / 10), 0.5)
 
 
-def variables(timeout: Optional[int]) -> Dict[str, str]:
+def _is_hurried(timeout: Optional[int], progress_timeout: Optional[int]) -> bool:
+    """Whether Horovod must report sooner than a stall is worth a warning, so that a hang's report can use that."""
+    return not timeout and (progress_timeout or math.inf) / 4 < warning_seconds(None)
+
+
+def variables(timeout: Optional[int], progress_timeout: Optional[int]) -> Dict[str, str]:
     """The variables for Horovod's own stall check, which looks only as often as it warns."""
+    if _is_hurried(timeout, progress_timeout):
+        return {"HOROVOD_STALL_CHECK_TIME_SECONDS": str(warning_seconds(progress_timeout))}
     settings = {"CHECK_DISABLE": 0, "CHECK_TIME_SECONDS": warning_seconds(timeout), "SHUTDOWN_TIME_SECONDS": timeout}
     return {f"HOROVOD_STALL_{name}": str(value) for name, value in settings.items()} if timeout else {}
 
 
 class Stalls:
-    def __init__(self, ranks: Ranks, timeout: Optional[int] = None, elastic: bool = False) -> None:
-        self._ranks, self._timeout, self._elastic = ranks, timeout, elastic
+    def __init__(self, ranks: Ranks, hangs: Hangs, timeout: Optional[int], elastic: bool) -> None:
+        self._ranks, self._hangs, self._timeout, self._elastic = ranks, hangs, timeout, elastic
         self._states: Dict[int, Tuple[str, float]] = {}
         self._begun: Set[int] = set()
-        self._told: Set[str] = set()
         self.fatal: Optional[HvdctrError] = None
 
     def read(self, data: bytes) -> None:
@@ -72,7 +78,10 @@ class Stalls:
             f"{self._named(ranks)} did not join {tensors.decode(errors='replace')[:200]}" for tensors, ranks in suspects
         )
         overdue = any(mark for _, mark, _ in rows) and not self._elastic
-        self._tell("collective", fact, [rank for _, ranks in suspects for rank in ranks], overdue)
+        late = [rank for _, ranks in suspects for rank in ranks]
+        self._hangs.note_missing(late)
+        if overdue or not _is_hurried(self._timeout, self._hangs.timeout):
+            self._tell("collective", fact, late, overdue)
 
     def note(self, rank: int, state: str) -> None:
         self._states[rank] = (state, time.monotonic())
@@ -111,8 +120,8 @@ class Stalls:
                 break
         if overdue and not self.fatal:
             fix = f"{fix}; if it is only slow, raise --stall-timeout"
-            self.fatal = HvdctrError(f"the job was ended, since it had stalled: {fact}", fix, detail=detail)
-        elif not overdue and fact not in self._told:
-            self._told.add(fact)
+            fact = f"the job was ended, since it had stalled: {fact}{self._hangs.lines_of(suspects)}"
+            self.fatal = HvdctrError(fact, fix, detail=detail)
+        elif not overdue:
             then = f"it is ended after {limit} s of this" if limit else "--stall-timeout SECONDS would end it"
-            messages.warn(f"the job is waiting: {fact} ({then})", fix)
+            self._hangs.tell_of_stall(fact, suspects, then, fix)

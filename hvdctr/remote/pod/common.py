@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Callable, Dict, List, NamedTuple, Optional, Sequence, Union
 
 from ..common import nccl, network, wire
-from ..common.facts import find_program
+from ..common.facts import find_program, hides_memory
 from ..common.files import write_private
 from ..job import container, rank_script, tensorboard
 from ..job.container import ContainerFacts
@@ -55,6 +55,8 @@ class Settings(NamedTuple):
     oversubscribe: bool
     rdma: bool
     clone_error: str  # a file that exists if --sync-source has failed
+    progress_timeout: Optional[int]
+    stdin: bool
 
 
 def read_json(path: Path) -> Any:
@@ -74,12 +76,14 @@ def write_rank_script(settings: Settings, command: List[str], setup: RankSetup) 
     variables = {**setup.variables, **read_json(GIVEN / "env.json")}
     configured = nccl.configured({**os.environ, **variables})
     defaults = {name: value for name, value in settings.defaults.items() if name not in configured}
-    script = rank_script.script(command, os.getcwd(), setup, variables, defaults, settings.needs_workloads)
+    needs_workloads = settings.needs_workloads or hides_memory()
+    script = rank_script.script(command, os.getcwd(), setup, variables, defaults, needs_workloads, (), settings.stdin)
     write_private(OWN, {rank_script.FILE: script})
 
 
 def local_ranks(settings: Settings, send: Callable[[Any, bytes], None]) -> LocalRanks:
-    ranks = LocalRanks(OWN, send, stalls.look_seconds(settings.stall_timeout), terminal=False)
+    look_every = stalls.look_seconds(settings.stall_timeout, settings.progress_timeout)
+    ranks = LocalRanks(OWN, send, look_every, terminal=False, stdin=settings.stdin)
     ranks.open(settings.slots)
     return ranks
 

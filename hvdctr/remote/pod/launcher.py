@@ -1,6 +1,7 @@
 """The launcher's pod: it waits for the workers, has the ranks started, and gives the job's output to the monitor."""
 
 import contextlib
+import functools
 import io
 import os
 import signal
@@ -15,14 +16,15 @@ from ...workloads.reports import bench, wording
 from .. import messages
 from ..checks.driver import will_use_gpus
 from ..checks.findings import Checked
-from ..common import wire
+from ..common import local_sockets, wire
 from ..common.errors import HvdctrError
 from ..job import rank_script
 from ..job.runner import Start
 from ..launchers import choice
 from ..monitor import job
 from ..monitor.printer import Printer
-from . import OWN, REPLACE_ME, checks, peers, planning, starts
+from ..monitor.switchboard import Switchboard
+from . import HANG, OWN, REPLACE_ME, SOCKET, checks, peers, planning, starts
 from .common import (
     Request,
     Settings,
@@ -61,6 +63,10 @@ class _Launcher:
         self._process: Optional[subprocess.Popen[bytes]] = None  # mpirun, or what starts this pod's own ranks
         self._running: Dict[str, Optional[Peer]] = {}  # by address, the pods that have such a process
         self._status = 0  # of the first of those that failed
+        self.switchboard = Switchboard(local_sockets.listen(SOCKET))
+        self.switchboard.workers[self._own] = lambda routed, data: self._ranks.inspector.take(routed, data)
+        for each in workers:
+            self.switchboard.workers[each.pod] = functools.partial(wire.send, each.link.fileno())
 
     def check(self) -> None:
         lacking = [each for each in self._checked if not each.facts.programs[choice.MPIRUN]]
@@ -134,8 +140,9 @@ class _Launcher:
         deadline, ending = time.monotonic() + patience, False
         while self._running:
             self._start_daemons()
-            for fd in self._ranks.forward(list(links), 0.1):
-                self._hear(links[fd])
+            for fd in self._ranks.forward([*links, self.switchboard.fd], 0.1):
+                if fd in links:
+                    self._hear(links[fd])
             self._note_end(self._address, starts.ended(self._process))
             self._monitor.tick(ending)
             if self._monitor.stalled and not ending:
@@ -163,8 +170,10 @@ class _Launcher:
         parts = planning.parts(self._name, self._checked, self._addresses, ranks, settings)
         on_gpus = "gpus" not in settings.skipped and all(map(will_use_gpus, self._checked))
         how = job.Settings(ranks, self._name, settings.verbose, False, settings.audit, settings.stall_timeout, on_gpus)
+        how = how._replace(progress_timeout=settings.progress_timeout, stdin=settings.stdin)
         while True:
-            self._monitor, lost = job.Monitor(how, Printer({"stdout": _Log(), "stderr": _Log()}), {}), None
+            printer, lost = Printer({"stdout": _Log(), "stderr": _Log()}), None
+            self._monitor = job.Monitor(how, printer, {}, self.switchboard, HANG)
             self._begin(parts, ranks)
             try:
                 self._follow()
@@ -218,7 +227,8 @@ def _run(settings: Settings, command: List[str], with_ranks: bool, workers: List
         start_tensorboard(settings.logdir)
     elif settings.tensorboard:  # where the first rank writes
         workers[0].ask(Request("tensorboard"))
-    notes = [note for count in settings.counts for note in launcher.run(count)]
+    with launcher.switchboard:
+        notes = [note for count in settings.counts for note in launcher.run(count)]
     if settings.bench:
         _report(notes, settings.counts, **settings.bench)
 

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from .. import messages
 from ..common.errors import HvdctrError
-from . import GIVEN, REPLACE_ME, launcher, worker
+from ..inspection import line
+from . import GIVEN, REPLACE_ME, SOCKET, launcher, worker
 from .common import Settings, prepare, read_json, start_tensorboard
 
 
@@ -16,6 +17,9 @@ def main(role: str, *command: str) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(REPLACE_ME))  # a first process has no default
     if role == "board":  # `hvdctr tensorboard` asks this of the programs of earlier releases too
         sys.exit(start_tensorboard(command[0]).wait())
+    if role == "connect":
+        line.carry_stdio(str(SOCKET))
+        return
     settings = Settings(**read_json(GIVEN / "settings.json"))
     prepare()
     try:

@@ -11,6 +11,7 @@ from typing import Any, List, Optional
 
 from ..common import wire
 from ..common.errors import HvdctrError
+from ..inspection.messages import Routed
 from . import CONTROL_PORT, GIVEN, OWN, starts
 from .common import (
     Request,
@@ -51,9 +52,12 @@ class _Worker:
                     frame = wire.receive(link.fileno())
                     if not frame:
                         break
-                    if frame[0].what == "end":
+                    if isinstance(frame[0], Routed):
+                        self._ranks.inspector.take(*frame)
+                    elif frame[0].what == "end":
                         return True
-                    self._obey(frame[0])
+                    else:
+                        self._obey(frame[0])
                 self._mind_the_daemon()
                 self._mind_the_starter()
         if self._has_begun:

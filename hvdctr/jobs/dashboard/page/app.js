@@ -3,9 +3,11 @@
 
 const POLL_MS = 2000;
 const RANK_COLOURS = 6;
+const ABOUT = { log: "the last 1,000 lines", top: "over the last second", stacks: "equal ones grouped, the odd first" };
 const byId = (id) => document.getElementById(id);
 const drawn = new Map();
 let jobs = [];
+let tab = "log";
 
 function element(tag, className, ...children) {
   const made = document.createElement(tag);
@@ -96,6 +98,51 @@ async function drawLog(job) {
   if (atEnd) log.scrollTop = log.scrollHeight;
 }
 
+function size(bytes) {
+  const [unit, scale] = [["GB", 1e9], ["MB", 1e6], ["kB", 1e3]].find(([, n]) => bytes >= n) || ["B", 1];
+  return `${(bytes / scale).toFixed(bytes < 10 * scale && scale > 1 ? 1 : 0)} ${unit}`;
+}
+
+function usageRow(each) {
+  const shown = (value, text) => (value === null ? "–" : text(value));
+  const percent = (value) => `${Math.round(value)}%`;
+  const cells = [
+    each.rank, each.host, percent(each.cpu_percent), size(each.memory_bytes),
+    shown(each.gpu_percent, percent), shown(each.gpu_memory_bytes, size),
+    `${size(each.host_received_bytes_per_second)}/s`, `${size(each.host_sent_bytes_per_second)}/s`,
+    shown(each.waiting_share, (share) => percent(100 * share)), span(each.seconds_since_progress),
+    each.straggler ? element("span", "badge straggler", each.state === "stopped" ? "stopped" : "straggler") : "",
+    shown(each.place, (place) => `${place.file.split("/").at(-1)}:${place.line} ${place.function}`),
+  ];
+  return element("tr", "", ...cells.map((cell) => element("td", "", cell)));
+}
+
+async function drawInside(job) {
+  const asked = tab;
+  const answer = await ask(`jobs/${job.name}/${asked}`);
+  if (job.name !== chosen()?.name || asked !== tab) return;
+  say("hang", answer.hang?.split("\n")[0]);
+  if (asked === "top") redraw("usage", answer.ranks, () => answer.ranks.map(usageRow));
+  else redraw("stacks", answer.text, () => [answer.text]);
+}
+
+// A job is looked into only while one of those tabs is open.
+function drawTabs(job) {
+  if (job.status !== "running") tab = "log";
+  for (const button of byId("tabs").children) {
+    button.hidden = button.value !== "log" && job.status !== "running";
+    button.setAttribute("aria-selected", button.value === tab);
+    byId(button.value).hidden = button.value !== tab;
+  }
+  byId("rank").hidden = tab !== "log";
+  byId("about").textContent = ABOUT[tab];
+  if (tab === "log" || drawn.get("shown") !== job.name) {
+    say("hang", "");
+    for (const id of ["usage", "stacks"]) redraw(id, null, () => []);
+  }
+  drawn.set("shown", job.name);
+}
+
 async function refresh() {
   try {
     ({ jobs } = await ask("jobs"));
@@ -105,7 +152,8 @@ async function refresh() {
     byId("empty").hidden = Boolean(job);
     if (job) {
       drawJob(job);
-      await drawLog(job);
+      drawTabs(job);
+      await (tab === "log" ? drawLog(job) : drawInside(job));
     }
     say("notice", "");
   } catch (error) {
@@ -120,4 +168,10 @@ async function poll() {
 
 addEventListener("hashchange", refresh);
 byId("rank").addEventListener("change", refresh);
+for (const button of byId("tabs").children) {
+  button.addEventListener("click", () => {
+    tab = button.value;
+    refresh();
+  });
+}
 poll();

@@ -2,7 +2,10 @@
 
 import contextlib
 import json
+import select
 import socket
+import ssl
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +15,7 @@ from hvdctr.jobs.schedulers.k8s.manifests import CONTAINER, Manifest
 try:
     from kubernetes import client, config, stream
     from urllib3.exceptions import HTTPError
+    from websocket import ABNF, WebSocketException
 except ImportError:
     raise HvdctrError("the Kubernetes client is not installed", "pip install 'hvdctr[k8s]'") from None
 
@@ -147,6 +151,35 @@ class Api:
             )
         link: socket.socket = forward.socket(port)
         return link
+
+    def execute(self, pod: str, command: list[str]) -> socket.socket:
+        """Run a command in a pod. The returned socket is its stdin and stdout."""
+        core = client.CoreV1Api(client.ApiClient(self._client.configuration))
+        how = {"container": CONTAINER, "command": command, "stdin": True, "stdout": True, "_preload_content": False}
+        try:
+            far = stream.stream(core.connect_get_namespaced_pod_exec, pod, self.namespace, **how).sock
+        except client.ApiException as error:
+            fix = f"see that `kubectl exec {pod} -- true` works: it needs the right to create pods/exec"
+            said = str(error.reason).partition(" -+-+- ")[0]
+            raise HvdctrError("Kubernetes has refused to enter the pod", fix, pod, said) from None
+        ours, theirs = socket.socketpair()
+        threading.Thread(target=_carry, args=(ours, far), daemon=True).start()
+        return theirs
+
+
+def _carry(near: socket.socket, far: Any) -> None:
+    """Each message on the WebSocket starts with its channel's number: 0 for stdin, and 1 for stdout."""
+    with near, contextlib.closing(far), contextlib.suppress(OSError, WebSocketException):
+        while far.connected:
+            is_buffered = isinstance(far.sock, ssl.SSLSocket) and far.sock.pending()
+            if is_buffered or far.sock in select.select([near, far.sock], [], [])[0]:
+                kind, data = far.recv_data(control_frame=True)
+                if kind == ABNF.OPCODE_BINARY and data[:1] == b"\1":
+                    near.sendall(data[1:])
+            elif data := near.recv(1 << 15):
+                far.send_binary(b"\0" + data)
+            else:
+                return
 
 
 def reference_to(owner: Manifest) -> Manifest:

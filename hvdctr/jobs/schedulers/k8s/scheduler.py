@@ -19,7 +19,7 @@ from hvdctr.jobs.schedulers.k8s import manifests, site, status
 from hvdctr.jobs.schedulers.k8s.api import Api, Refused, reference_to
 from hvdctr.jobs.schedulers.k8s.manifests import Manifest, Request, Secrets
 from hvdctr.remote.common.files import is_within
-from hvdctr.remote.pod import TENSORBOARD_PORT
+from hvdctr.remote.pod import HANG, PROGRAM, TENSORBOARD_PORT
 
 _STOP_SECONDS = 120
 
@@ -67,6 +67,16 @@ class Kubernetes(Scheduler[Request]):
                 raise HvdctrError(fact, "see that its node is up, and try again", left[0]["spec"].get("nodeName"))
             time.sleep(0.3)
 
+    def connect(self, record: Record) -> socket.socket:
+        if not record.details.get("can_be_entered"):
+            return super().connect(record)
+        return _in_launchers_pod(record, ["python3", str(PROGRAM), "connect"])
+
+    def hang(self, record: Record) -> str:
+        with contextlib.suppress(HvdctrError), _in_launchers_pod(record, ["cat", str(HANG)]) as link:
+            return b"".join(iter(lambda: link.recv(1 << 16), b"")).decode(errors="replace")
+        return ""
+
     def tensorboard(self, record: Record, logdir: str | None, port: int) -> None:
         api = status.api_of(record)
         with contextlib.ExitStack() as undo:
@@ -86,6 +96,13 @@ class Kubernetes(Scheduler[Request]):
                 threading.Thread(target=_carry, args=(api, pod, server.accept()[0]), daemon=True).start()
 
 
+def _in_launchers_pod(record: Record, command: list[str]) -> socket.socket:
+    api = status.api_of(record)
+    if not (launcher := status.launcher_among(status.pods(api, record))):
+        raise HvdctrError("the launcher's pod has gone", f"see `hvdctr get {record.name}`")
+    return api.execute(launcher["metadata"]["name"], command)
+
+
 def _kinds(api: Api, request: Request) -> list[str]:
     """The forms to try, in order. One worker gets a Job: an MPIJob's launcher may land where its claim cannot mount."""
     if request.kind == "job" or (request.kind == "auto" and request.workers == 1):
@@ -102,6 +119,7 @@ def _create(api: Api, request: Request, kind: str) -> None:
     details: dict[str, object] = {"kubeconfig": request.kubeconfig, "context": api.context, "namespace": api.namespace}
     details |= {"kind": main["kind"], "id": request.id, "board": made.tensorboard_path, "has_board": job.tensorboard}
     details["replaces_pods"] = bool(main["spec"].get("backoffLimitPerIndex"))
+    details["can_be_entered"] = True  # the pods of earlier releases cannot
     record = Record(
         name=request.name,
         backend="k8s",

@@ -1,0 +1,1 @@
+"""Reaching into a running job: how it is found, and what a client may ask of its controller."""

@@ -1,0 +1,118 @@
+"""What can be asked of a running job's controller."""
+
+import contextlib
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable
+from typing import cast
+
+from hvdctr.core.errors import HvdctrError, UsageError
+from hvdctr.remote.common import wire
+from hvdctr.remote.inspection.line import Line
+from hvdctr.remote.inspection.messages import PIECE, WINDOW, Attach, Ended, Enter, Input, Look, Output, Taken, Views
+from hvdctr.workloads.reports.wording import numbered
+
+_START_SECONDS = 60  # for a job's ranks to start
+
+
+class Client:
+    def __init__(self, link: socket.socket) -> None:
+        self._line = Line(link)
+        self.send = self._line.send
+
+    def __enter__(self) -> "Client":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._line.close(1)
+
+    def _receive(self) -> wire.Frame:
+        frame = self._line.receive()
+        if not frame:
+            raise HvdctrError("the job has ended, or the connection to it has", "see its output")
+        if isinstance(frame[0], wire.Failure):
+            raise HvdctrError(frame[0].fact, frame[0].fix)
+        return frame
+
+    def look(self, what: str) -> Views:
+        self.send(Look(what))
+        return cast(Views, self._receive()[0])
+
+    def wait_for_ranks(
+        self, enough: Callable[[Views], bool] = lambda _: False, seconds: float = _START_SECONDS
+    ) -> Views:
+        """Wait until all ranks of a new job have started, or enough of them, but no longer than this."""
+        deadline = time.monotonic() + seconds
+        while True:
+            views = self.look("ranks")
+            known = len(hosts_by_rank(views)) + len(views.ended)
+            if enough(views) or views.silent or known >= max(views.size, 1) or time.monotonic() > deadline:
+                return views
+            time.sleep(0.05)
+
+    def find_rank(self, rank: int | None, host: str | None) -> tuple[str, int]:
+        """The first running rank that fits, after its host."""
+
+        def fitting(views: Views) -> list[tuple[str, int]]:
+            rows = sorted(hosts_by_rank(views).items())
+            return [
+                (at, each) for each, at in rows if rank in (None, each) and host in (None, at, at.partition(":")[0])
+            ]
+
+        is_named = rank is not None or host is not None
+        views = self.wait_for_ranks(lambda views: is_named and bool(fitting(views)))
+        if found := fitting(views):
+            return found[0]
+        has = [
+            f"{numbered([each.rank for each in view.ranks])} on {at}"
+            for at, view in views.by_host.items()
+            if view.ranks
+        ]
+        silent = [f"{at} does not answer" for at in views.silent]
+        fact = "no rank" if rank is None else f"no rank {rank}"
+        fix = f"choose another: the job has {'; '.join(has + silent)}" if has else "see the job's output"
+        raise UsageError(f"{fact} is running" + (f" on {host}" if host else ""), fix)
+
+    def converse(self, opening: Enter | Attach, stdin: int | None) -> int:
+        """Pass this descriptor's bytes to a command or to rank 0, and show its output. Returns its exit status."""
+        window = threading.Semaphore(WINDOW)
+
+        def feed() -> None:
+            with contextlib.suppress(OSError):
+                for data in iter(lambda: b"" if stdin is None else os.read(stdin, PIECE), b""):
+                    window.acquire()
+                    self.send(Input(), data)
+            if not (isinstance(opening, Enter) and opening.terminal):
+                self.send(Input())
+            elif stdin is not None and not os.isatty(stdin):
+                self.send(Input(), b"\4")  # a terminal's end of input
+
+        self.send(opening)
+        threading.Thread(target=feed, daemon=True).start()
+        while True:
+            message, data = self._receive()
+            if isinstance(message, Ended):
+                return message.status
+            if isinstance(message, Output):
+                wire.write_all(message.fd, data)
+                self.send(Taken())
+            else:
+                window.release()
+
+
+def hosts_by_rank(views: Views) -> dict[int, str]:
+    return {rank.rank: host for host, view in views.by_host.items() for rank in view.ranks}
+
+
+def feed_rank_0(link: socket.socket) -> None:
+    """Pass our own stdin on, from a thread, for as long as the job runs."""
+
+    def feed() -> None:
+        with Client(link) as client, contextlib.suppress(HvdctrError):
+            host = hosts_by_rank(client.wait_for_ranks(lambda views: 0 in hosts_by_rank(views), float("inf"))).get(0)
+            if host:
+                client.converse(Attach(host, with_output=False), 0)
+
+    threading.Thread(target=feed, daemon=True).start()
