@@ -33,7 +33,7 @@ def reach(name: str | None) -> Client:
         return Client(_connect(entries[name]))
     record = schedulers.describe(records.load(name)).record
     if record.state != "running":
-        raise HvdctrError(f"{name} is not running: it is {record.state}", f"`hvdctr get {name}` tells more")
+        raise HvdctrError(f"{name} is not running: its status is {record.state}", f"`hvdctr get {name}` tells more")
     return Client(schedulers.of(record).connect(record))
 
 

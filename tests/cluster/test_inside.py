@@ -25,7 +25,7 @@ def test_a_job_under_mpirun(cluster, login, image, runtime):
 
 
 def test_from_another_machine_but_not_by_another_user(cluster, login, image):
-    line = f"launch --image {image} --runtime {need_runtime(cluster, 'bwrap')} -H a,b --name far --detach python -c"
+    line = f"launch --image {image} --runtime {need_runtime(cluster, 'bwrap')} -H a,b --skip-check gpus --name far --detach python -c"
     with hardware.gpus(cluster["a"], 1, used=3):
         login.hvdctr(line, "import time; time.sleep(600)", **SHARED_STATE)
         try:
@@ -77,6 +77,8 @@ def test_a_hang_names_its_rank_and_its_line(cluster, login, built, unpacked, cas
         f"launch --image {image} --runtime {need_runtime(cluster, 'bwrap')} -H a:2,b {launcher} --progress-timeout 12"
     )
 
-    done = login.hvdctr(f"{line} python hanging.py {framework} {kind} 1 3", cwd="work", status=1)
+    done = login.run(
+        *f"timeout 300 hvdctr {line} python hanging.py {framework} {kind} 1 3".split(), cwd="work", status=1
+    )
 
     assert hangs.blamed(done.stderr) == ("1", kind), done.stderr

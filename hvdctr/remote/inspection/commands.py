@@ -34,6 +34,7 @@ class Command:
         hidden = _FOR_THE_RANK_ALONE if asked.as_rank else _OF_A_RANK
         env = {key: value for key, value in variables.items() if not hidden.fullmatch(key)}
         env.update({"TERM": asked.term} if asked.terminal and asked.term else {})
+        env.setdefault("HISTFILE", f"{env.get('HOME', '')}/.cache/shell_history")  # in ~ it would pass for a result
         argv = list(asked.argv) or [shutil.which("bash", path=env.get("PATH")) or "/bin/sh"]
         lifeline = folder / "lifeline"
         settings: Dict[str, Any] = {"lifeline": str(lifeline)} if lifeline.exists() else {}

@@ -15,6 +15,7 @@ from .pythons import Pythons, Unreadable
 
 _BUSY_SHARE = 0.05  # of a processor
 _FRESH_PAGES_A_SECOND = 100
+_MANY_NAPS, _SHORT_RUN_SECONDS = 20, 0.001
 _BULK_BYTES, _BULK_BYTES_A_CALL = 1 << 14, 1 << 10  # more than ranks exchange in order to ask what is ready
 
 
@@ -26,13 +27,18 @@ class _Reading(NamedTuple):
     io: Dict[str, int]
 
 
+class _Thread(NamedTuple):
+    seconds: float = 0  # of processor time
+    naps: int = 0  # how often it has given the processor up
+
+
 class Progress:
     """Of one process."""
 
     def __init__(self, pid: int, pythons: Pythons) -> None:
         self._pid, self._pythons = pid, pythons
         self._last: Optional[_Reading] = None
-        self._threads: Dict[int, float] = {}  # the other threads' processor times
+        self._threads: Dict[int, _Thread] = {}
 
     @property
     def has_stack(self) -> bool:
@@ -74,10 +80,21 @@ class Progress:
         return others + (0 if spins else main)
 
     def _beside_horovod(self) -> float:
-        """The time of the threads other than the main one and Horovod's, which is taken to be the busiest."""
+        """The time of the threads other than the main one and Horovod's.
+
+        Its own wakes each millisecond, and under Gloo so does a second. If none does, it spins, and is the busiest.
+        """
         before, pid = self._threads, self._pid
-        self._threads = {each: proc.status(pid, each).cpu_seconds for each in proc.threads(pid) if each != pid}
-        return sum(sorted(seconds - before.get(each, 0) for each, seconds in self._threads.items())[:-1])
+        self._threads = {each: _thread(pid, each) for each in proc.threads(pid) if each != pid}
+        pairs = ((now, before.get(each, _Thread())) for each, now in self._threads.items())
+        used = sorted((_Thread(now.seconds - then.seconds, now.naps - then.naps) for now, then in pairs), reverse=True)
+        restless = [each for each in used if each.naps > max(_MANY_NAPS, each.seconds / _SHORT_RUN_SECONDS)]
+        return sum(each.seconds for each in used) - sum(each.seconds for each in restless[:2] or used[:1])
+
+
+def _thread(pid: int, thread: int) -> _Thread:
+    naps = proc.counts(pid, f"task/{thread}/status").get("voluntary_ctxt_switches", 0)
+    return _Thread(proc.status(pid, thread).cpu_seconds, naps)
 
 
 def _is_bulk(io: Dict[str, int]) -> bool:
