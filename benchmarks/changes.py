@@ -172,9 +172,10 @@ def image(now, before, given):
 
     def by_hand():
         edit()
-        copy = "scp -q peer.sqsh $host: && ssh $host enroot create -f -n peer peer.sqsh"
+        copy = "scp -q peer.sqsh $host: && ssh $host $enroot create -f -n peer peer.sqsh"
         script = f"""
-            set -e; docker build -q -t peer app; enroot import -o peer.sqsh dockerd://peer
+            set -e; enroot="env ENROOT_RUNTIME_PATH=/tmp/enroot enroot"
+            docker build -q -t peer app; $enroot import -o peer.sqsh dockerd://peer
             for host in {" ".join(NODES)}; do ({copy}) & pids="$pids $!"; done; for pid in $pids; do wait $pid; done
         """
         earlier, started = received(now.site), time.monotonic()

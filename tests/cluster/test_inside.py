@@ -25,9 +25,9 @@ def test_a_job_under_mpirun(cluster, login, image, runtime):
 
 
 def test_from_another_machine_but_not_by_another_user(cluster, login, image):
-    line = f"launch --image {image} --runtime {need_runtime(cluster, 'bwrap')} -H a,b --skip-check gpus --name far --detach python -c"
+    line = f"launch --image {image} --runtime {need_runtime(cluster, 'bwrap')} -H a,b --skip-check gpus"
     with hardware.gpus(cluster["a"], 1, used=3):
-        login.hvdctr(line, "import time; time.sleep(600)", **SHARED_STATE)
+        login.hvdctr(f"{line} --name far --detach python -c", "import time; time.sleep(600)", **SHARED_STATE)
         try:
             rows = json.loads(cluster["c"].hvdctr("top --json", **SHARED_STATE).stdout)["ranks"]
             copied = cluster["c"].hvdctr("exec --host b cat", input="x" * 2_000_000, **SHARED_STATE).stdout
