@@ -172,7 +172,7 @@ def image(now, before, given):
 
     def by_hand():
         edit()
-        copy = "scp -q peer.sqsh $host: && ssh $host $enroot create -f -n peer peer.sqsh"
+        copy = "scp -Oq peer.sqsh $host: && ssh $host $enroot create -f -n peer peer.sqsh"
         script = f"""
             set -e; enroot="env ENROOT_RUNTIME_PATH=/tmp/enroot enroot"
             docker build -q -t peer app; $enroot import -o peer.sqsh dockerd://peer

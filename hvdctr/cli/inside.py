@@ -109,4 +109,5 @@ def attach(name: Name = None) -> None:
     from hvdctr.remote.inspection.messages import Attach
 
     with _reach(name) as client:
-        client.converse(Attach(client.find_rank(0, None)[0], with_output=True), 0)
+        status = client.converse(Attach(client.find_rank(0, None)[0], with_output=True), 0)
+    raise typer.Exit(status)

@@ -1,7 +1,8 @@
 """hvdctr shell"""
 
 import contextlib
-import sys
+import os
+import signal
 import threading
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -55,7 +56,7 @@ def _in_job(name: str | None, given: Parsed) -> int:
     rank = given.number("rank", 1_000_000, least=0)
     with inside.reach(name) as client:
         host, rank = client.find_rank(rank, given.text("hosts"))
-        if sys.stdin.isatty():
+        if os.isatty(0):
             report.note(f"beside rank {rank} on {host}; leaving the shell does not end the job")
         return terminal.enter(client, host, rank, ())
 
@@ -76,16 +77,19 @@ def _in_new_worker(given: Parsed) -> int:
     outcome: list[int | HvdctrError | OSError] = []
 
     def visit(running: "Running") -> None:
+        host = None
         try:
             with Client(running.connect()) as client:
                 host, rank = client.find_rank(0, None)
-                try:
-                    outcome.append(terminal.enter(client, host, rank, (), as_rank=False))
-                finally:
-                    with Client(running.connect()) as ending, contextlib.suppress(HvdctrError):
-                        ending.converse(Attach(host, with_output=False), None)
+                outcome.append(terminal.enter(client, host, rank, (), as_rank=False))
         except (HvdctrError, OSError) as error:
             outcome.append(error)
+            if isinstance(error, UsageError):  # the rank has not started
+                report.show(error)
+                os.kill(os.getpid(), signal.SIGINT)
+        if host:
+            with Client(running.connect()) as ending, contextlib.suppress(HvdctrError):
+                ending.converse(Attach(host, with_output=False), None)
 
     with terminal.restored():
         lifecycle.launch(job, lambda running: threading.Thread(target=visit, args=(running,), daemon=True).start())

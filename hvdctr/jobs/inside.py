@@ -55,6 +55,15 @@ class Looks:
             return views
 
 
+def unnamed_records() -> list[Record]:
+    """Stand-ins for the running jobs that have no record."""
+    return [
+        Record(each.name, "ssh", each.command, each.started, "running", launcher=each.machine)
+        for each in running.load_all()
+        if not records.exists(each.name)
+    ]
+
+
 def _running_in_pods() -> list[Record]:
     found = []
     for record in records.load_all():

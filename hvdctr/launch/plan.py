@@ -37,7 +37,7 @@ def make_plan(job: JobSpec, topology: Topology) -> Plan:
 def plan_host(job: JobSpec, topology: Topology, host: JobHost, start: Start | None = None) -> HostPlan:
     setup = LAUNCHERS[job.launcher].rank_setup(job, topology, host)
     variables = {**host.defaults, **setup.variables, "HVDCTR_LOGDIR": posixpath.join(host.workdir, job.logdir)}
-    variables |= {**job.env, **stalls.variables(job.stall_timeout, job.progress_timeout)}
+    variables |= {**job.env, **stalls.variables(job.stall_timeout, job.progress_timeout, job.env)}
     fallbacks = {} if host.has_nccl_interface else {"NCCL_SOCKET_IFNAME": f"={host.interface}"}
     python_path = () if "PYTHONPATH" in job.env else job.python_path
     needs_workloads = job.needs_workloads or setup.needs_workloads or host.hides_memory

@@ -19,13 +19,14 @@ def install() -> None:
 def _hand_over() -> None:
     opened = []
     try:
-        opened.append(os.open(os.environ["HVDCTR_JOB"], os.O_PATH))  # a socket's path must be short
+        opened.append(os.open(os.environ["HVDCTR_JOB"], os.O_RDONLY))  # a socket's path must be short
         opened.append(os.open("/proc/self/mem", os.O_RDONLY))
-        link = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM | _socket.SOCK_NONBLOCK)
+        link = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
         try:
+            link.setblocking(False)
             link.connect(f"/proc/self/fd/{opened[0]}/{SOCKET}")
             rights = _socket.SOL_SOCKET, _socket.SCM_RIGHTS, opened[1].to_bytes(4, sys.byteorder)
-            link.sendmsg([b"."], [rights], _socket.MSG_NOSIGNAL)
+            link.sendmsg([b"."], [rights])
         finally:
             link.close()
     except (OSError, KeyError):  # a job can do without being looked into

@@ -49,7 +49,7 @@ WAITS = """\
 import os, sys, time
 if os.environ["RANK"] == "0":
     sys.exit(int(input()))
-time.sleep(600)
+time.sleep(600)  # é
 """
 
 
@@ -60,7 +60,7 @@ def look_into(host, name, last_host, **where):
         groups = json.loads(host.hvdctr(f"stacks {name} --json", status=None, **where).stdout or "{}").get("groups", [])
         return [(each["ranks"], each["place"] and each["place"]["source"]) for each in groups]
 
-    eventually(lambda: places() == [([0], "sys.exit(int(input()))"), ([1, 2], "time.sleep(600)")], 90)
+    eventually(lambda: places() == [([0], "sys.exit(int(input()))"), ([1, 2], "time.sleep(600)  # é")], 90)
     rows = json.loads(host.hvdctr("top --json", **where).stdout)["ranks"]
     assert [(each["rank"], each["memory_bytes"] > 1e6) for each in rows] == [(rank, True) for rank in range(3)]
     assert rows[2]["host"].startswith(last_host)
@@ -70,5 +70,5 @@ def look_into(host, name, last_host, **where):
 
 
 def end_by_input(host, name, **where):
-    host.hvdctr(f"attach {name}", input="7\n", **where)
+    host.hvdctr(f"attach {name}", input="7\n", status=7, **where)
     eventually(lambda: described(host, name, **where)["exit_status"] == 7, 60)

@@ -6,10 +6,13 @@ import random
 import signal
 import subprocess
 import sys
+import threading
 
 import pytest
 
 from hvdctr.launch.inside import running
+from hvdctr.remote.common import proc
+from hvdctr.remote.common.reaper import descendants
 from tests.harness import needs, terminal
 from tests.harness.cluster import eventually
 from tests.harness.command import HVDCTR, hvdctr, refused
@@ -150,6 +153,23 @@ def test_piped_input():
     refused(hvdctr("launch --stdin 0 cat", status=2), "takes no value")
 
 
+def test_input_for_a_silent_host_waits(start):
+    script = "import os, sys\nprint()\nprint(len(sys.stdin.read()))"
+    job = start("--stdin --host-timeout 4", script, stdin=subprocess.PIPE, stderr=subprocess.PIPE)
+    eventually(lambda: "0" in hvdctr("exec --rank 0 printenv RANK", input="").stdout)
+    (agent,) = (each for each in descendants(job.pid) if b"hvdctr-agent" in proc.read(each, "cmdline"))
+    os.kill(agent, signal.SIGSTOP)
+    threading.Thread(target=lambda: (job.stdin.write("x" * 3_000_000), job.stdin.close()), daemon=True).start()
+
+    try:
+        assert "not heard for 4 s" in job.stderr.readline()
+    finally:
+        os.kill(agent, signal.SIGCONT)
+
+    assert "[0] 3000000" in job.stdout.read()
+    job.stdin = None
+
+
 def test_a_breakpoint():
     line = [*HVDCTR, *HERE.split(), "-np", "2", sys.executable, "-c", "x = 6\nbreakpoint()\nprint('went on', x)"]
     done = subprocess.run(line, capture_output=True, text=True, input="")
@@ -201,7 +221,7 @@ def test_the_dashboard_shows_top_and_stacks(start):
     from playwright.sync_api import expect, sync_playwright
 
     chromium = needs.program("chromium")
-    start("--name live")
+    start()
     with served("dashboard") as url, sync_playwright() as driver:
         page = driver.chromium.launch(executable_path=chromium, args=["--no-proxy-server"]).new_page()
         errors = []

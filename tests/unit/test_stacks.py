@@ -11,6 +11,7 @@ import socket
 import subprocess
 import sys
 import textwrap
+import threading
 import time
 import traceback
 import zipfile
@@ -18,9 +19,10 @@ import zipfile
 import pytest
 
 from hvdctr.launch import bundle
-from hvdctr.remote.common import local_sockets
-from hvdctr.remote.inspection import line_tables, ras
-from hvdctr.remote.inspection.progress import Progress
+from hvdctr.remote.common import local_sockets, wire
+from hvdctr.remote.common.reaper import descendants
+from hvdctr.remote.inspection import line_tables, ras, stacks
+from hvdctr.remote.inspection.progress import RankProgress
 from hvdctr.remote.inspection.pythons import Pythons, Unreadable
 from tests.harness import needs
 from tests.harness.cluster import eventually
@@ -81,6 +83,25 @@ def test_a_stack_is_what_python_itself_sees(pythons, tmp_path, python):
         assert [each.function for each in other[-2:]] == ["wait", "wait"]
 
 
+def test_a_worker_whose_locale_is_ascii_can_send_any_stack(tmp_path):
+    (tmp_path / "é.py").write_text("def é(): print(flush=True); input()  # €\né()")
+    (tmp_path / "pod.zip").write_bytes(bundle.pod_program())
+    worker = """
+        import pathlib, sys
+        from hvdctr_pod.remote.common import local_sockets, wire
+        from hvdctr_pod.remote.inspection import pythons, stacks
+        reader = stacks.Reader(pythons.Pythons(local_sockets.listen(pathlib.Path("s"))), stacks.Sources())
+        wire.send(1, reader.process(int(sys.argv[1]), True))
+    """
+    with started("import é", cwd=tmp_path, stdin=subprocess.PIPE) as rank:
+        argv = [needs.conda("python3.6") / "bin/python", "-c", textwrap.dedent(worker), str(rank.pid)]
+        sent = subprocess.run(
+            argv, cwd=tmp_path, env={"PYTHONPATH": "pod.zip"}, stdout=subprocess.PIPE, check=True
+        ).stdout
+
+    assert wire.take(bytearray(sent))[0].threads[0][-1][2:] == ("é", "def é(): print(flush=True); input()  # €")
+
+
 def test_line_tables_agree_with_python():
     functions = (each for module in (traceback, zipfile, inspect) for each in vars(module).values())
     for code in (each.__code__ for each in functions if inspect.isfunction(each)):
@@ -139,6 +160,17 @@ def test_where_memory_is_hidden_a_python_and_its_forks_hand_theirs_over(pythons,
         (False, "subprocess.Popen(['cat'], stdin=subprocess.PIPE).wait(99)"),  # which polls
         (True, "for step in range(9999): time.sleep(0.01)"),
         (True, "def train(step=0):\n while True: step += 1; time.sleep(0.01)\ntrain()"),
+        (True, "for step in range(1000, 9999): time.sleep(0.01)"),
+        (True, "while True: time.step = getattr(time, 'step', 0) + 1; time.sleep(0.01)"),
+        (
+            True,
+            "def train():\n for step in range(1000, 9999): time.sleep(0.01)\nthreading.Thread(target=train).start()",
+        ),
+        (True, "import asyncio\nasync def train():\n while True: await asyncio.sleep(0.01)\nasyncio.run(train())"),
+        (True, "import pdb\ntry: 1 / 0\nexcept Exception: pdb.post_mortem()"),
+        (True, "subprocess.run(['sh', '-c', 'while [ -e /proc/$PPID ]; do :; done'])"),
+        (False, "subprocess.Popen(['sh', '-c', 'while [ -e /proc/$PPID ]; do :; done']); held.acquire()"),
+        (True, "exec(compile('hashlib.pbkdf2_hmac(\"sha1\", b\"\", b\"\", 10**9)', '/horovod/train.py', 'exec'))"),
         (True, "hashlib.pbkdf2_hmac('sha1', b'', b'', 10**9)"),
         (True, "threading.Thread(target=hashlib.pbkdf2_hmac, args=('sha1', b'', b'', 10**9)).start(); time.sleep(99)"),
         (True, "out = open('/dev/null', 'wb', 0)\nwhile out.write(bytes(1 << 16)): time.sleep(0.01)"),
@@ -146,14 +178,28 @@ def test_where_memory_is_hidden_a_python_and_its_forks_hand_theirs_over(pythons,
 )
 def test_what_is_progress(pythons, moves, code):
     def looks():
-        time.sleep(0.15)
-        return progress.has_moved()
+        before = progress.moved_at
+        time.sleep(0.08)
+        progress.look([process.pid, *descendants(process.pid)])
+        return progress.moved_at > before
 
-    with started(f"import hashlib, subprocess, threading, time; print(flush=True)\n{code}") as process:
-        progress = Progress(process.pid, pythons)
-        eventually(lambda: not looks(), 10) if not moves else [looks(), looks()]
+    start = "import hashlib, subprocess, threading, time; (held := threading.Lock()).acquire(); print(flush=True)"
+    with started(f"{start}\n{code}", stdin=subprocess.PIPE) as process:
+        progress = RankProgress(pythons)
+        eventually(lambda: not looks(), 10) if not moves else [looks() for _ in range(4)]
 
-        assert any(looks() for _ in range(8 if moves else 3)) == moves
+        assert any(looks() for _ in range(20 if moves else 3)) == moves
+
+
+def test_a_source_file_that_hangs_costs_only_its_lines(tmp_path, monkeypatch):
+    monkeypatch.setattr(stacks, "_SOURCE_SECONDS", 0.05)
+    sources, back = stacks.Sources(), threading.Event()
+    monkeypatch.setattr(os.path, "isfile", lambda _: back.wait())
+
+    assert [sources.read(__file__) for _ in range(2)] == [([], 0)] * 2
+
+    back.set()
+    eventually(lambda: sources.read(__file__)[0])
 
 
 def test_nccl_is_asked_only_if_a_rank_alone_listens():

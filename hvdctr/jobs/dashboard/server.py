@@ -12,7 +12,8 @@ from typing import Any
 
 from hvdctr.core.errors import HvdctrError
 from hvdctr.jobs import records, schedulers, views
-from hvdctr.jobs.inside import Looks
+from hvdctr.jobs.inside import Looks, unnamed_records
+from hvdctr.jobs.schedulers.base import Status
 from hvdctr.remote.monitor import groups
 
 LOG_LINES = 1000
@@ -75,7 +76,9 @@ class _Handler(BaseHTTPRequestHandler):
 def _answer(path: list[str], query: dict[str, str], looks: Looks) -> Any:
     match path:
         case ["api", "jobs"]:
-            return {"jobs": [each.as_json() for each in schedulers.describe_all()]}
+            return {"jobs": [each.as_json() for each in (*map(Status, unnamed_records()), *schedulers.describe_all())]}
+        case ["api", "jobs", name, "log"] if any(each.name == name for each in unnamed_records()):
+            return {"text": "This job has no log, since it was launched without --name."}
         case ["api", "jobs", name, "log"]:
             record, rank = records.load(name), query.get("rank", "")
             wanted = int(rank) if rank.isascii() and rank.isdigit() and len(rank) < 10 else None

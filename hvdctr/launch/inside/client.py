@@ -2,19 +2,33 @@
 
 import contextlib
 import os
+import select
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import cast
 
 from hvdctr.core.errors import HvdctrError, UsageError
 from hvdctr.remote.common import wire
 from hvdctr.remote.inspection.line import Line
-from hvdctr.remote.inspection.messages import PIECE, WINDOW, Attach, Ended, Enter, Input, Look, Output, Taken, Views
+from hvdctr.remote.inspection.messages import (
+    INPUT_PIECE,
+    WINDOW,
+    Attach,
+    Ended,
+    Enter,
+    Input,
+    Left,
+    Look,
+    Output,
+    Taken,
+    Views,
+)
 from hvdctr.workloads.reports.wording import numbered
 
 _START_SECONDS = 60  # for a job's ranks to start
+_ANSWER_SECONDS = 60
 
 
 class Client:
@@ -38,6 +52,8 @@ class Client:
 
     def look(self, what: str) -> Views:
         self.send(Look(what))
+        if not self._line.has_answer(_ANSWER_SECONDS):
+            raise HvdctrError("the job's controller does not answer", "see whether it is stopped, or its machine hangs")
         return cast(Views, self._receive()[0])
 
     def wait_for_ranks(
@@ -77,29 +93,42 @@ class Client:
 
     def converse(self, opening: Enter | Attach, stdin: int | None) -> int:
         """Pass this descriptor's bytes to a command or to rank 0, and show its output. Returns its exit status."""
-        window = threading.Semaphore(WINDOW)
+        window, over = threading.Semaphore(WINDOW), threading.Event()
+
+        def pieces(fd: int) -> Iterator[bytes]:
+            while not over.is_set():  # what comes later is not ours to take
+                if select.select([fd], [], [], 0.1)[0] and not over.is_set():
+                    if not (data := os.read(fd, INPUT_PIECE)):
+                        return
+                    yield data
 
         def feed() -> None:
             with contextlib.suppress(OSError):
-                for data in iter(lambda: b"" if stdin is None else os.read(stdin, PIECE), b""):
+                for data in () if stdin is None else pieces(stdin):
                     window.acquire()
                     self.send(Input(), data)
-            if not (isinstance(opening, Enter) and opening.terminal):
+            if over.is_set():
+                return
+            if isinstance(opening, Enter) and opening.terminal:
+                self.send(Left())  # ours has been hung up
+            else:
                 self.send(Input())
-            elif stdin is not None and not os.isatty(stdin):
-                self.send(Input(), b"\4")  # a terminal's end of input
 
         self.send(opening)
         threading.Thread(target=feed, daemon=True).start()
-        while True:
-            message, data = self._receive()
-            if isinstance(message, Ended):
-                return message.status
-            if isinstance(message, Output):
-                wire.write_all(message.fd, data)
-                self.send(Taken())
-            else:
-                window.release()
+        try:
+            while True:
+                message, data = self._receive()
+                if isinstance(message, Ended):
+                    return message.status
+                if isinstance(message, Output):
+                    wire.write_all(message.fd, data)
+                    self.send(Taken())
+                else:
+                    window.release()
+        finally:
+            over.set()
+            window.release()
 
 
 def hosts_by_rank(views: Views) -> dict[int, str]:
@@ -111,8 +140,8 @@ def feed_rank_0(link: socket.socket) -> None:
 
     def feed() -> None:
         with Client(link) as client, contextlib.suppress(HvdctrError):
-            host = hosts_by_rank(client.wait_for_ranks(lambda views: 0 in hosts_by_rank(views), float("inf"))).get(0)
-            if host:
-                client.converse(Attach(host, with_output=False), 0)
+            while 0 not in (hosts := hosts_by_rank(client.look("ranks"))):
+                time.sleep(0.05)
+            client.converse(Attach(hosts[0], with_output=False), 0)
 
     threading.Thread(target=feed, daemon=True).start()

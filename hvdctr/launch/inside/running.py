@@ -5,8 +5,9 @@ import json
 import os
 import secrets
 import socket
+import time
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from hvdctr.core import pulse, report
@@ -28,6 +29,7 @@ class Entry:
     socket: str  # there, in a folder that only the user can enter
     slurm_job: str | None  # if the controller runs on a node of one
     slurm_node: str | None
+    started: float = field(default_factory=time.time)
     format: int = FORMAT
 
 
@@ -74,6 +76,11 @@ def load_all() -> list[Entry]:
             entry = Entry(**json.loads(path.read_bytes()))
             if pulse.is_live(path.with_name(_PULSE)):
                 found.append(entry)
-            else:
+            elif entry.machine == socket.gethostname() or _is_long_dead(path.with_name(_PULSE)):
                 _remove(path.parent, entry)
     return found
+
+
+def _is_long_dead(path: Path) -> bool:
+    """Another machine's clock may differ, or its file system stall."""
+    return not path.exists() or time.time() > path.stat().st_mtime + 86400

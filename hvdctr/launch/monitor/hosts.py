@@ -15,6 +15,7 @@ from hvdctr.remote.common import wire
 from hvdctr.remote.job.liveness import Lost
 from hvdctr.remote.monitor.job import Monitor
 from hvdctr.remote.monitor.printer import HOLD_SECONDS
+from hvdctr.remote.monitor.switchboard import Outlet
 
 _WIND_DOWN_SECONDS = 15.0  # for a worker to confirm the end
 _MISSED_BEATS_SECONDS = 3.0
@@ -89,7 +90,8 @@ class Watch:
         for member in members:
             self._members[member.peer.index] = self._live[member.peer.index] = member
             self._selector.register(member.worker.connection.fileno(), selectors.EVENT_READ, member)
-            self._monitor.switchboard.workers[member.worker.label] = member.worker.connection.send
+            link = member.worker.connection
+            self._monitor.switchboard.workers[member.worker.label] = Outlet(link.send, link.fileno())
 
     def _remove(self, member: Participant) -> None:
         if self._live.pop(member.peer.index, None):

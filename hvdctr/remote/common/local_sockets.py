@@ -10,7 +10,7 @@ from typing import Iterator, Tuple
 def listen(path: Path) -> socket.socket:
     with _socket_for(path) as (server, address):
         server.bind(address)
-        server.listen(socket.SOMAXCONN)
+        server.listen(4096)
     return server
 
 
@@ -22,7 +22,7 @@ def connect(path: Path) -> socket.socket:
 
 @contextlib.contextmanager
 def _socket_for(path: Path) -> Iterator[Tuple[socket.socket, str]]:
-    folder = os.open(str(path.parent), os.O_PATH)
+    folder = os.open(str(path.parent), os.O_RDONLY)
     made = socket.socket(socket.AF_UNIX)
     try:
         yield made, f"/proc/self/fd/{folder}/{path.name}"

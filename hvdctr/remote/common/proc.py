@@ -14,6 +14,7 @@ _STATES = {b"R": "running", b"T": "stopped", b"t": "stopped", b"D": "blocked", b
 class Status(NamedTuple):
     name: str = ""
     state: str = "ended"
+    parent: int = 0
     faults: int = 0
     cpu_seconds: float = 0
     started: float = 0  # in seconds after the boot
@@ -34,6 +35,7 @@ def status(pid: int, thread: Optional[int] = None) -> Status:
     return Status(
         name=os.fsdecode(head.partition(b"(")[2]),
         state=_STATES.get(fields[0], "sleeping"),
+        parent=int(fields[1]),
         faults=int(fields[7]) + int(fields[9]),
         cpu_seconds=(int(fields[11]) + int(fields[12])) / _TICKS,
         started=int(fields[19]) / _TICKS,

@@ -19,8 +19,8 @@ from ..common.reaping import reaper_command
 from .messages import PIECE, WINDOW, Ended, Enter, Input, Left, Output, Resize, Taken
 
 Send = Callable[[Any, bytes], None]
-# With these, MPI_Init would join the running job in the rank's place, and end it.
-_FOR_THE_RANK_ALONE = re.compile(r"PMIX_\w+|OMPI_MCA_(ess|orte|pmix|prte)(_\w+)?|PRTE_\w+")
+# With these, MPI or Horovod would join the running job in the rank's place, and end it.
+_FOR_THE_RANK_ALONE = re.compile(r"PMIX_\w+|OMPI_MCA_(ess|orte|pmix|prte)(_\w+)?|PRTE_\w+|HOROVOD_GLOO_RENDEZVOUS_\w+")
 _OF_A_RANK = re.compile(r"((LOCAL|ROLE|GROUP)_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TORCHELASTIC_\w+")
 
 

@@ -3,39 +3,23 @@
 All reading of processes is done in threads, since a hung file system can block it, and output must still flow.
 """
 
+import contextlib
 import math
 import socket
 import threading
 import time
 from pathlib import Path
-from typing import Any, Callable, Dict, List, Mapping, Optional
+from typing import Any, Callable, Dict, List, Mapping, Optional, Set
 
 from ..common import proc, reaper, wire
 from . import ras, stacks, usage
 from .commands import Command
 from .messages import Attach, Enter, Input, Left, Look, RankView, Routed, Still, Taken, View
-from .progress import Progress
+from .progress import RankProgress
 from .pythons import Pythons
 from .stdin import RankInput
 
 _SHORTEST_LOOK_SECONDS = 0.5
-
-
-class _Rank:
-    def __init__(self, pythons: Pythons) -> None:
-        self._pythons = pythons
-        self._processes: Dict[int, Progress] = {}
-        self.moved_at = time.monotonic()
-
-    @property
-    def has_python(self) -> bool:
-        return any(each.has_stack for each in self._processes.values())
-
-    def look(self, pids: List[int]) -> None:
-        self._processes = {pid: self._processes.get(pid) or Progress(pid, self._pythons) for pid in pids}
-        moved = [each.has_moved() for each in self._processes.values()]
-        if any(moved):
-            self.moved_at = time.monotonic()
 
 
 class Inspector:
@@ -52,39 +36,52 @@ class Inspector:
         self._folder, self._shells, self._wrote_at, self._send = folder, shells, wrote_at, send
         self._pythons = Pythons(handover)
         self._rank_input = rank_input
-        self._ranks: Dict[int, _Rank] = {}
+        self._ranks: Dict[int, RankProgress] = {}
         self._commands: Dict[int, Command] = {}
+        self._attached: Set[int] = set()
+        self._sources = stacks.Sources()
         self._looking, self._looked_at = threading.Lock(), 0.0
 
     def review(self) -> None:
         """Call this every few seconds."""
         if not self._looking.locked():
-            threading.Thread(target=self._report_stillness, daemon=True).start()
+            with contextlib.suppress(RuntimeError):  # the job has used up the limit on threads
+                threading.Thread(target=self._report_stillness, daemon=True).start()
 
     def take(self, routed: Routed, data: bytes) -> None:
+        """What cannot be done is the client's failure, and never the job's."""
         client, message = routed
 
         def answer(reply: Any, more: bytes = b"") -> None:
             self._send(Routed(client, reply), more)
 
+        try:
+            self._obey(client, message, data, answer)
+        except (OSError, RuntimeError) as error:
+            if not isinstance(message, Look):  # for which the host counts as silent
+                answer(
+                    wire.Failure(f"the worker cannot do that: {error}", "see to its disk, and its limit on processes")
+                )
+
+    def _obey(self, client: int, message: Any, data: bytes, answer: Callable[..., None]) -> None:
         if isinstance(message, Look):
             threading.Thread(target=lambda: answer(self._view(message.what)), daemon=True).start()
         elif isinstance(message, Enter):
-            try:
-                shell, pid = self._shells()[message.rank], self._running()[message.rank][0]
-                self._commands[client] = Command(message, shell, pid, self._folder, f"command-{client}", answer)
-            except KeyError:
+            shell, pids = self._shells().get(message.rank), self._running().get(message.rank)
+            if shell and pids:
+                self._commands[client] = Command(message, shell, pids[0], self._folder, f"command-{client}", answer)
+            else:
                 answer(wire.Failure(f"rank {message.rank} has ended", "choose another with --rank"))
-            except OSError as error:
-                answer(wire.Failure(f"the command cannot be started: {error.strerror}", "see to that host"))
+        elif isinstance(message, Attach) and self._rank_input:
+            self._attached.add(client)
+        elif isinstance(message, Attach):
+            answer(wire.Failure("the job takes no input", "start it with --stdin"))
         elif client in self._commands:
             self._commands[client].take(message, data)
             if isinstance(message, Left):
                 del self._commands[client]
-        elif isinstance(message, Input) and self._rank_input:
+        elif isinstance(message, Input) and self._rank_input and client in self._attached:
             self._rank_input.put(data, lambda: answer(Taken()))
-        elif isinstance(message, Attach) and not self._rank_input:
-            answer(wire.Failure("the job takes no input", "start it with --stdin"))
 
     def _running(self) -> Dict[int, List[int]]:
         """The processes of each rank that has started its command, and has not ended."""
@@ -99,7 +96,7 @@ class Inspector:
     def _look(self, running: Mapping[int, List[int]]) -> None:
         with self._looking:
             if time.monotonic() > self._looked_at + _SHORTEST_LOOK_SECONDS:
-                self._ranks = {rank: self._ranks.get(rank) or _Rank(self._pythons) for rank in running}
+                self._ranks = {rank: self._ranks.get(rank) or RankProgress(self._pythons) for rank in running}
                 for rank, pids in running.items():
                     self._ranks[rank].look(pids)
                 self._looked_at = time.monotonic()
@@ -116,7 +113,7 @@ class Inspector:
         self._send(Still(seconds, any(each.has_python for each in ranks.values())), b"")
 
     def _view(self, what: str) -> View:
-        running, reader = self._running(), stacks.Reader(self._pythons)
+        running, reader = self._running(), stacks.Reader(self._pythons, self._sources)
         if what == "ranks":
             return View([RankView(rank, 0) for rank in running])
         if what == "usage":

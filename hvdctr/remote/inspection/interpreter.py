@@ -4,14 +4,16 @@ The process takes no part, so it may be stopped, or stuck in native code with th
 one that runs may change what we read, and is then read again.
 """
 
+import contextlib
 import os
 import struct
-from typing import List, NamedTuple, Sequence
+from typing import Iterator, List, NamedTuple, Sequence
 
 from .line_tables import line_at
 
 _TRIES = 8
 _MOST_THREADS, _MOST_FRAMES, _MOST_BYTES = 2000, 5000, 1 << 22
+_MOST_VARIABLE_BYTES = 1 << 13
 _TAGS = 3
 _INTERPRETERS_OWN = ("<interpreter trampoline>", "<shim>", "__init__")  # the files of frames that no traceback shows
 
@@ -23,6 +25,7 @@ class Layout(NamedTuple):
     module: str  # the file that holds the interpreter. From where it is mapped:
     interpreter: int
     code_type: int
+    number_types: Sequence[int]
     header: int  # the size of every object's, which ends in its type
     threads: int  # in the interpreter
     next_thread: int  # in a thread
@@ -114,7 +117,16 @@ class Interpreter:
             variables = self._entries(self._number(frame + layout.globals))
         else:
             variables = self._read(frame + layout.locals, 8 * self._number(code + layout.local_count, "i"))
-        return Call(file, line, function, hash((code, offset, variables)))
+        return Call(file, line, function, hash((code, offset, variables, *self._numbers_among(variables))))
+
+    def _numbers_among(self, pointers: bytes) -> Iterator[bytes]:
+        """The values of those that are numbers, since a counter's new value often gets the address of its old."""
+        header, kinds = self._layout.header, [self._base + each for each in self._layout.number_types]
+        for (address,) in struct.iter_unpack("Q", pointers[:_MOST_VARIABLE_BYTES]):
+            with contextlib.suppress(OSError, OverflowError, ValueError):  # no pointer, or none yet
+                data = self._read((address & ~_TAGS) + header - 8, 20)
+                if struct.unpack_from("Q", data)[0] in kinds:
+                    yield data
 
     def _bytes(self, address: int) -> bytes:
         address += self._layout.header  # then come its size and its hash
@@ -127,7 +139,8 @@ class Interpreter:
         if width not in (1, 2, 4):
             raise ValueError
         data = self._read(address + (layout.ascii_start if is_ascii else layout.text_start), length * width)
-        return "".join(map(chr, struct.unpack(f"{length}{' BH I'[width]}", data)))
+        text = "".join(map(chr, struct.unpack(f"{length}{' BH I'[width]}", data)))
+        return os.fsdecode(text.encode("utf-8", "surrogateescape"))  # as our own locale would have it
 
     def _entries(self, dictionary: int) -> bytes:
         """The pointers to a dictionary's keys and values. They follow a header, and a table of indexes."""

@@ -127,6 +127,7 @@ def find() -> Dict[str, Any]:
         "module": module,
         "interpreter": statics + search.offset(statics, interpreter, 1 << 16) - base,
         "code_type": id(type(parked[0].f_code)) - base,
+        "number_types": [id(int) - base, id(float) - base],
         "header": object.__basicsize__,
         "threads": search.offset(interpreter, thread, 1 << 15),
         "next_thread": search.offset(thread, _call("PyThreadState_Get")),

@@ -115,5 +115,6 @@ class Still(NamedTuple):
     has_python: bool
 
 
-WINDOW = 16  # how many pieces may be under way without a Taken
+WINDOW = 64  # how many pieces may be under way without a Taken
 PIECE = 1 << 16
+INPUT_PIECE = 1 << 13  # which any socket that says it is writable takes without blocking

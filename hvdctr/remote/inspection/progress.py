@@ -1,4 +1,4 @@
-"""Whether a process has made progress between two looks.
+"""Whether a rank has made progress between two looks.
 
 Its use of a processor alone does not tell: a rank spins while it waits for a GPU or in MPI, and Horovod's own thread
 never rests. Nor does its line: a healthy loop is nearly always found in its slowest call.
@@ -6,30 +6,37 @@ never rests. Nor does its line: a healthy loop is nearly always found in its slo
 
 import contextlib
 import time
-from typing import Dict, List, NamedTuple, Optional
+from typing import Dict, List, NamedTuple, Optional, Sequence, Set
 
 from ..common import proc
 from . import places
 from .interpreter import Call
 from .pythons import Pythons, Unreadable
 
-_BUSY_SHARE = 0.05  # of a processor
+_BUSY_SHARE, _BUSY_SECONDS = 0.05, 0.025  # of a processor; the kernel counts in hundredths of a second
 _FRESH_PAGES_A_SECOND = 100
 _MANY_NAPS, _SHORT_RUN_SECONDS = 20, 0.001
 _BULK_BYTES, _BULK_BYTES_A_CALL = 1 << 14, 1 << 10  # more than ranks exchange in order to ask what is ready
 
 
-class _Reading(NamedTuple):
-    at: float
-    stack: List[Call]
-    status: proc.Status
-    main_seconds: float  # of the main thread's processor time
-    io: Dict[str, int]
+class _Counts(NamedTuple):
+    """Of one thread."""
 
-
-class _Thread(NamedTuple):
     seconds: float = 0  # of processor time
-    naps: int = 0  # how often it has given the processor up
+    naps: float = 0  # how often it has given the processor up
+    faults: float = 0
+    io_bytes: float = 0
+    io_calls: float = 0
+
+    def since(self, before: "_Counts") -> "_Counts":
+        return _Counts(*(now - then for now, then in zip(self, before)))
+
+
+def _counts(pid: int, thread: int) -> _Counts:
+    status, io = proc.status(pid, thread), proc.counts(pid, f"task/{thread}/io")
+    naps = proc.counts(pid, f"task/{thread}/status").get("voluntary_ctxt_switches", 0)
+    size, calls = (sum(io.get(name, 0) for name in names) for names in (("rchar", "wchar"), ("syscr", "syscw")))
+    return _Counts(status.cpu_seconds, naps, status.faults, size, calls)
 
 
 class Progress:
@@ -37,66 +44,84 @@ class Progress:
 
     def __init__(self, pid: int, pythons: Pythons) -> None:
         self._pid, self._pythons = pid, pythons
-        self._last: Optional[_Reading] = None
-        self._threads: Dict[int, _Thread] = {}
-
-    @property
-    def has_stack(self) -> bool:
-        return bool(self._last and self._last.stack)
+        self.stack: List[Call] = []  # of its main thread
+        self._position: Optional[List[List[Call]]] = None
+        self._threads: Dict[int, _Counts] = {}
+        self._counted_at = 0.0
 
     def has_moved(self) -> bool:
-        """Since the last call."""
-        before, now = self._last, self._read()
-        self._last = now
-        if not before or places.is_in_debugger(now.stack):
+        """Since the last call. Its threads, which may be hundreds, are looked at only if its Python seems still."""
+        before, self._position = self._position, self._read_position()
+        return self._position != before or places.is_in_debugger(self.stack) or self._have_threads_worked()
+
+    def may_wait_for_children(self) -> bool:
+        """If not, what they do is beside the point, as with a child that uploads metrics."""
+        if not self.stack or places.is_polling(self.stack):
             return True
-        seconds = now.at - before.at
-        return (
-            places.above_polling(now.stack) != places.above_polling(before.stack)
-            or now.status.faults - before.status.faults > _FRESH_PAGES_A_SECOND * max(seconds, 1)
-            or _is_bulk({name: count - before.io.get(name, 0) for name, count in now.io.items()})
-            or self._computing_seconds(before, now) > max(_BUSY_SHARE * seconds, 0.025)
-        )
+        is_held = proc.status(self._pid).state == "stopped" or b"futex" in proc.read(self._pid, "wchan")
+        return not is_held and not places.is_in_collective(self.stack)
 
-    def _read(self) -> _Reading:
-        pid, stack = self._pid, []
+    def _read_position(self) -> List[List[Call]]:
+        """The main thread's stack; and if that only waits for other threads, those that are in the user's code."""
+        self.stack, others = [], []
         with contextlib.suppress(Unreadable, IndexError):
-            stack = self._pythons.stacks(pid)[0]
-        return _Reading(
-            time.monotonic(), stack, proc.status(pid), proc.status(pid, pid).cpu_seconds, proc.counts(pid, "io")
-        )
+            self.stack = self._pythons.stacks(self._pid)[0]
+            if places.is_joining(self.stack):
+                others = list(filter(places.users, self._pythons.stacks(self._pid, all_threads=True)[1:]))
+        return list(map(places.above_polling, [self.stack, *others]))
 
-    def _computing_seconds(self, before: _Reading, now: _Reading) -> float:
+    def _have_threads_worked(self) -> bool:
+        pid, before, seconds = self._pid, self._threads, time.monotonic() - self._counted_at
+        self._threads, self._counted_at = {each: _counts(pid, each) for each in proc.threads(pid)}, time.monotonic()
+        if not before:
+            return bool(self._threads)
+        used = {each: now.since(before.get(each, _Counts())) for each, now in self._threads.items()}
+        if any(each.io_bytes > max(_BULK_BYTES, _BULK_BYTES_A_CALL * each.io_calls) for each in used.values()):
+            return True
+        main, busy = used.pop(pid, _Counts()), max(_BUSY_SHARE * seconds, _BUSY_SECONDS)
+        if not self.stack:
+            return main.seconds + sum(each.seconds for each in used.values()) > busy
+        waits = places.is_polling(self.stack) or places.is_in_horovod(self.stack)
+        if not waits and main.faults > _FRESH_PAGES_A_SECOND * max(seconds, 1):
+            return True
+        if not waits and main.naps and main.seconds < seconds / 2 and not places.is_in_collective(self.stack):
+            return True  # its call has returned, and been made again
+        return self._computing_seconds(main, list(used.values()), waits) > busy
+
+    def _computing_seconds(self, main: _Counts, others: List[_Counts], main_waits: bool) -> float:
         """The processor time that cannot have been spent on waiting."""
-        total, main = now.status.cpu_seconds - before.status.cpu_seconds, now.main_seconds - before.main_seconds
-        if not total or not now.stack:
-            return total
-        if proc.has_opened_a_gpu(self._pid):
+        if not any(each.seconds for each in (main, *others)) or proc.has_opened_a_gpu(self._pid):
             return 0
         has_horovod = proc.maps(self._pid, rb"/horovod/\S*mpi_lib")
-        others = self._beside_horovod() if has_horovod else total - main
-        is_waiting = places.above_polling(now.stack) != now.stack or "/horovod/" in now.stack[-1].file
-        spins = is_waiting or (not has_horovod and proc.maps(self._pid, rb"/mpi4py/"))
-        return others + (0 if spins else main)
-
-    def _beside_horovod(self) -> float:
-        """The time of the threads other than the main one and Horovod's.
-
-        Its own wakes each millisecond, and under Gloo so does a second. If none does, it spins, and is the busiest.
-        """
-        before, pid = self._threads, self._pid
-        self._threads = {each: _thread(pid, each) for each in proc.threads(pid) if each != pid}
-        pairs = ((now, before.get(each, _Thread())) for each, now in self._threads.items())
-        used = sorted((_Thread(now.seconds - then.seconds, now.naps - then.naps) for now, then in pairs), reverse=True)
-        restless = [each for each in used if each.naps > max(_MANY_NAPS, each.seconds / _SHORT_RUN_SECONDS)]
-        return sum(each.seconds for each in used) - sum(each.seconds for each in restless[:2] or used[:1])
+        spins = main_waits or (not has_horovod and proc.maps(self._pid, rb"/mpi4py/"))
+        idle = [*(_horovods(others) if has_horovod else []), *([main] if spins else [])]
+        return sum(each.seconds for each in (main, *others)) - sum(each.seconds for each in idle)
 
 
-def _thread(pid: int, thread: int) -> _Thread:
-    naps = proc.counts(pid, f"task/{thread}/status").get("voluntary_ctxt_switches", 0)
-    return _Thread(proc.status(pid, thread).cpu_seconds, naps)
+def _horovods(threads: Sequence[_Counts]) -> List[_Counts]:
+    """Its thread wakes each millisecond, and under Gloo so does a second. Or it spins, and is the busiest."""
+    ranked = sorted(threads, reverse=True)
+    return [each for each in ranked if each.naps > max(_MANY_NAPS, each.seconds / _SHORT_RUN_SECONDS)][:2] or ranked[:1]
 
 
-def _is_bulk(io: Dict[str, int]) -> bool:
-    size, calls = io.get("rchar", 0) + io.get("wchar", 0), io.get("syscr", 0) + io.get("syscw", 0)
-    return size > max(_BULK_BYTES, _BULK_BYTES_A_CALL * calls)
+class RankProgress:
+    def __init__(self, pythons: Pythons) -> None:
+        self._pythons = pythons
+        self._processes: Dict[int, Progress] = {}
+        self.moved_at = time.monotonic()
+
+    @property
+    def has_python(self) -> bool:
+        return any(each.stack for each in self._processes.values())
+
+    def look(self, pids: List[int]) -> None:
+        """`pids` has each process before its children."""
+        self._processes = {pid: self._processes.get(pid) or Progress(pid, self._pythons) for pid in pids}
+        unconcerned: Set[int] = set()  # with what their children do
+        for pid, process in self._processes.items():
+            if proc.status(pid).parent in unconcerned:
+                unconcerned.add(pid)
+            elif process.has_moved():
+                self.moved_at = time.monotonic()
+            elif not process.may_wait_for_children():
+                unconcerned.add(pid)

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import select
 import socket
 import struct
 import subprocess
@@ -29,7 +30,8 @@ class Pythons:
         self._layouts: Dict[str, Optional[Layout]] = {}  # by executable
         self._handed: Dict[str, int] = {}  # descriptors of memory, by process identity
         self._lock = threading.Lock()
-        threading.Thread(target=self._receive, args=(handover,), daemon=True).start()
+        self._handover = handover
+        handover.setblocking(False)
 
     def stacks(self, pid: int, all_threads: bool = False) -> List[List[Call]]:
         """The main thread's first. There are none for a process that is no Python, or has gone."""
@@ -49,7 +51,7 @@ class Pythons:
             return []
         except PermissionError:
             raise Unreadable("the kernel hides its memory, and it has not loaded hvdctr's sitecustomize") from None
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, subprocess.TimeoutExpired) as error:
             raise Unreadable(str(error)) from None
 
     def _layout(self, pid: int, program: str) -> Layout:
@@ -63,25 +65,21 @@ class Pythons:
 
     def _open(self, pid: int) -> int:
         with self._lock:
+            self._receive()
             handed = self._handed.get(reaper.identity(pid) or "")
             return os.open(f"/proc/{pid}/mem", os.O_RDONLY) if handed is None else os.dup(handed)
 
-    def _receive(self, server: socket.socket) -> None:
-        while True:
-            with server.accept()[0] as link, contextlib.suppress(OSError, IndexError):
+    def _receive(self) -> None:
+        """Take what has been handed over since the last time. A process that runs a new program does so again."""
+        while select.select([self._handover], [], [], 0)[0]:
+            with self._handover.accept()[0] as link, contextlib.suppress(OSError, IndexError):
                 pid = struct.unpack("3i", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
-                link.settimeout(5)
-                memory = int.from_bytes(
-                    link.recvmsg(1, socket.CMSG_LEN(4), socket.MSG_CMSG_CLOEXEC)[1][0][2], sys.byteorder
-                )
-                self._keep(reaper.identity(pid) or "", memory)
-
-    def _keep(self, identity: str, memory: int) -> None:
-        """A process that runs a new program hands its memory over again."""
-        with self._lock:
-            for old in [each for each in self._handed if each == identity or not reaper.live_pid(each)]:
-                os.close(self._handed.pop(old))
-            self._handed[identity] = memory
+                link.settimeout(1)
+                rights = link.recvmsg(1, socket.CMSG_LEN(4))[1][0][2]
+                identity = reaper.identity(pid) or ""
+                for old in [each for each in self._handed if each == identity or not reaper.live_pid(each)]:
+                    os.close(self._handed.pop(old))
+                self._handed[identity] = int.from_bytes(rights, sys.byteorder)
 
 
 def _find_layout(program: str, environment: Dict[str, str]) -> Optional[Layout]:
@@ -89,7 +87,7 @@ def _find_layout(program: str, environment: Dict[str, str]) -> Optional[Layout]:
     env = {name: value for name, value in environment.items() if name in ("LD_LIBRARY_PATH", "PYTHONHOME")}
     argv = [program, "-sSc", loader.get_source(layout.__name__)]
     quiet = subprocess.DEVNULL
-    with contextlib.suppress(OSError, subprocess.SubprocessError):
+    with contextlib.suppress(subprocess.CalledProcessError):
         said = subprocess.check_output(argv, env=env, cwd="/", stdin=quiet, stderr=quiet, timeout=_LAYOUT_SECONDS)
         return Layout(**json.loads(said.decode()))
     return None

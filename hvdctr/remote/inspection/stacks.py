@@ -2,8 +2,9 @@
 
 import contextlib
 import os
+import threading
 import time
-from typing import Dict, List, Sequence, Tuple
+from typing import Dict, List, Optional, Sequence, Tuple
 
 from ..common import proc
 from . import places
@@ -12,14 +13,38 @@ from .messages import Frame, Process
 from .pythons import Pythons, Unreadable
 
 _MOST_PROCESSES, _MOST_FRAMES, _MOST_SOURCE_BYTES, _LONGEST_LINE = 128, 200, 4 << 20, 300
+_SOURCE_SECONDS = 2
 _EDITED = "  # the file has changed since the rank started"
+
+
+class Sources:
+    """Source files. The file system that they are on may be the very thing that hangs."""
+
+    def __init__(self) -> None:
+        self._stuck: Optional[threading.Thread] = None
+
+    def read(self, path: str) -> Tuple[List[bytes], float]:
+        found: List[Tuple[List[bytes], float]] = [([], 0)]
+
+        def load() -> None:
+            with contextlib.suppress(OSError, ValueError):
+                if os.path.isfile(path):
+                    with open(path, "rb") as stream:
+                        found.append((stream.read(_MOST_SOURCE_BYTES).splitlines(), os.path.getmtime(path)))
+
+        if not (self._stuck and self._stuck.is_alive()):
+            reader = threading.Thread(target=load, daemon=True)
+            reader.start()
+            reader.join(_SOURCE_SECONDS)
+            self._stuck = reader if reader.is_alive() else self._stuck
+        return found[-1]
 
 
 class Reader:
     """Reads each source file once, so it serves for one look."""
 
-    def __init__(self, pythons: Pythons) -> None:
-        self._pythons = pythons
+    def __init__(self, pythons: Pythons, sources: Sources) -> None:
+        self._pythons, self._sources = pythons, sources
         self._files: Dict[str, Tuple[List[bytes], float]] = {}
 
     def processes(self, pids: Sequence[int]) -> List[Process]:
@@ -40,7 +65,7 @@ class Reader:
         found, users = [], places.users(calls)
         for call in calls:
             lines, changed = ([], 0) if call.file.startswith("<") and call not in users else self._file(pid, call.file)
-            text = lines[call.line - 1].decode(errors="replace").strip() if 0 < call.line <= len(lines) else ""
+            text = os.fsdecode(lines[call.line - 1].strip()) if 0 < call.line <= len(lines) else ""
             found.append(Frame(*call[:3], text[:_LONGEST_LINE] + _EDITED * (changed > started + 1)))
         return found
 
@@ -50,8 +75,5 @@ class Reader:
             words = proc.read(pid, "cmdline").split(b"\0")
             return (words[words.index(b"-c") + 1].splitlines() if b"-c" in words[:-1] else []), 0
         if name not in self._files:
-            self._files[name], path = ([], 0), os.path.join(f"/proc/{pid}/cwd", name)
-            if os.path.isfile(path):
-                with contextlib.suppress(OSError), open(path, "rb") as stream:
-                    self._files[name] = stream.read(_MOST_SOURCE_BYTES).splitlines(), os.fstat(stream.fileno()).st_mtime
+            self._files[name] = self._sources.read(os.path.join(f"/proc/{pid}/cwd", name))
         return self._files[name]

@@ -29,10 +29,18 @@ class RankInput:
                 data, written = self._pieces.get()
                 if not data:
                     break
-                with contextlib.suppress(BrokenPipeError):
-                    wire.write_all(fd, data)
-                    written()
+                while not _is_written(fd, data):
+                    time.sleep(0.2)
+                written()
             while True:  # a rank that is started again finds the input's end, and does not wait for it
                 os.close(fd)
                 time.sleep(0.2)
                 fd = os.open(self._fifo, os.O_WRONLY)
+
+
+def _is_written(fd: int, data: bytes) -> bool:
+    """False while nobody reads, as between a rank's end and its restart."""
+    with contextlib.suppress(BrokenPipeError):
+        wire.write_all(fd, data)
+        return True
+    return False

@@ -30,6 +30,7 @@ _SCHEDULER_PREFIXES = ("SLURM_", "PBS_", "LSB_", "PE_HOSTFILE")
 _EXCLUDE_LISTS = ("OMPI_MCA_btl_tcp_if_exclude", "OMPI_MCA_oob_tcp_if_exclude")
 # By the time that a rank reads the saved variables, mpirun has had its say on Open MPI's own.
 _NOT_SAVED = ("OMPI_", "PMIX_")
+_O_PATH = 0o10000000  # which conda's older Pythons lack
 
 
 class Start(NamedTuple):
@@ -113,7 +114,7 @@ class _Job:
         if self._lifeline.closed:
             return
         # The reaper is the lifeline's last reader. It removes the FIFO before it exits, so keep a handle on that.
-        lifeline = f"/proc/self/fd/{os.open(f'/proc/self/fd/{self._lifeline.fileno()}', os.O_PATH)}"
+        lifeline = f"/proc/self/fd/{os.open(f'/proc/self/fd/{self._lifeline.fileno()}', _O_PATH)}"
         self._lifeline.close()
         deadline = time.monotonic() + STOP_SECONDS
         while _has_reader(lifeline) and time.monotonic() < deadline:

@@ -29,9 +29,8 @@ class Group(NamedTuple):
     @property
     def decisive(self) -> Process:
         """The process whose stack says what the rank is doing: a child, if the rank only waits for such."""
-        only_waits = places.above_polling(self.frames) != list(self.frames)
         stopped = [each for each in (self.main, *self.children) if each.state == "stopped"]
-        return (stopped or (self.children if only_waits else []) or [self.main])[0]
+        return (stopped or (self.children if places.is_polling(self.frames) else []) or [self.main])[0]
 
     @property
     def place(self) -> Optional[Frame]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-import os
+import threading
 import time
 from pathlib import Path
 from typing import Callable, Collection, Dict, List, Optional, Set
@@ -10,7 +10,7 @@ from typing import Callable, Collection, Dict, List, Optional, Set
 from ...workloads.reports.wording import message, numbered
 from .. import messages
 from ..common.errors import HvdctrError
-from ..common.files import write_file
+from ..common.files import atomic_file
 from ..inspection.messages import Look, Still, Views
 from . import groups
 from .groups import Group
@@ -38,6 +38,8 @@ class Hangs:
         self._asking, self._asked_at = False, -math.inf
         self._is_still, self._stalled_at = False, -math.inf
         self._missing: Collection[int] = ()
+        self._missed_at = -math.inf
+        self._writing = threading.Lock()
         self._told: Set[str] = set()
         self._shown = ""
         self.report = ""
@@ -48,7 +50,7 @@ class Hangs:
 
     def note_missing(self, ranks: Collection[int]) -> None:
         """Horovod has said that these ranks have not joined a collective. They may be at the same line as the rest."""
-        self._missing = ranks
+        self._missing, self._missed_at = ranks, time.monotonic()
 
     def _still_seconds(self) -> float:
         """For how long no rank has moved. Without a timeout, a job with no Python may be as quiet as it likes."""
@@ -64,7 +66,9 @@ class Hangs:
             if not self._is_still:
                 self._look(self._warn)
         elif self._is_still or (self.report and time.monotonic() > self._stalled_at + _STALL_LASTS_SECONDS):
-            self._is_still, self._missing = False, ()
+            if self._is_still:
+                messages.note("the job makes progress again")
+            self._is_still, self._told, self._shown = False, set(), ""
             self._keep("")
 
     def _look(self, then: Callable[[], None]) -> None:
@@ -113,7 +117,8 @@ class Hangs:
         return groups.grouped(Views(wanted, []))
 
     def _suspects(self) -> List[Group]:
-        return groups.suspects(groups.grouped(self._views)) or self._groups_of(self._missing)
+        is_current = time.monotonic() - self._missed_at < self._still_seconds()
+        return groups.suspects(groups.grouped(self._views)) or self._groups_of(self._missing if is_current else ())
 
     def _diagnosis(self) -> str:
         found, suspects = groups.grouped(self._views), self._suspects()
@@ -122,10 +127,13 @@ class Hangs:
         rest = {rank for each in found for rank in each.ranks} - {rank for each in suspects for rank in each.ranks}
         parts += [_located(self._groups_of(rest), "waits", "wait")] if suspects and rest else []
         exited = [f"{numbered(finished)} {'have' if finished[1:] else 'has'} exited"] if finished else []
-        return "; ".join(parts + exited if suspects else exited + parts) or "no worker has answered"
+        silent = [f"{', '.join(self._views.silent)} did not answer"] if self._views.silent else []
+        return "; ".join(silent + (parts + exited if suspects else exited + parts)) or "no stack could be read"
 
     def _fix(self, ended: bool = False) -> str:
         found = self._suspects() or groups.grouped(self._views)
+        if self._views.silent or not found:
+            return "see to the hosts: a hung file system or driver can cause this"
         if any(each.is_stopped for each in found):
             return "see who has stopped it" + ("" if ended else ", and continue it with kill -CONT")
         if all(each.waits_for_others for each in found):
@@ -133,7 +141,7 @@ class Hangs:
         return "see what that line waits for" if ended else _FIX
 
     def _say(self, fact: str, fix: str, subject: str = "") -> None:
-        """Each subject is warned of once in a job, and stacks that have just been shown are not shown again."""
+        """Each subject is warned of once in a hang, and stacks that have just been shown are not shown again."""
         stacks = self.stacks()
         self._keep(message("warning", fact, fix, stacks).partition(" ")[2])
         if (subject or fact) not in self._told:
@@ -142,10 +150,16 @@ class Hangs:
             self._shown = stacks
 
     def _keep(self, report: str) -> None:
-        self.report = report
-        if self._file:
-            with contextlib.suppress(OSError):
-                write_file(self._file, os.fsencode(report))
+        """The file is written by a thread, since a hung home folder may be what stops the ranks."""
+
+        def write(file: Path) -> None:
+            with self._writing, contextlib.suppress(OSError), atomic_file(file, 0o600) as stream:
+                stream.write(self.report.encode("utf-8", "replace"))
+
+        is_new, self.report = report != self.report, report
+        if self._file and is_new:
+            with contextlib.suppress(RuntimeError):
+                threading.Thread(target=write, args=(self._file,), daemon=True).start()
 
 
 def _located(found: List[Group], one: str = "is", several: str = "are") -> str:

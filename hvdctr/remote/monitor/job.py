@@ -160,4 +160,5 @@ class Monitor:
             # horovodrun does not pass a rank's status on.
             ends = sorted((rank.end for rank in ranks if rank.end and not rank.end.told), key=lambda end: end.at)
             cause.exit_status = next((end.status for end in ends if end.status), status or 1)
+        self.switchboard.exit_status = cause.exit_status if cause else 0
         return cause

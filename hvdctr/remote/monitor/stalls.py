@@ -47,9 +47,9 @@ def _is_hurried(timeout: Optional[int], progress_timeout: Optional[int]) -> bool
     return not timeout and (progress_timeout or math.inf) / 4 < warning_seconds(None)
 
 
-def variables(timeout: Optional[int], progress_timeout: Optional[int]) -> Dict[str, str]:
-    """The variables for Horovod's own stall check, which looks only as often as it warns."""
-    if _is_hurried(timeout, progress_timeout):
+def variables(timeout: Optional[int], progress_timeout: Optional[int], users: Collection[str]) -> Dict[str, str]:
+    """The variables for Horovod's own stall check, which looks only as often as it warns. `users` are the job's."""
+    if _is_hurried(timeout, progress_timeout) and "HOROVOD_STALL_CHECK_TIME_SECONDS" not in users:
         return {"HOROVOD_STALL_CHECK_TIME_SECONDS": str(warning_seconds(progress_timeout))}
     settings = {"CHECK_DISABLE": 0, "CHECK_TIME_SECONDS": warning_seconds(timeout), "SHUTDOWN_TIME_SECONDS": timeout}
     return {f"HOROVOD_STALL_{name}": str(value) for name, value in settings.items()} if timeout else {}
@@ -60,6 +60,7 @@ class Stalls:
         self._ranks, self._hangs, self._timeout, self._elastic = ranks, hangs, timeout, elastic
         self._states: Dict[int, Tuple[str, float]] = {}
         self._begun: Set[int] = set()
+        self._repeated = "", 0.0, 0.0
         self.fatal: Optional[HvdctrError] = None
 
     def read(self, data: bytes) -> None:
@@ -80,8 +81,15 @@ class Stalls:
         overdue = any(mark for _, mark, _ in rows) and not self._elastic
         late = [rank for _, ranks in suspects for rank in ranks]
         self._hangs.note_missing(late)
-        if overdue or not _is_hurried(self._timeout, self._hangs.timeout):
+        if overdue or not _is_hurried(self._timeout, self._hangs.timeout) or self._has_lasted(fact):
             self._tell("collective", fact, late, overdue)
+
+    def _has_lasted(self, fact: str) -> bool:
+        """Whether Horovod has kept on reporting this for as long as it would have waited by itself."""
+        now, (earlier, since, last) = time.monotonic(), self._repeated
+        is_unbroken = fact == earlier and now < last + 1.5 * warning_seconds(self._hangs.timeout) + 1
+        self._repeated = fact, since if is_unbroken else now, now
+        return is_unbroken and now > since + warning_seconds(None)
 
     def note(self, rank: int, state: str) -> None:
         self._states[rank] = (state, time.monotonic())

@@ -3,12 +3,15 @@
 Only `serve` and `take` touch the workers' connections, so these stay with the one thread that follows the job.
 """
 
+import collections
 import contextlib
+import errno
 import itertools
+import select
 import socket
 import threading
 import time
-from typing import Any, Callable, Dict, NamedTuple, Optional, Set, Tuple
+from typing import Any, Callable, Deque, Dict, NamedTuple, Optional, Set, Tuple
 
 from ..common import wire
 from ..common.errors import HvdctrError
@@ -22,6 +25,22 @@ _MOST_BACKLOG = 1000  # pieces of rank 0's output, for a client that does not re
 _LAST_BYTES = 2048
 
 
+class Outlet:
+    """The way to a worker. What that cannot take at once waits here, so a silent host holds nothing else up."""
+
+    def __init__(self, send: Send, fd: Optional[int] = None) -> None:
+        self._send, self._poller = send, select.poll()
+        self._is_always_ready = fd is None
+        if fd is not None:
+            self._poller.register(fd, select.POLLOUT)
+        self.waiting: Deque[Tuple[Routed, bytes]] = collections.deque()
+
+    def flush(self) -> None:
+        while self.waiting and (self._is_always_ready or self._poller.poll(0)):
+            with contextlib.suppress(HvdctrError, OSError):  # receiving will tell
+                self._send(*self.waiting.popleft())
+
+
 class _Question(NamedTuple):
     answer: Callable[[Views], None]
     hosts: Set[str]
@@ -32,8 +51,9 @@ class _Question(NamedTuple):
 class Switchboard:
     def __init__(self, server: Optional[socket.socket] = None) -> None:
         """Only the job's owner must be able to connect to `server`."""
-        self.workers: Dict[str, Send] = {}  # by host; whoever follows the job keeps this up to date
+        self.workers: Dict[str, Outlet] = {}  # by host; whoever follows the job keeps this up to date
         self.complete: Callable[[Views], Views] = lambda views: views  # adds what only the monitor knows
+        self.exit_status = 1  # the job's, once it has ended
         self._server, self._numbers = server, itertools.count()
         self._inbox: Mailbox[Tuple[int, Optional[wire.Frame]]] = Mailbox()
         self.fd = self._inbox.fd  # readable while `serve` has work
@@ -55,7 +75,7 @@ class Switchboard:
         deadline = time.monotonic() + 1
         for number, client in list(self._clients.items()):
             if number in self._listeners:
-                client.send(Ended(0))
+                client.send(Ended(self.exit_status))
             client.close(max(deadline - time.monotonic(), 0))
 
     def connect(self) -> socket.socket:
@@ -65,9 +85,13 @@ class Switchboard:
         return theirs
 
     def _accept(self, server: socket.socket) -> None:
-        with contextlib.suppress(OSError):
-            while True:
+        while True:
+            try:
                 self._admit(server.accept()[0])
+            except (OSError, RuntimeError) as error:  # out of descriptors or threads, for now
+                if getattr(error, "errno", None) in (errno.EINVAL, errno.EBADF):
+                    return
+                time.sleep(1)
 
     def _admit(self, link: socket.socket) -> None:
         number = next(self._numbers)
@@ -92,6 +116,8 @@ class Switchboard:
                 self._routes.pop(number, None)
                 self._listeners.discard(number)
                 self._clients.pop(number).close()
+        for outlet in self.workers.values():
+            outlet.flush()
         for number, question in list(self._questions.items()):
             awaited = (question.hosts & self.workers.keys()) - question.views.keys()
             if not awaited or time.monotonic() > question.deadline:
@@ -120,8 +146,8 @@ class Switchboard:
 
     def _send(self, host: str, routed: Routed, data: bytes) -> None:
         if host in self.workers:
-            with contextlib.suppress(HvdctrError, OSError):  # receiving will tell
-                self.workers[host](routed, data)
+            self.workers[host].waiting.append((routed, data))
+            self.workers[host].flush()
 
     def look(self, look: Look, answer: Callable[[Views], None]) -> None:
         """Ask all workers. `serve` passes their views on, once all have come or some are overdue."""
@@ -145,3 +171,5 @@ class Switchboard:
         for client in map(self._clients.__getitem__, self._listeners):
             if client.backlog < _MOST_BACKLOG:
                 client.send(Output(fd), data)
+            elif client.backlog == _MOST_BACKLOG:
+                client.send(Output(2), b"\n(output is left out here, and is in the job's log)\n")

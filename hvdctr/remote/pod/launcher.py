@@ -23,7 +23,7 @@ from ..job.runner import Start
 from ..launchers import choice
 from ..monitor import job
 from ..monitor.printer import Printer
-from ..monitor.switchboard import Switchboard
+from ..monitor.switchboard import Outlet, Switchboard
 from . import HANG, OWN, REPLACE_ME, SOCKET, checks, peers, planning, starts
 from .common import (
     Request,
@@ -64,9 +64,11 @@ class _Launcher:
         self._running: Dict[str, Optional[Peer]] = {}  # by address, the pods that have such a process
         self._status = 0  # of the first of those that failed
         self.switchboard = Switchboard(local_sockets.listen(SOCKET))
-        self.switchboard.workers[self._own] = lambda routed, data: self._ranks.inspector.take(routed, data)
+        self.switchboard.workers[self._own] = Outlet(lambda routed, data: self._ranks.inspector.take(routed, data))
         for each in workers:
-            self.switchboard.workers[each.pod] = functools.partial(wire.send, each.link.fileno())
+            self.switchboard.workers[each.pod] = Outlet(
+                functools.partial(wire.send, each.link.fileno()), each.link.fileno()
+            )
 
     def check(self) -> None:
         lacking = [each for each in self._checked if not each.facts.programs[choice.MPIRUN]]
@@ -173,6 +175,7 @@ class _Launcher:
         how = how._replace(progress_timeout=settings.progress_timeout, stdin=settings.stdin)
         while True:
             printer, lost = Printer({"stdout": _Log(), "stderr": _Log()}), None
+            HANG.write_bytes(b"")  # of the attempt before
             self._monitor = job.Monitor(how, printer, {}, self.switchboard, HANG)
             self._begin(parts, ranks)
             try:

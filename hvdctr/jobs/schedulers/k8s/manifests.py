@@ -174,7 +174,7 @@ def _secret(asked: Request, workers: Sequence[str], made: Secrets | None) -> Man
     env |= {name: value for name, value in job.env.items() if name not in _GIT_LOGIN}
     if not made:
         env = dict.fromkeys(env, _WITHHELD)
-    env |= {"HVDCTR_LOGDIR": job.logdir, **stalls.variables(job.stall_timeout, job.progress_timeout)}
+    env |= {"HVDCTR_LOGDIR": job.logdir, **stalls.variables(job.stall_timeout, job.progress_timeout, job.env)}
     private = {name: job.env[name] for name in _GIT_LOGIN if name in job.env}
     private |= {f"file-{at}": each.source for at, each in enumerate(asked.volumes) if each.kind == "file"}
     private |= {
