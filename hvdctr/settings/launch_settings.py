@@ -140,8 +140,7 @@ def _job(given: Parsed, mca: dict[str, str], passed_on: tuple[str, ...]) -> JobS
     if "hosts" in given and re.fullmatch(r",?[\w.@\[\]-]+:\d+(,.*)?", command[0]):
         joined = ",".join(part.strip(",") for part in (*given.each("hosts", str), command[0]))
         raise UsageError(f"{command[0]!r} stands where the command should", f"join hosts with commas: -H {joined}")
-    if given.switch("stdin") and re.fullmatch(r"\d+|all|none", command[0]):
-        raise UsageError(f"--stdin takes no value such as {command[0]}", "leave that out: input always goes to rank 0")
+    mpirun_flags.check_stdin(given)
     mpirun_flags.check_one_program(command)
     env = rank_variables.from_the_shell() | horovod_flags.variables(given)
     for each in given.each("env", rank_variables.named):

@@ -89,10 +89,19 @@ _SEVERAL_PROGRAMS = (
 def parse(words: Sequence[str]) -> Parsed:
     """Read a `launch` line, or one of mpirun's or horovodrun's."""
     given = flags.parse(FLAGS, words, flag)
+    if "stdin" in given and given.command[:1] in (("0",), ("none",)):  # mpirun's has a value
+        uses = {key: each for key, each in given.given.items() if key != "stdin" or given.command[0] == "0"}
+        return parse(given.command[1:]).over(Parsed(uses, ()), FLAGS)
+    check_stdin(given)
     if given.command and [use.name for use in given.given.get("version", [])] == ["-v"]:  # mpirun's -v
         renamed = {"verbose" if key == "version" else key: uses for key, uses in given.given.items()}
         return replace(given, given=renamed)
     return given
+
+
+def check_stdin(given: Parsed) -> None:
+    if "stdin" in given and given.command and re.fullmatch(r"\d+|all|none", given.command[0]):
+        raise UsageError(f"mpirun's --stdin {given.command[0]} cannot be used here", _REFUSED["stdin"])
 
 
 def flag(spelling: str) -> Flag | None:

@@ -150,7 +150,8 @@ def test_piped_input():
     assert hvdctr(reads.format(""), input="x").stderr.count("--stdin") == 1
     assert hvdctr(reads.format(""), input="").stderr == ""
     assert "hvdctr shell" in hvdctr(f"{HERE} bash", input="").stderr
-    refused(hvdctr("launch --stdin 0 cat", status=2), "takes no value")
+    assert hvdctr(f"{HERE} --stdin 0 -np 1 cat", input="x\n").stdout == "[0] x\n"
+    refused(hvdctr("launch --stdin all cat", status=2), "rank 0")
 
 
 def test_input_for_a_silent_host_waits(start):
