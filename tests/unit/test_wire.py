@@ -10,6 +10,7 @@ import pytest
 from hvdctr.cluster.fleet import Fleet
 from hvdctr.cluster.hosts import LOCAL
 from hvdctr.cluster.transport.base import ConnectOptions
+from hvdctr.cluster.transport.connection import program
 from hvdctr.core.errors import HvdctrError
 from hvdctr.remote.common import network, wire
 from hvdctr.remote.host import workers
@@ -55,7 +56,7 @@ def test_an_agent_returns_named_results_and_raises_its_errors():
 def test_a_slow_call_is_mentioned_only_if_the_host_is_idle(capsys, busy):
     """The other end is a stand-in that beats for a while, and then replies."""
     beat, reply = wire.encode(wire.Beat(busy=busy)), wire.encode(wire.Reply(7))
-    script = f"import os, time\nos.write(1, {wire.GREETING + beat!r})\n"
+    script = f"import sys, os, time\nsys.stdin.buffer.read({len(program())})\nos.write(1, {wire.GREETING + beat!r})\n"
     script += f"for each in [{beat!r}] * 15 + [{reply!r}]: time.sleep(0.1); os.write(1, each)"
 
     with Fleet(ConnectOptions()) as fleet:
