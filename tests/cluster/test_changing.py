@@ -123,6 +123,7 @@ def test_the_next_job_sees_what_was_downloaded(launch, where):
     assert launch("sh -c", f"cat ~/.keras/{name}/set ~/.cache/{name}", **where).said == {"data", "model"}
 
 
+@pytest.mark.thorough(where=["enroot"])
 def test_packages_are_laid_over_the_image(site, launch, where):
     site["login"].write("work/requirements.txt", "\ufeff# mine\r\n--no-index\r\n-f wheels\r\n\r\nnew  # the latest\r\n")
     script = "import importlib.util as u, new, old; print(new.version, old.version, u.find_spec('tensorflow'))"

@@ -122,6 +122,7 @@ def test_a_job_is_looked_into(node, submit):
     jobs.end_by_input(node, "odd")
 
 
+@pytest.mark.thorough
 def test_a_hang_is_reported_and_then_ended(node, submit):
     submit("--name hung --workers 3 --stdin --progress-timeout 16 --launcher torch python -c", jobs.WAITS)
 
