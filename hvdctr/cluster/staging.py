@@ -1,5 +1,6 @@
 """Getting an image to the hosts."""
 
+import functools
 import os
 import weakref
 from collections.abc import Sequence
@@ -76,9 +77,10 @@ class Stager:
 
     def _prepare(self, target: Target) -> None:
         link, size = target.connection, self._load.size
-        target.wanted = None if target.file else self._updater.plan(link, target.form)
+        seen_file = functools.cache(lambda: link.call(images.sees, str(self.image.path), size, self.digest))
+        target.wanted = None if target.file else self._updater.plan(link, target.form, seen_file)
         if target.wanted is None and not target.file:
-            target.file = link.call(images.sees, str(self.image.path), size, self.digest)
+            target.file = seen_file()
         coming = 0 if target.wanted is not None else int(size * (_UNPACKED_PER_PACKED + (not target.file)))
         make_room(link, coming, self._cache_limit)
 

@@ -6,7 +6,7 @@ import hashlib
 import tempfile
 import threading
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from hvdctr.cluster.fleet import on_each
@@ -59,8 +59,11 @@ class Updater:
             packed = self._packed
         connection.begin(updates.keep_listing, self._digest).result([packed])
 
-    def plan(self, connection: Connection, form: Form) -> Wanted | None:
-        """Have a host plan the image from its nearest version. None if it has none that is worth it."""
+    def plan(self, connection: Connection, form: Form, sees_file: Callable[[], object]) -> Wanted | None:
+        """Have a host plan the image from its nearest version. None if it has none that is worth it.
+
+        A large change is not, for a host that sees the image's file. Finding that out costs it a read of the whole.
+        """
         found: dict[str, Change] = {}
         for base in connection.call(updates.bases, form):
             if change := self._change_from(base, connection):
@@ -70,6 +73,8 @@ class Updater:
         if not found:
             return None
         base = min(found, key=lambda each: (found[each].bytes, len(found[each].differing)))
+        if found[base].bytes > _WORTH_A_CHAIN and sees_file():
+            return None
         planning = connection.begin(updates.plan, form, base, listing.digest(self._listing))
         wanted = planning.result([listing.pack(found[base].differing)])
         return None if wanted is None else tuple(wanted)

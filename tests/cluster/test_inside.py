@@ -31,8 +31,8 @@ def test_from_another_machine_but_not_by_another_user(cluster, login, image):
         try:
             rows = json.loads(cluster["c"].hvdctr("top --json", **SHARED_STATE).stdout)["ranks"]
             copied = cluster["c"].hvdctr("exec --host b cat", input="x" * 2_000_000, **SHARED_STATE).stdout
-            (path,) = login.path("/tmp").glob("hvdctr-*/*.socket")
-            connect = f"import socket; socket.socket(socket.AF_UNIX).connect('/tmp/{path.parent.name}/{path.name}')"
+            path = json.loads((cluster.shared / "inside/hvdctr/running/far/job.json").read_text())["socket"]
+            connect = f"import socket; socket.socket(socket.AF_UNIX).connect({path!r})"
             stranger = login.run(
                 "setpriv", "--reuid=4343", "/usr/bin/python3", "-c", connect, root=True, cwd="/", status=1
             )

@@ -129,9 +129,10 @@ def test_a_shell_has_a_real_terminal(start):
     job = start()
 
     with terminal.running([*HVDCTR, "shell", "--rank", "2"]) as user:
-        user.type("echo rank=$RANK; stty size; sleep 99\r")
-        user.expect("rank=2\r\n30 150")
+        user.type("PS1=ready$RANK:; echo rank=$RANK; sh -c 'echo size=$(stty size); exec sleep 99'\r")
+        assert "rank=2" in user.expect("size=30 150")
         user.type("\3")
+        user.expect("ready2:")  # a shell drops what is typed while it is being interrupted
         user.resize(40, 100)
         user.type("until stty size | grep 40; do sleep 0.1; done; exit 5\r")
         user.expect("40 100")
