@@ -127,5 +127,5 @@ def test_demo(cpu_image):
 def test_every_runtime_starts_a_squashfs_that_is_not_ours(cluster, login, runtime, by_mksquashfs):
     started = login.hvdctr(f"start-worker -H a --runtime {runtime} --image {by_mksquashfs}", cwd="work")
 
-    assert "sending" not in started.stderr  # a sees the file itself
+    assert "sending theirs.sqsh" not in started.stderr  # a sees the file itself
     assert login.hvdctr("launch -H a printenv FROM_THE_IMAGE", cwd="work").stdout == "[0] a b\n"

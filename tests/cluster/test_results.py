@@ -46,7 +46,11 @@ class User:
     def files(self):
         root = self.login.path(HERE)
         found = {str(each.relative_to(root)): each for each in root.rglob("*") if each.is_file()}
-        return {name: each.read_text() for name, each in found.items() if not name.startswith((".git", "train.py"))}
+        texts = {}
+        for name in (each for each in found if not each.startswith((".git", "train.py"))):
+            with contextlib.suppress(FileNotFoundError):  # it was still arriving, and has been moved into place
+                texts[name] = found[name].read_text()
+        return texts
 
     def listed(self):
         return json.loads(self.hvdctr("list --json").stdout)["jobs"]

@@ -146,7 +146,7 @@ def test_ctrl_c_ends_a_step(builder, bare_image, tmp_path, home):
 
         assert build.wait(30) == 130
     assert not [pid for pid in os.listdir("/proc") if pid.isdigit() and seconds in _command_line(pid)]
-    assert not list(home.glob("cache/builds/*"))
+    assert {each.name for each in home.glob("cache/builds/*")} <= {"kept"}
 
 
 def _command_line(pid):

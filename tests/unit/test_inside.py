@@ -129,8 +129,10 @@ def test_a_shell_has_a_real_terminal(start):
     job = start()
 
     with terminal.running([*HVDCTR, "shell", "--rank", "2"]) as user:
-        user.type("PS1=ready$RANK:; echo rank=$RANK; sh -c 'echo size=$(stty size); exec sleep 99'\r")
+        user.type("PS1=ready$RANK:; echo rank=$RANK; echo size=$(stty size); cat -n\r")
         assert "rank=2" in user.expect("size=30 150")
+        user.type("running\n")
+        user.expect("1\trunning")
         user.type("\3")
         user.expect("ready2:")  # a shell drops what is typed while it is being interrupted
         user.resize(40, 100)
