@@ -77,14 +77,12 @@ def attempt(
     streams: Streams | None = None,
     started: Callable[[Running], None] = lambda _: None,
     reach: Reach | None = None,
-    name: str | None = None,
 ) -> Result:
     """Run the job once, to its end. The connections to the workers end with it.
 
     The primary logs in to the others with `key`. An elastic job calls `reach` for each host that joins it.
-    `hvdctr stacks` and its kin find the job by `name`.
     """
-    name = name or new_name(plan.job.title)
+    name = plan.job.name or new_name(plan.job.title)
     try:
         with running.announced(name, plan.job) as switchboard:
             once = _Attempt(plan, workers[: len(plan.hosts)], reach, switchboard, running.hang_file(name))

@@ -79,7 +79,7 @@ def launch(job: JobSpec, started: Callable[[Running], None] = lambda _: None, st
 
         try:
             plan = planning.for_workers(job, workers)
-            result = attempt(plan, workers, provider.key, streams, has_started, provider.joining, job.name)
+            result = attempt(plan, workers, provider.key, streams, has_started, provider.joining)
             if result.error:
                 raise result.error
         except BaseException as ending:

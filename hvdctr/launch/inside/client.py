@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import cast
 
+from hvdctr.cluster.transport.connection import wait_for
 from hvdctr.core.errors import HvdctrError, UsageError
 from hvdctr.remote.common import wire
 from hvdctr.remote.inspection.line import Line
@@ -33,7 +34,7 @@ _ANSWER_SECONDS = 60
 
 class Client:
     def __init__(self, link: socket.socket) -> None:
-        self._line = Line(link)
+        self._fd, self._line = link.fileno(), Line(link)
         self.send = self._line.send
 
     def __enter__(self) -> "Client":
@@ -52,7 +53,7 @@ class Client:
 
     def look(self, what: str) -> Views:
         self.send(Look(what))
-        if not self._line.has_answer(_ANSWER_SECONDS):
+        if not wait_for(self._fd, select.POLLIN, _ANSWER_SECONDS):
             raise HvdctrError("the job's controller does not answer", "see whether it is stopped, or its machine hangs")
         return cast(Views, self._receive()[0])
 

@@ -31,11 +31,6 @@ class Line:
     def send(self, message: Any, data: bytes = b"") -> None:
         self._unsent.put(wire.encode(message, data))
 
-    def has_answer(self, seconds: float) -> bool:
-        poller = select.poll()
-        poller.register(self._link, select.POLLIN)
-        return bool(poller.poll(seconds * 1000))
-
     def receive(self) -> Optional[wire.Frame]:
         with contextlib.suppress(OSError):
             return wire.receive(0, lambda _, size: self._link.recv(size))

@@ -45,9 +45,12 @@ class Group(NamedTuple):
 
     @property
     def name(self) -> str:
-        return f"{numbered(self.ranks)} on {', '.join(self.hosts[:_MOST_HOSTS])}" + ", …" * (
-            len(self.hosts) > _MOST_HOSTS
-        )
+        return named(self.ranks, self.hosts)
+
+
+def named(ranks: Collection[int], hosts: Sequence[str]) -> str:
+    """As in `ranks 0-3 on a, b`."""
+    return f"{numbered(ranks)} on {', '.join(hosts[:_MOST_HOSTS])}" + (", …" if len(hosts) > _MOST_HOSTS else "")
 
 
 def _frames(process: Process) -> Sequence[Frame]:
@@ -109,14 +112,11 @@ def lines(views: Views, groups: Sequence[Group], brief: bool = False, all_thread
             stack = _stack(child, places.own(_frames(child)), brief)
             found += [f"  child process {child.pid} of rank {group.ranks[0]}{_state(child)}:", *_indented(stack)]
     for status in sorted(set(views.ended.values())):
-        found.append(f"{numbered(ended_with(views, [status]))}: exited with status {status}")
+        ranks = [int(rank) for rank, theirs in views.ended.items() if theirs == status]
+        found.append(f"{numbered(ranks)}: exited with status {status}")
     found += [f"{host}: no answer" for host in views.silent]
     nccl = nccl_status(views)
     return list(map(printable, found + (["NCCL's status:", *_indented(nccl.splitlines())] if nccl else [])))
-
-
-def ended_with(views: Views, statuses: Collection[int]) -> List[int]:
-    return [int(rank) for rank, status in views.ended.items() if status in statuses]
 
 
 def nccl_status(views: Views) -> str:

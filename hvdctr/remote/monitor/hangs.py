@@ -21,7 +21,7 @@ _LOOK_AGAIN_SECONDS = 10
 _STALL_LASTS_SECONDS = 150  # after the last sign of it. Horovod repeats its report each minute
 _MOST_GROUPS, _MOST_NAMED = 8, 3
 _FIX = "see what it waits for: `hvdctr stacks --threads` shows its other threads, and `hvdctr shell` enters its worker"
-_FIX_COLLECTIVE = "make every rank run the same collectives, in the same order and as often"
+SAME_COLLECTIVES = "make every rank run the same collectives, in the same order and as often"
 
 
 def warning_seconds(timeout: Optional[int]) -> float:
@@ -122,7 +122,7 @@ class Hangs:
 
     def _diagnosis(self) -> str:
         found, suspects = groups.grouped(self._views), self._suspects()
-        finished = groups.ended_with(self._views, range(256))
+        finished = list(map(int, self._views.ended))
         parts = [_located(suspects or found)] if found else []
         rest = {rank for each in found for rank in each.ranks} - {rank for each in suspects for rank in each.ranks}
         parts += [_located(self._groups_of(rest), "waits", "wait")] if suspects and rest else []
@@ -137,7 +137,7 @@ class Hangs:
         if any(each.is_stopped for each in found):
             return "see who has stopped it" + ("" if ended else ", and continue it with kill -CONT")
         if all(each.waits_for_others for each in found):
-            return _FIX_COLLECTIVE
+            return SAME_COLLECTIVES
         return "see what that line waits for" if ended else _FIX
 
     def _say(self, fact: str, fix: str, subject: str = "") -> None:

@@ -9,17 +9,15 @@ import re
 import time
 from typing import Collection, Dict, List, Optional, Set, Tuple
 
-from ...workloads.reports.wording import numbered
 from ..common.errors import HvdctrError
-from . import tracebacks
-from .hangs import Hangs
+from . import groups, tracebacks
+from .hangs import SAME_COLLECTIVES, Hangs
 from .ranks import Ranks
 
 _REPORT = re.compile(rb"(?:Missing|Stalled) ranks:((?:\n\d{1,9}!?: \[.*\])+)")
 _MISSING = re.compile(rb"(\d+)(!?): \[(.*)\]")
 _FIXES = {
-    "collective": "make every rank run the same collectives, in the same order and as often: look for code under "
-    "`if hvd.rank() == 0`, and for shards of unequal length",
+    "collective": f"{SAME_COLLECTIVES}: look for code under `if hvd.rank() == 0`, and for shards of unequal length",
     "stopped": "continue it with kill -CONT, and see who stopped it",
     "before": "see what it does before hvd.init(): a download, a lock or a hung mount",
     "left": "let every rank call hvd.init(), before any can decide to exit",
@@ -115,8 +113,7 @@ class Stalls:
                 self._tell(kind, f"{self._named(late)} {text}", late, max(waits.values()) > (self._timeout or math.inf))
 
     def _named(self, ranks: Collection[int]) -> str:
-        hosts = list(dict.fromkeys(self._ranks.host(rank) for rank in sorted(ranks)))
-        return f"{numbered(ranks)} on {', '.join(hosts[:8])}" + (", …" if len(hosts) > 8 else "")
+        return groups.named(ranks, list(dict.fromkeys(self._ranks.host(rank) for rank in sorted(ranks))))
 
     def _tell(self, kind: str, fact: str, suspects: Collection[int], overdue: bool) -> None:
         limit, fix, detail = self._timeout, _FIXES[kind], ""
