@@ -10,6 +10,7 @@ import pytest
 
 from tests.cluster.conftest import need_runtime
 from tests.harness.cluster import UID, eventually
+from tests.harness.command import beyond_staging
 from tests.harness.images import DATA
 from tests.harness.needs import CACHE
 
@@ -236,7 +237,7 @@ def test_a_job_outlives_its_launchers_absence_and_loses_no_output(login, started
         lines, said = job.stdout.read().splitlines(), job.stderr.read()
 
     assert (job.returncode, len(lines)) == (0, 1 + 2 * 140 * 500), said
-    assert absence == "cut off" or said == ""
+    assert absence == "cut off" or beyond_staging(said) == ""
 
 
 @pytest.mark.thorough

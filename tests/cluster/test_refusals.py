@@ -10,7 +10,7 @@ from hvdctr.remote.host.images import digest_of
 from tests.cluster.conftest import need_runtime
 from tests.harness import hardware, needs
 from tests.harness.cluster import HOME, REPOSITORY, SUBNET, UID, eventually
-from tests.harness.command import refused, warned
+from tests.harness.command import beyond_staging, refused, warned
 
 
 @pytest.fixture
@@ -46,7 +46,7 @@ def test_a_port_that_another_jobs_worker_has(login, start, launch, on_own):
 
     refused(launch("-H a,b true", status=1), "error: b: the sshd on port 12345 is not a worker with your keys")
     refused(on_own("-H b,c -p 12345 true", status=1), "error: b: the worker that runs on port 12345 differs")
-    assert on_own("-H a,b true").stderr == ""
+    assert beyond_staging(on_own("-H a,b true").stderr) == ""
 
 
 @pytest.mark.fault(4)

@@ -1,6 +1,7 @@
 """Running hvdctr on this machine, as a user would."""
 
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -36,6 +37,11 @@ def warned(done, *starts):
     lines = [line.removeprefix("warning: ") for line in done.stderr.splitlines() if line.startswith("warning: ")]
     assert (done.returncode, len(lines), done.stderr.count("\n  fix: ")) == (0, len(starts), len(starts)), done.stderr
     assert all(map(str.startswith, sorted(lines), sorted(starts))), done.stderr
+
+
+def beyond_staging(stderr):
+    """Less the notes of an image on its way. Whether a host has it already depends on which tests have run."""
+    return re.sub(r"(?m)^(passing \S+ on to .*|\S+: (sending|unpacking the image|loading the image).*)\n", "", stderr)
 
 
 def output(*argv, **options):

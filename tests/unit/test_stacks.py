@@ -28,7 +28,7 @@ from tests.harness import needs
 from tests.harness.cluster import eventually
 
 # Each prints the stack that Python itself sees, and then waits in native code with the interpreter's lock.
-LAST = "(print(ascii([tuple(f)[:3] for f in traceback.extract_stack()]), flush=True), ctypes.PyDLL(None).pause())"
+LAST = "(print(ascii([tuple(f)[:3] for f in traceback.extract_stack()]), flush=True), pause())"
 CALLS = (
     "{}()",
     "list(\n\n{}() for _ in [1])",
@@ -57,6 +57,7 @@ def started(code, python=sys.executable, **options):
 
 def program(seed):
     chance, text, last = random.Random(seed), "import ctypes, threading, traceback\n", LAST
+    text += "pause = ctypes.PyDLL(None).pause\n"  # so that no frame is added once the stack has been printed
     text += "threading.Thread(target=threading.Event().wait).start()\n"
     for number in range(8):
         name = chance.choice(("f", "é", "Ω")) + str(number)
