@@ -56,7 +56,7 @@ app.add_typer(bench.app, name="bench")
 app.add_typer(submit.app, name="submit")
 app.command(short_help="Fetch what a job has written on its hosts.")(collect.collect)
 app.command("list")(jobs.list_jobs)
-for _command in (jobs.get, jobs.logs, jobs.delete, jobs.tensorboard, jobs.dashboard, jobs.logviewer):
+for _command in (jobs.get, jobs.logs, jobs.stop, jobs.delete, jobs.tensorboard, jobs.dashboard, jobs.logviewer):
     app.command()(_command)
 app.command(short_help="Show where each rank of a running job is.")(inside.stacks)
 app.command(short_help="Show what each rank of a running job uses.")(inside.top)

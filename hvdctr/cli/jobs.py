@@ -1,4 +1,4 @@
-"""hvdctr list, get, logs, delete, tensorboard and dashboard"""
+"""hvdctr list, get, logs, stop, delete, tensorboard and dashboard"""
 
 import shlex
 import sys
@@ -30,7 +30,10 @@ def _job(name: str) -> tuple["Record", "Scheduler[Any]"]:
 
 
 def _age(since: float) -> str:
-    seconds = max(time.time() - since, 0)
+    return _span(max(time.time() - since, 0))
+
+
+def _span(seconds: float) -> str:
     unit, length = next((each for each in (("d", 86400), ("h", 3600), ("m", 60)) if seconds >= 2 * each[1]), ("s", 1))
     return f"{seconds // length:.0f}{unit}"
 
@@ -60,6 +63,7 @@ def get(name: Name, as_json: options.Json = False) -> None:
     """Show a job's status, and where it runs."""
     from hvdctr.cluster.results import summary
     from hvdctr.jobs import schedulers
+    from hvdctr.remote.monitor import restarts
 
     status = schedulers.describe(_job(name)[0])
     job = status.record
@@ -74,8 +78,31 @@ def get(name: Name, as_json: options.Json = False) -> None:
     results = [*map(summary.host_line, status.results), f"fetch them with: hvdctr collect {name}"]
     shown = fields | {"tensorboard": job.tensorboard, "results": results if status.results else None}
     hang = schedulers.of(job).hang(job) if job.state == "running" else ""
-    lines = [*options.field_lines(shown), *(["", *table] if status.instances else []), *(["", hang] if hang else [])]
-    options.print_result(status.as_json() | {"hang": hang or None}, lines, as_json)
+    attempts = restarts.described(schedulers.of(job).attempts(job))
+    lines = [*options.field_lines(shown), *(["", *table] if status.instances else [])]
+    lines += [*_attempt_lines(attempts, job.state), *(["", hang] if hang else [])]
+    options.print_result(status.as_json() | {"hang": hang or None, "attempts": attempts}, lines, as_json)
+
+
+def _attempt_lines(attempts: list[dict[str, Any]], state: str) -> list[str]:
+    """None for a job that has had only one, and is not about to have another."""
+    from hvdctr.jobs.records import ENDED
+
+    if len(attempts) < 2 and (state in ENDED or not any(each["cause"] for each in attempts)):
+        return []
+    rows = []
+    for each in attempts:
+        began, hosts = time.strftime("%b %d %H:%M:%S", time.localtime(each["started"])), each["hosts"]
+        ran = _span((each["ended"] or time.time()) - each["started"]) if each["ended"] or state not in ENDED else "-"
+        end = each["cause"] or ("succeeded" if each["ended"] else state)
+        listed = ",".join(hosts) if len(hosts) <= 4 else f"{len(hosts)} hosts"
+        rows.append((str(each["number"]), began, ran, listed, _lost(each["lost_seconds"]), report.printable(end)))
+    table = options.table_lines(("ATTEMPT", "STARTED", "RAN", "HOSTS", "LOST", "END"), rows)
+    return ["", *table, f"time lost: {_lost(sum(each['lost_seconds'] for each in attempts))}, and work not yet saved"]
+
+
+def _lost(seconds: float) -> str:
+    return _span(seconds) if seconds >= 10 else f"{seconds:.1f}s" if seconds else "-"
 
 
 def logs(
@@ -89,6 +116,25 @@ def logs(
     for chunk in scheduler.logs(record, rank, tail, follow):
         sys.stdout.buffer.write(chunk)
         sys.stdout.buffer.flush()
+
+
+def stop(
+    name: Annotated[
+        str | None, typer.Argument(metavar="[NAME]", help="Default: your only job.", autocompletion=completion.jobs)
+    ] = None,
+    dry_run: options.DryRun = False,
+) -> None:
+    """End a job, and keep its record, log and results."""
+    from hvdctr.jobs import stopping
+
+    name = name or stopping.the_only_job()
+    if state := stopping.ended_state(name):
+        report.note(f"{name} has ended already: its status is {state}")
+    elif dry_run:
+        print(f"would stop {name}")
+    else:
+        stopping.stop(name)
+        print(f"stopped {name}")
 
 
 def delete(
@@ -126,7 +172,7 @@ def delete(
 
 def _stop(record: "Record", scheduler: "Scheduler[Any]", force: bool) -> None:
     try:
-        scheduler.stop(record)
+        scheduler.discard(record)
     except HvdctrError as error:
         if not force:
             fix = f"{error.fix}; --force removes the record regardless"

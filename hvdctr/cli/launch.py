@@ -1,5 +1,6 @@
 """hvdctr launch"""
 
+import contextlib
 import shlex
 import sys
 from collections.abc import Callable, Sequence
@@ -61,18 +62,26 @@ def carry_out(given: flags.Parsed, is_rerun: bool = False) -> None:
         with unread_input.mentioned(job):
             run(job)
     else:
-        from hvdctr.jobs import records
-        from hvdctr.jobs.schedulers import ssh, supervised
+        _run_with_record(run, job, typed, launch_settings.flags_to_get_back_in(given), is_rerun)
 
-        record = supervised.new_record(job, "ssh", launch_settings.flags_to_get_back_in(given))
-        if records.exists(record.name):  # this is a submitted job's own launch, or the name is taken
-            job = replace(job, forwards_input=False)
+
+def _run_with_record(run: Run, job: "JobSpec", typed: flags.Parsed, again: list[str], is_rerun: bool) -> None:
+    from hvdctr.cli import unread_input
+    from hvdctr.jobs import reuse
+    from hvdctr.jobs.schedulers import ssh, supervised
+
+    record = supervised.new_record(job, "ssh", again)
+    job = replace(job, name=record.name, attempts_file=None if job.bench else record.attempts_file)
+    with contextlib.ExitStack() as during:
+        if ssh.is_submitted(record.name):
+            from hvdctr.jobs.schedulers.slurm import requeue
+
+            job, run = replace(job, forwards_input=False), partial(requeue.run_or_requeue, run)
         else:
+            during.enter_context(reuse.name_freed(record.name))
             run = _remembering(run, typed, record.name, is_rerun)
-        with unread_input.mentioned(job):
-            ssh.Ssh().submit(
-                ssh.Request(record, partial(run, replace(job, name=record.name)), job.detach, job.forwards_input)
-            )
+        during.enter_context(unread_input.mentioned(job))
+        ssh.Ssh().submit(ssh.Request(record, partial(run, job), job.detach, job.forwards_input))
 
 
 def _remembering(run: Run, typed: flags.Parsed, name: str | None, once_started: bool) -> Run:
@@ -114,6 +123,7 @@ def _print_plan(plan: "Plan", as_json: bool) -> None:
     fields |= {"image": own and own.image, "mounts": [str(each) for each in own.options.mounts] if own else []}
     if own and own.packages:
         fields |= {"pip": list(own.packages.specs), "requirements": list(own.packages.files)}
+    fields |= {"max_restarts": job.max_restarts or None, "spares": [each.label for each in job.spares]}
     fields["network"] = plan.topology.subnet
     fields["added_env"] = [name for name in primary.variables if name not in job.env]
     rows = [f"{each.host}: {each.slots} slots, ranks {' '.join(map(str, each.ranks)) or 'none'}" for each in placements]

@@ -7,17 +7,9 @@ import io
 import os
 import signal
 import sys
-from typing import Any
 
-from hvdctr.core import report
+from hvdctr.core import report, signals
 from hvdctr.core.errors import HostErrors, HvdctrError, from_os_error, out_of_processes
-
-
-def _terminate(number: int, _frame: Any) -> None:
-    """As an exception, so that temporary files and containers are removed. A second signal must not cut that short."""
-    for each in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(each, lambda *_: None)
-    sys.exit(128 + number)
 
 
 def _keep_freed_memory() -> None:
@@ -37,9 +29,7 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # names and paths are printed as they are, whatever the locale
             stream.reconfigure(encoding="utf-8" if stream.encoding == "ascii" else None, errors="surrogateescape")
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-            signal.signal(number, _terminate)
+    signals.exit_on(signal.SIGTERM, signal.SIGHUP)
     try:
         with report.holding_last_words():
             _run()

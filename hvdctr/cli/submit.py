@@ -31,6 +31,7 @@ def again(verb: str, words: Sequence[str], with_earlier: Callable[[Parsed, Seque
 
 
 def _slurm(given: Parsed) -> None:
+    from hvdctr.jobs import reuse
     from hvdctr.jobs.schedulers.slurm import batch, scheduler
     from hvdctr.settings.submit import slurm as slurm_settings
 
@@ -41,12 +42,14 @@ def _slurm(given: Parsed) -> None:
     if "dry-run" in given:
         print(batch.script(request, {}), end="")
         return
-    scheduler.Slurm().submit(request)
+    with reuse.name_freed(request.record.name):
+        scheduler.Slurm().submit(request)
     launch.remember("slurm", given, request.record.name)
     print(request.record.name)
 
 
 def _k8s(given: Parsed) -> None:
+    from hvdctr.jobs import reuse
     from hvdctr.jobs.schedulers.k8s import manifests
     from hvdctr.settings.submit import k8s as k8s_settings
 
@@ -61,7 +64,8 @@ def _k8s(given: Parsed) -> None:
         return
     from hvdctr.jobs.schedulers.k8s.scheduler import Kubernetes
 
-    Kubernetes().submit(request)
+    with reuse.name_freed(request.name):
+        Kubernetes().submit(request)
     launch.remember("k8s", given, request.name)
     print(request.name)
 

@@ -1,16 +1,17 @@
 """What is sent to a host: the user's folder or a clone, and the results that a job is to go on from."""
 
 import contextlib
+import hashlib
 import json
 import os
 import shutil
+import socket
 import threading
 import time
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from hvdctr.cluster.results import staging
 from hvdctr.core import programs
 from hvdctr.core.errors import HvdctrError
 from hvdctr.remote.common import folders, patterns
@@ -21,6 +22,7 @@ from hvdctr.remote.host.transfer import Entry
 MOST_FILES = 100_000
 MOST_BYTES = 10 << 30
 MARK = ".hvdctr-shared-"  # starts the name of the file by which a shared folder is recognised
+PARTIAL = ".hvdctr-partial"  # the folder in which results grow as they arrive
 _SETTLED_NANOSECONDS = 2 * 10**9  # a file that has changed since may change again and keep its times
 _hashing = threading.Lock()
 
@@ -65,12 +67,14 @@ def to_resume_from(folder: Path, collect: Sequence[str]) -> Files:
         return {}
     targets = [Path(os.path.realpath(folder / each.name)) for each in transfer.find(folder, wanted) if each.target]
     wanted = _particular([*wanted, *(str(each.relative_to(real)) for each in targets if each.is_relative_to(real))])
-    found = [
-        each for each in transfer.find(folder, wanted) if not _is_ours(each.name) and ".git" not in each.name.split("/")
-    ]
+    found = [each for each in transfer.find(folder, wanted) if is_users(each.name)]
     matching = {each.name for each in found if patterns.matches(each.name, wanted)}
     needed = matching | {str(above) for name in matching for above in Path(name).parents}
     return {each.name: (folder / each.name, _readable(folder, each)) for each in found if each.name in needed}
+
+
+def key_for(folder: str, part: str) -> str:
+    return hashlib.sha256(ascii((socket.gethostname(), folder, part)).encode()).hexdigest()
 
 
 def with_digests(files: Files, key: str) -> list[Entry]:
@@ -114,8 +118,12 @@ def _readable(folder: Path, entry: Entry) -> Entry:
     return entry
 
 
+def is_users(name: str) -> bool:
+    return not _is_ours(name) and ".git" not in name.split("/")
+
+
 def _is_ours(name: str) -> bool:
-    return name.startswith(MARK) or staging.FOLDER in name.split("/")
+    return name.startswith(MARK) or PARTIAL in name.split("/")
 
 
 def _unignored(folder: Path) -> Iterator[str]:

@@ -6,13 +6,15 @@ import resource
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
 from hvdctr.cluster.hosts import MOST_HOSTS, Host
-from hvdctr.cluster.transport import TRANSPORTS, connection
+from hvdctr.cluster.transport import TRANSPORTS, connection, ssh
 from hvdctr.cluster.transport.base import ConnectOptions, Transport
 from hvdctr.cluster.transport.connection import Arguments, Connection, Direct, Operation, Unreachable
+from hvdctr.core import report
 from hvdctr.core.errors import HostErrors, HvdctrError
 from hvdctr.core.parallel import run_all
 from hvdctr.remote.common import folders, wire
@@ -62,16 +64,20 @@ class Fleet:
 
     def __exit__(self, *_: object) -> None:
         self._over.set()
+        self.close_all()
+        self.cleanup.close()
+
+    def close_all(self) -> None:
         for each in self._connections:
             each.hang_up()
         deadline = time.monotonic() + connection.CLOSE_SECONDS
         for each in self._connections:
             each.close(deadline - time.monotonic())
-        self.cleanup.close()
+        self._connections.clear()
 
     def _beat(self, lease: int) -> None:
         while not self._over.wait(wire.BEAT_SECONDS):
-            for each in self._connections:
+            for each in list(self._connections):
                 each.beat(lease)
 
     def begin_logins(self, hosts: Sequence[Host]) -> None:
@@ -111,10 +117,11 @@ class Fleet:
             each.close()
             self._connections.remove(each)
 
-    def cut(self) -> None:
-        """Break all connections at once. Another thread that waits on one gets an error."""
+    def cut(self, label: str | None = None) -> None:
+        """Break all connections, or a host's, at once. Another thread that waits on one gets an error."""
         for each in list(self._connections):
-            each.cut()
+            if label in (None, each.host):
+                each.cut()
 
     def leave_open(self, opened: Connection) -> None:
         """Let a connection outlive this process, until its agent exits."""
@@ -127,11 +134,22 @@ class Fleet:
         """Connect to an agent on the host itself, outside any container."""
         transport = self.transport(host)
         try:
-            opened = self.open(host.label, transport.command(host, self.options))
+            opened = self._log_in(host, transport)
         except Unreachable as failure:
             raise transport.explain(host, failure.detail) from None
         if home := os.environ.get(folders.HOME_VARIABLE):
             opened.call(folders.adopt_home, os.path.abspath(home))
+        return opened
+
+    def _log_in(self, host: Host, transport: Transport) -> Connection:
+        try:
+            return self.open(host.label, transport.command(host, self.options))
+        except Unreachable as failure:
+            if not self.options.own_logins or ssh.failure_kind(failure.detail) != "denied":
+                raise
+        opened = self.open(host.label, transport.command(host, replace(self.options, own_logins=False)))
+        fact = f"{host.label}: it lets us in only over your shared ssh connection, and the job ends if that does"
+        report.warn(fact, "have that outlive your login, with `ControlPersist yes` in ~/.ssh/config")
         return opened
 
 

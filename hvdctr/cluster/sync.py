@@ -1,8 +1,6 @@
 """Giving a job its files on each host: a folder of its own there, with the copies of --sync and --sync-source."""
 
-import hashlib
 import secrets
-import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -70,7 +68,7 @@ class JobFiles:
 
     def _send(self, connection: Connection, part: str, title: str, files: Files) -> None:
         """Send the files that the host does not have from the last job in this folder."""
-        key = hashlib.sha256(ascii((socket.gethostname(), self.folder, part)).encode()).hexdigest()
+        key = copies.key_for(self.folder, part)
         entries = copies.with_digests(files, key)
         plain = [each._replace(ctime=0, inode=0) for each in entries]
         lacking = [entries[index] for index in connection.begin(results.reuse, part, key, plain).result()]

@@ -1,4 +1,7 @@
-"""A file by which a process shows that it lives, also to other machines that share the folder."""
+"""A file by which a process shows that it lives, also to other machines that share the folder.
+
+Another file beside it asks the process to stop.
+"""
 
 import contextlib
 import os
@@ -12,6 +15,7 @@ from hvdctr.remote.common import reaper
 from hvdctr.remote.common.files import write_file
 
 _SECONDS = 0.5
+_STOP = "stop"
 _STALE_SECONDS = 180  # NFS caches a file's time for a minute, and clocks differ
 
 
@@ -20,14 +24,18 @@ def _signature() -> str:
 
 
 @contextlib.contextmanager
-def beating(path: Path, on_beat: Callable[[], None] = lambda: None) -> Iterator[None]:
+def beating(path: Path, stop: Callable[[], None] | None = None) -> Iterator[None]:
+    """`stop` is called once, from another thread, when `ask_to_stop` has asked for that."""
     over = threading.Event()
 
     def beat() -> None:
+        action = stop
         while not over.wait(_SECONDS):
             with contextlib.suppress(OSError):
                 os.utime(path)
-                on_beat()
+                if action and _STOP in os.listdir(path.parent):  # a listing gets past NFS's memory of no such file
+                    action()
+                    action = None
 
     write_file(path, _signature().encode())
     threading.Thread(target=beat, daemon=True).start()
@@ -36,6 +44,18 @@ def beating(path: Path, on_beat: Callable[[], None] = lambda: None) -> Iterator[
     finally:
         over.set()
         path.unlink(missing_ok=True)
+
+
+def ask_to_stop(path: Path, seconds: float) -> bool:
+    """Returns whether the pulse has ended within this time."""
+    with contextlib.suppress(FileNotFoundError):
+        path.with_name(_STOP).touch()
+    deadline = time.monotonic() + seconds
+    while is_live(path):
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.05)
+    return True
 
 
 def is_live(path: Path) -> bool:

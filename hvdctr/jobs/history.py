@@ -42,6 +42,11 @@ def forget(name: str) -> None:
     _of_job(name).unlink(missing_ok=True)
 
 
+def rename(old: str, new: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        _of_job(old).rename(_of_job(new))
+
+
 def load(name: str | None, folder: str) -> Line | None:
     """The line of the job of this name, or without one the last from this folder."""
     path = _of_job(name) if name else _last_from(folder)

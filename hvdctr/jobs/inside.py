@@ -28,7 +28,7 @@ def reach(name: str | None) -> Client:
     entries = {each.name: each for each in running.load_all()}
     if name is None:
         in_pods = {each.name: each.command for each in _running_in_pods()}
-        name = _the_only_one({each.name: each.command for each in entries.values()} | in_pods)
+        name = the_only_one({each.name: each.command for each in entries.values()} | in_pods)
     if name in entries:
         return Client(_connect(entries[name]))
     record = schedulers.describe(records.load(name)).record
@@ -73,7 +73,7 @@ def _running_in_pods() -> list[Record]:
     return [each for each in found if each.state == "running"]
 
 
-def _the_only_one(commands: dict[str, list[str]]) -> str:
+def the_only_one(commands: dict[str, list[str]]) -> str:
     if not commands:
         raise HvdctrError("you have no running job", "`hvdctr list` shows those that wait, or have ended")
     if len(commands) > 1:

@@ -56,6 +56,10 @@ class Record:
     def log(self) -> Path:
         return self.folder / "output.log"
 
+    @property
+    def attempts_file(self) -> Path:
+        return self.folder / "attempts.json"
+
     def save(self, **changes: Any) -> "Record":
         changed = dataclasses.replace(self, **changes)
         write_file(self.folder / "record.json", json.dumps(dataclasses.asdict(changed), indent=1).encode())
@@ -84,8 +88,7 @@ def create(record: Record) -> Record:
     try:
         record.folder.mkdir(mode=0o700)
     except FileExistsError:
-        fix = f"choose another --name, or remove that job and its log with `hvdctr delete {record.name}`"
-        raise HvdctrError(f"there is a job named {record.name} already", fix) from None
+        raise HvdctrError(f"there is a job named {record.name} already", "choose another --name") from None
     record.log.touch(0o600)
     return record.save()
 

@@ -10,23 +10,21 @@ import secrets
 import shlex
 import socket
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from ipaddress import IPv4Address
-from pathlib import Path
 from typing import BinaryIO
 
 from hvdctr.cluster.fleet import on_each
 from hvdctr.cluster.hosts import Host
 from hvdctr.cluster.keys import KeyPair
 from hvdctr.cluster.network import peers_of
-from hvdctr.core import report
+from hvdctr.core import report, signals
 from hvdctr.core.errors import HvdctrError
-from hvdctr.core.names import new_name
 from hvdctr.launch import bundle, planning
 from hvdctr.launch.elastic.membership import Membership, Participant
-from hvdctr.launch.inside import running
+from hvdctr.launch.inside.running import Announced
 from hvdctr.launch.launchers import LAUNCHERS, rsh
 from hvdctr.launch.monitor.hosts import Watch
 from hvdctr.launch.placement import Placement
@@ -38,7 +36,7 @@ from hvdctr.remote.job import liveness, runner
 from hvdctr.remote.monitor import stalls
 from hvdctr.remote.monitor.job import Monitor, Settings
 from hvdctr.remote.monitor.printer import Printer
-from hvdctr.remote.monitor.switchboard import Switchboard
+from hvdctr.remote.monitor.restarts import Symptom
 from hvdctr.workloads.notes import Note
 
 Streams = Mapping[str, BinaryIO]  # where the ranks' stdout and stderr go
@@ -68,6 +66,9 @@ class Result:
     plan: Plan
     error: HvdctrError | None  # the first cause of its failure, with the job's exit status
     notes: Sequence[Note] = ()  # what one of our workloads has found
+    troubled_at: float = math.inf  # when its failure began, by the monotonic clock
+    lost_hosts: Collection[str] = ()
+    symptom: Symptom | None = None
 
 
 def attempt(
@@ -77,25 +78,27 @@ def attempt(
     streams: Streams | None = None,
     started: Callable[[Running], None] = lambda _: None,
     reach: Reach | None = None,
+    announced: Announced | None = None,
 ) -> Result:
     """Run the job once, to its end. The connections to the workers end with it.
 
     The primary logs in to the others with `key`. An elastic job calls `reach` for each host that joins it.
     """
-    name = plan.job.name or new_name(plan.job.title)
     try:
-        with running.announced(name, plan.job) as switchboard:
-            once = _Attempt(plan, workers[: len(plan.hosts)], reach, switchboard, running.hang_file(name))
-            return once.run(key, streams, started)
+        return _Attempt(plan, workers[: len(plan.hosts)], reach, announced or Announced()).run(key, streams, started)
+    except signals.Stopped:
+        raise
     except HvdctrError as error:
         return Result(plan, error)
+    finally:
+        for each in workers:
+            with contextlib.suppress(HvdctrError):
+                each.connection.hang_up()
 
 
 class _Attempt:
-    def __init__(
-        self, plan: Plan, workers: Sequence[Worker], reach: Reach | None, switchboard: Switchboard, hang_file: Path
-    ) -> None:
-        self._switchboard, self._hang_file = switchboard, hang_file
+    def __init__(self, plan: Plan, workers: Sequence[Worker], reach: Reach | None, announced: Announced) -> None:
+        self._switchboard, self._announced = announced.switchboard, announced
         self._plan, self._job, self._workers, self._reach = plan, plan.job, workers, reach
         self._needs = LAUNCHERS[plan.job.launcher].needs(plan.job)
         self._listening = self._listen_for_peers()
@@ -122,10 +125,13 @@ class _Attempt:
         planned = {number: each.host for each in placements for number in each.ranks}
         settings = Settings(len(planned), job.launcher, job.verbose, bool(job.elastic), job.audit, job.stall_timeout)
         settings = settings._replace(
-            on_gpus=plan.topology.on_gpus, progress_timeout=job.progress_timeout, stdin=job.stdin
+            on_gpus=plan.topology.on_gpus,
+            progress_timeout=job.progress_timeout,
+            stdin=job.stdin,
+            launcher_recovers=job.launcher_recovers,
         )
-        printer = Printer(streams, self._with_real_names, job.timestamps, job.output_folder)
-        monitor = Monitor(settings, printer, planned, self._switchboard, self._hang_file)
+        printer = Printer(streams, self._with_real_names, job.timestamps, job.output_folder, job.attempt > 1)
+        monitor = Monitor(settings, printer, planned, self._switchboard, self._announced.hang_file)
         if job.forwards_input:
             from hvdctr.launch.inside.client import feed_rank_0
 
@@ -140,9 +146,10 @@ class _Attempt:
         # An elastic job may wait for hosts.
         patience = math.inf if job.elastic else job.connect.timeout * self._needs.start_timeouts + len(workers) / 10
         with membership.following() if membership else contextlib.nullcontext():
-            watch = Watch(participants, starts.keys(), monitor, membership, job.connect)
+            watch = Watch(participants, starts.keys(), monitor, membership, job.connect, self._announced.stop_asked)
             error = watch.run(patience + self._look_every)
-        return Result(plan, error, monitor.notes)
+        troubled_at, symptom = min(monitor.troubled_at, watch.troubled_at), monitor.symptom(error) if error else None
+        return Result(plan, error, monitor.notes, troubled_at, watch.lost_hosts, symptom)
 
     def _prepare(self, worker: Worker, planned: HostPlan, index: int) -> Participant:
         address, slots = planned.host.address, planned.host.placement.slots
@@ -156,9 +163,15 @@ class _Attempt:
             script=planned.rank_script,
             daemon=self._needs.open_mpi,
             workloads=self._workloads if planned.needs_workloads else "",
-            look_every=self._look_every,
-            terminal=self._job.terminal,
-            stdin=self._job.stdin,
+            conduct=runner.Conduct(
+                position=index,
+                look_every=self._look_every,
+                terminal=self._job.terminal,
+                stdin=self._job.stdin,
+                grace=self._job.connect.grace,
+                launcher_recovers=self._job.launcher_recovers,
+                replaceable=self._job.attempt <= self._job.max_restarts,
+            ),
         )
         self._watch_peers(worker, index)
         peer = rsh.Peer(index, address, worker.port or 0, worker.facts.user, worker.host_keys, command)
@@ -177,7 +190,7 @@ class _Attempt:
             return liveness.Peer(index, worker.label, Endpoint(topology.hosts[index].address, port, token))
 
         listeners = 1 if job.elastic else len(self._workers) - 1
-        return [] if topology.is_loopback else on_each(range(listeners), listen)
+        return on_each(range(listeners), listen)
 
     def _watch_peers(self, worker: Worker, index: int) -> None:
         """Connect a worker to those of its peers that come before it."""

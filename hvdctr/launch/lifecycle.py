@@ -5,7 +5,6 @@ import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from hvdctr import runtimes
 from hvdctr.cluster import allocations, keys
@@ -16,16 +15,13 @@ from hvdctr.cluster.workers.login import Login, WorkerAddress, log_in
 from hvdctr.core import report
 from hvdctr.core.errors import HostErrors, HvdctrError, UsageError, exit_status_of
 from hvdctr.core.names import new_name
-from hvdctr.launch import placement, planning
+from hvdctr.launch import placement, restart
 from hvdctr.launch.elastic import discovery
-from hvdctr.launch.execute import Result, Running, Streams, attempt
+from hvdctr.launch.execute import Result, Running, Streams
 from hvdctr.launch.launchers import LAUNCHERS
 from hvdctr.launch.spec import JobSpec
-from hvdctr.launch.workers import Worker, survey
+from hvdctr.launch.workers import Provider, Worker, ready_spares, survey
 from hvdctr.remote.common.facts import in_container
-
-if TYPE_CHECKING:
-    from hvdctr.launch.own_workers import NewWorkers
 
 HERE = replace(LOCAL, slots=0)  # the primary of a job that starts in place, and whose ranks all run elsewhere
 
@@ -72,16 +68,8 @@ def launch(job: JobSpec, started: Callable[[Running], None] = lambda _: None, st
     with Fleet(job.connect) as fleet:
         provider = provider_for(job, fleet)
         workers = provider.reach(job.hosts)
-
-        def has_started(running: Running) -> None:
-            provider.begin()
-            started(replace(running, commit=provider.commit))
-
         try:
-            plan = planning.for_workers(job, workers)
-            result = attempt(plan, workers, provider.key, streams, has_started, provider.joining)
-            if result.error:
-                raise result.error
+            result = restart.run(job, provider, workers, started, streams)
         except BaseException as ending:
             for error in provider.finish(exit_status_of(ending)):
                 report.warn(str(error), error.fix)
@@ -91,7 +79,7 @@ def launch(job: JobSpec, started: Callable[[Running], None] = lambda _: None, st
     return result
 
 
-def provider_for(job: JobSpec, fleet: Fleet) -> "RunningWorkers | NewWorkers":
+def provider_for(job: JobSpec, fleet: Fleet) -> Provider:
     if not job.own_workers:
         return RunningWorkers(fleet, job)
     fleet.begin_logins(job.hosts)
@@ -100,7 +88,7 @@ def provider_for(job: JobSpec, fleet: Fleet) -> "RunningWorkers | NewWorkers":
     return NewWorkers(fleet, job, job.own_workers)
 
 
-class RunningWorkers:
+class RunningWorkers(Provider):
     """Reaches workers that are up. If the job starts in place, this container is its primary."""
 
     def __init__(self, fleet: Fleet, job: JobSpec) -> None:
@@ -116,6 +104,13 @@ class RunningWorkers:
                 survey(self._job, here, None, Login(self._fleet.open(here.label, connection.local_command()), ()))
             )
         return found + (self._log_in(hosts) if hosts or self._job.elastic else [])
+
+    def reach_again(self, hosts: Sequence[Host]) -> list[Worker]:
+        self._fleet.close_all()
+        return self.reach(hosts)
+
+    def stand_by(self, spares: Sequence[Host]) -> list[Host]:
+        return ready_spares(spares, lambda host: self._log_in([host])[0].connection.close())
 
     def _log_in(self, hosts: Sequence[Host]) -> list[Worker]:
         job, login_keys = self._job, keys.for_login(self._job.ssh_dir, self._job.identity_file)

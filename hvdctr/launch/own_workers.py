@@ -1,6 +1,7 @@
 """The workers of `launch --image`, which are started for one job, and what that job leaves on their hosts."""
 
 import contextlib
+import functools
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -8,11 +9,12 @@ from pathlib import Path
 
 from hvdctr.cluster import keys, sync
 from hvdctr.cluster.copies import Copy
-from hvdctr.cluster.fleet import Fleet
+from hvdctr.cluster.fleet import Fleet, on_each
 from hvdctr.cluster.hosts import Host
 from hvdctr.cluster.packages import cache
 from hvdctr.cluster.results import records, summary
 from hvdctr.cluster.results.records import HostResults, JobResults
+from hvdctr.cluster.results.resuming import Receiver
 from hvdctr.cluster.results.tracking import Tracker
 from hvdctr.cluster.transport import srun
 from hvdctr.cluster.workers.starter import Started, Starter
@@ -22,12 +24,14 @@ from hvdctr.core.errors import HvdctrError, UsageError
 from hvdctr.core.names import new_name
 from hvdctr.images.resolve import resolve
 from hvdctr.launch.spec import JobSpec, OwnWorkers
-from hvdctr.launch.workers import Worker, survey_started
+from hvdctr.launch.workers import Provider, Worker, ready_spares, survey, survey_started
 from hvdctr.remote.common import patterns
 from hvdctr.remote.common.files import is_within
+from hvdctr.remote.host import workers
+from hvdctr.remote.host.jobfolder import CODE, HOME, WORK
 
 
-class NewWorkers:
+class NewWorkers(Provider):
     """Starts workers for this job alone. They end with the fleet's connections."""
 
     def __init__(self, fleet: Fleet, job: JobSpec, own: OwnWorkers) -> None:
@@ -51,7 +55,9 @@ class NewWorkers:
         packages = cache.resolve(own.packages, image, own.options) if own.packages else None
         self._starter = Starter(fleet, image, job_keys, own.options, True, files, packages)
         self._tracker = Tracker(_record(job, own, files), job.connect, own.collect_every)
-        self._started: list[Started] = []
+        self._started: dict[str, Started] = {}  # the workers that run, those of spares too
+        self._current: list[str] = []  # the hosts of the attempt
+        self._lost: dict[str, HostResults] = {}
 
     def _start(self, hosts: Sequence[Host]) -> list[Started]:
         started = self._starter.start_all(hosts, self._job.port)
@@ -60,6 +66,7 @@ class NewWorkers:
             report.warn(fact, "pass --sync to copy it there; without it, only files under ~ or a --mount are kept")
         if any(each.files and each.files.has_copy for each in started):
             self._mention_mounts()
+        self._started.update({each.worker.host.label: each for each in started})
         return started
 
     def _mention_mounts(self) -> None:
@@ -70,31 +77,84 @@ class NewWorkers:
                 report.warn(fact, "to have it collected, leave that --mount out")
 
     def reach(self, hosts: Sequence[Host]) -> list[Worker]:
-        self._started = self._start(hosts)
-        return survey_started(self._job, self._started)
+        self._current = [each.label for each in hosts]
+        return survey_started(self._job, self._start(hosts))
+
+    def stand_by(self, spares: Sequence[Host]) -> list[Host]:
+        """A spare gets its image, its copy of the code and its worker now, so that all is as on the others."""
+
+        def prepare(host: Host) -> None:
+            with self._fleet.on_trial(host):
+                self._start([host])[0].host_agent()
+            if self._job.detach:  # while the user's ssh-agent is there
+                self._tracker.log_in_to_spare(host)
+
+        return ready_spares(spares, prepare)
+
+    def reach_again(self, hosts: Sequence[Host]) -> list[Worker]:
+        labels = [each.label for each in hosts]
+        on_each([x for label, x in self._started.items() if label in {*labels, *self._current}], self._check)
+        self._current = labels
+
+        def start_anew(host: Host) -> None:
+            started = self._start([host])[0]
+            if earlier := self._lost.pop(host.label, None):  # no attempt has run since, so its files are the newest
+                self._tracker.add(earlier, functools.cache(lambda: self._fleet.to_host(started.worker.host)))
+
+        on_each([each for each in hosts if each.label not in self._started], start_anew, named=lambda each: each.label)
+        if self._own.collect:
+            self._tracker.hand_over(on_each([self._started[each] for each in labels], self._receiver))
+
+        def enter(host: Host) -> Worker:
+            started = self._started[host.label]
+            self._starter.renew_agent(started)
+            assert started.login
+            return survey(self._job, host, started.worker.port, started.login)
+
+        return on_each(hosts, enter)
+
+    def _check(self, started: Started) -> None:
+        """Forget a worker that has ended, or whose host does not answer."""
+        label = started.worker.host.label
+        try:
+            if started.host_agent().call(workers.is_running, started.worker.port):
+                return
+        except HvdctrError:
+            self._fleet.drop(label)
+            if self._tracker.knows(_results_of(started)):
+                self._lost[label] = _results_of(started)
+                self._tracker.lose(self._lost[label])
+        del self._started[label]
+
+    def _receiver(self, started: Started) -> Receiver:
+        assert started.files
+        parts = [HOME, *([WORK] if started.files.has_copy else []), *([CODE] if self._own.source else [])]
+        return Receiver(started.host_agent(), started.files.place, parts)
 
     @contextlib.contextmanager
     def joining(self, host: Host) -> Iterator[Worker]:
         with self._fleet.on_trial(host):
             started = self._start([host])
             yield survey_started(self._job, started)[0]
-            self._track(started[0])
+            self._tracker.add(_results_of(started[0]), started[0].host_agent)
+            self._current.append(host.label)
 
     def begin(self) -> None:
-        """The ranks are about to start."""
-        self._tracker.begin()
-        for each in self._started:
-            self._track(each)
+        current = [self._started[each] for each in self._current]
+        self._lost.clear()
+        self._tracker.begin([_results_of(each).path for each in current])
+        for each in current:
+            self._tracker.add(_results_of(each), each.host_agent)
         self._tracker.collect_meanwhile(log_in_now=self._job.detach)
-
-    def _track(self, started: Started) -> None:
-        files, host = started.files, started.worker.host
-        assert files
-        record = HostResults(host.label, *files.place, host.port, watched=bool(files.watched), shares=files.shares)
-        self._tracker.add(record, started.host_agent)
 
     def finish(self, exit_status: int) -> list[HvdctrError]:
         return self._tracker.finish(exit_status)
+
+
+def _results_of(started: Started) -> HostResults:
+    files, host = started.files, started.worker.host
+    assert files
+    return HostResults(host.label, *files.place, host.port, watched=bool(files.watched), shares=files.shares)
 
 
 def _record(job: JobSpec, own: OwnWorkers, files: sync.JobFiles) -> JobResults:

@@ -9,7 +9,7 @@ from hvdctr.launch.spec import JobSpec
 from hvdctr.launch.topology import JobHost, Topology
 from hvdctr.remote.job import rank_script
 from hvdctr.remote.job.runner import Start
-from hvdctr.remote.monitor import stalls
+from hvdctr.remote.monitor import restarts, stalls
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,7 @@ def make_plan(job: JobSpec, topology: Topology) -> Plan:
 def plan_host(job: JobSpec, topology: Topology, host: JobHost, start: Start | None = None) -> HostPlan:
     setup = LAUNCHERS[job.launcher].rank_setup(job, topology, host)
     variables = {**host.defaults, **setup.variables, "HVDCTR_LOGDIR": posixpath.join(host.workdir, job.logdir)}
+    variables |= restarts.variables(job.attempt, job.max_restarts, list(variables))
     variables |= {**job.env, **stalls.variables(job.stall_timeout, job.progress_timeout, job.env)}
     fallbacks = {} if host.has_nccl_interface else {"NCCL_SOCKET_IFNAME": f"={host.interface}"}
     python_path = () if "PYTHONPATH" in job.env else job.python_path

@@ -84,6 +84,9 @@ class JobSpec:
     skipped_checks: frozenset[str] = frozenset()
     stall_timeout: int | None = None  # None: a stall is named, and the job is left to go on
     progress_timeout: int | None = None  # likewise, for a job whose ranks are all still
+    max_restarts: int = 0
+    attempt: int = 1  # the number of the one that is planned
+    attempts_file: Path | None = None  # is to keep the record of them
     stdin: bool = False  # rank 0 gets input
     forwards_input: bool = False  # the controller's own; or else only that of `hvdctr attach`
     logdir: str = "logs"  # in the working folder
@@ -94,6 +97,7 @@ class JobSpec:
     detach: bool = False
     # Where it runs. Kubernetes has other means for these.
     hosts: tuple[Host, ...] = ()  # none: the discovery script's, the allocation's, or else this machine
+    spares: tuple[Host, ...] = ()
     first_host_only: bool = False
     port: int = 0  # the workers'; 0: any free one
     runtime: str = "auto"
@@ -106,6 +110,12 @@ class JobSpec:
     @property
     def needs_workloads(self) -> bool:
         return self.audit or self.command[: len(bundle.START)] == bundle.START
+
+    @property
+    def launcher_recovers(self) -> bool:
+        """Whether a rank's failure is the launcher's to deal with."""
+        words = self.torchrun.words if self.torchrun else ()
+        return bool(self.elastic) or any(re.fullmatch(r"--max_restarts=0*[1-9].*", each) for each in words)
 
     @property
     def ranks_command(self) -> Sequence[str]:

@@ -1,16 +1,21 @@
 """A job's workers: a connection into each container, and what was found there."""
 
+import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from hvdctr.cluster import network
 from hvdctr.cluster.fleet import on_each
 from hvdctr.cluster.hosts import Host
+from hvdctr.cluster.keys import KeyPair
 from hvdctr.cluster.network import Member
 from hvdctr.cluster.transport.connection import Connection
 from hvdctr.cluster.workers import login
+from hvdctr.core import report
+from hvdctr.core.errors import HvdctrError
 from hvdctr.launch.launchers import LAUNCHERS
 from hvdctr.launch.spec import JobSpec
 from hvdctr.remote.job import container
@@ -32,6 +37,44 @@ class Worker:
     @property
     def label(self) -> str:
         return self.connection.host
+
+
+class Provider(Protocol):
+    """Where a job's workers come from."""
+
+    key: KeyPair | None  # with which the primary logs in to the others
+    commit: str | None
+
+    def reach(self, hosts: Sequence[Host]) -> list[Worker]: ...
+
+    def reach_again(self, hosts: Sequence[Host]) -> list[Worker]:
+        """For a further attempt. Workers that still run are used again."""
+
+    def stand_by(self, spares: Sequence[Host]) -> list[Host]:
+        """Get spares ready. Returns those that are."""
+
+    def joining(self, host: Host) -> AbstractContextManager[Worker]:
+        """Reach a host for an elastic job that runs. If the block fails, the host is left."""
+
+    def begin(self) -> None:
+        """An attempt's ranks are about to start."""
+
+    def finish(self, exit_status: int) -> list[HvdctrError]:
+        """Returns the reasons why results could not be collected."""
+
+
+def ready_spares(spares: Sequence[Host], prepare: Callable[[Host], object]) -> list[Host]:
+    """A spare that fails does not keep the job from starting."""
+
+    def is_ready(host: Host) -> bool:
+        try:
+            prepare(host)
+        except HvdctrError as error:
+            report.warn(f"{host.label} cannot be a spare: {error.fact}", error.fix)
+            return False
+        return True
+
+    return list(itertools.compress(spares, on_each(spares, is_ready)))
 
 
 def survey(job: JobSpec, host: Host, port: int | None, entered: login.Login) -> Worker:

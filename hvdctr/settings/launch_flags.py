@@ -81,6 +81,12 @@ FAULTS = section(
     Flag("host-timeout", "--host-timeout", "SECONDS", "After how long a silent host is lost. Default: 20."),
     Flag("lease", "--lease", "SECONDS", "How long a job outlives a cut from this machine. Default: 600."),
 )
+RESTARTS = section(
+    "Stopping and restarting",
+    Flag("grace", "--grace", "SECONDS", "How long a rank has to save and end, after its SIGTERM. Default: 10."),
+    Flag("max-restarts", "--max-restarts", "N", "After a failure, start all ranks again, up to this many times."),
+    Flag("spare", "--spare", "HOSTS", "At a restart, these take the place of lost or faulty hosts.", adds_up=True),
+)
 MPIRUN = section(
     "mpirun's",
     Flag("mca", "-mca --mca", "KEY VALUE", "Set an Open MPI parameter. Yours win over ours.", adds_up=True),
@@ -149,7 +155,19 @@ COMMAND_LINE_ONLY = section(
     Flag("version", "-v --version", "", "Print hvdctr's version. Before a command, -v is --verbose."),
     Flag("help", "-h --help", "", "Show this message and exit."),
 )
-SETTINGS = [*PLACE, *OWN_WORKERS, *NAMED, *REACH, *FAULTS, *MPIRUN, *LAUNCHER, *ELASTIC, *OUTPUT, *HOROVODRUN]
+SETTINGS = [
+    *PLACE,
+    *OWN_WORKERS,
+    *NAMED,
+    *REACH,
+    *FAULTS,
+    *RESTARTS,
+    *MPIRUN,
+    *LAUNCHER,
+    *ELASTIC,
+    *OUTPUT,
+    *HOROVODRUN,
+]
 FLAGS = [*SETTINGS, *COMMAND_LINE_ONLY]
 
 _COMMON = ("hosts", "np", "image", "sync", "collect", "pip", "mount", "env", "name", "detach", "dry-run")

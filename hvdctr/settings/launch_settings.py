@@ -51,6 +51,7 @@ _TO_GET_BACK_IN = (
     "port-range",
 )
 _LEASE_SECONDS = 600
+_MOST_GRACE_SECONDS = 12 * 3600
 _MOST = 1_000_000
 _AUTO, _FOR_GLOO = "auto", "horovodrun"
 
@@ -91,6 +92,7 @@ def read(given: Parsed) -> JobSpec:
     return replace(
         job,
         hosts=named,
+        spares=_spares(given, job, named),
         first_host_only=given.switch("check-build"),
         port=given.number("port", 65535) or (0 if own else values.DEFAULT_PORT),
         runtime=runtime,
@@ -101,10 +103,28 @@ def read(given: Parsed) -> JobSpec:
             timeout or ConnectOptions.timeout,
             given.number("host-timeout", 3600, least=4) or ConnectOptions.host_timeout,
             given.number("lease", 30 * 86400, least=5) or _LEASE_SECONDS,
+            grace=grace(given),
+            own_logins=job.detach,
         ),
         ssh_dir=_path(given, "ssh-dir") or (Path(usual_keys) if usual_keys else None),
         identity_file=_path(given, "ssh-identity-file"),
     )
+
+
+def grace(given: Parsed) -> int:
+    seconds = given.number("grace", _MOST_GRACE_SECONDS, least=0)
+    return ConnectOptions.grace if seconds is None else seconds
+
+
+def _spares(given: Parsed, job: JobSpec, named: Sequence[Host]) -> tuple[Host, ...]:
+    spares = tuple(hosts.merged(host for each in given.each("spare", hosts.parse) for host in each))
+    if spares and job.elastic:
+        raise UsageError("an elastic job has no spares", "name them among its hosts, and limit its size with --max-np")
+    if spares and not job.max_restarts:
+        raise UsageError("a spare joins at a restart, and the job has none", "add --max-restarts N")
+    if both := [each.label for each in spares if each.label.lower() in {host.label.lower() for host in named}]:
+        raise UsageError(f"{both[0]} is both a host and a spare", "name it once")
+    return spares
 
 
 def flags_to_get_back_in(given: Parsed) -> list[str]:
@@ -172,6 +192,7 @@ def _job(given: Parsed, mca: dict[str, str], passed_on: tuple[str, ...]) -> JobS
         detach=given.switch("detach"),
         stall_timeout=given.number("stall-timeout", 30 * 86400),
         progress_timeout=given.number("progress-timeout", 30 * 86400, least=2),
+        max_restarts=given.number("max-restarts", 1000, least=0) or 0,
         stdin=given.switch("stdin"),
         forwards_input=given.switch("stdin") and not given.switch("detach"),
     )
@@ -278,6 +299,8 @@ def _own_workers(given: Parsed, runtime: str, job: JobSpec) -> OwnWorkers | None
         runtime, image, mounts, [], job.workdir, count, given.text("gpu-ids"), given.switch("writable")
     )
     collect = given.each("collect", lambda text: names.pattern(text, values.current_folder()))
+    if job.max_restarts and given.switch("sync") and not collect:  # a checkpoint reaches other hosts by way of here
+        collect = ["."]
     needs_sshd = None if job.chooses_launcher else LAUNCHERS[job.launcher].needs(job).ssh
     options = replace(options, network=job.network, for_one_job=True, needs_sshd=needs_sshd)
     options = replace(options, cache_limit=given.last("cache-limit", values.size))

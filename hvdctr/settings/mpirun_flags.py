@@ -55,7 +55,7 @@ _FIXES = {
     "app": "put the command on the line; docs/command-lines.md shows how to run several programs",
     "arch nolocal": "name just the hosts that are to run ranks, with -H",
     "cartofile cf rankfile rf": "order the hosts with -H, and use --map-by and --bind-to",
-    "continuous enable-recovery max-restarts with-ft": "for a job that outlives a failure, use --min-np",
+    "continuous enable-recovery with-ft": "for a job that outlives a failure, use --max-restarts or --min-np",
     "cpu-list cpu-set": "put `taskset -c LIST` before your command",
     "crdebug debug debugger stop-in-app stop-in-init stop-on-exec tv xterm": (
         "put a debugger that needs no terminal before your command, as in `gdb -batch -ex run -ex bt --args`"

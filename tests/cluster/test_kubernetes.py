@@ -349,6 +349,26 @@ def test_a_retry_leaves_no_rank_of_the_try_before(node, submit):
     eventually(lambda: "Running" not in node.run("kubectl", "get", "pods").stdout)
 
 
+def test_an_evicted_worker_is_replaced_and_stop_keeps_the_log(node, submit):
+    line = f"--name long --workers 2 --grace 30 --max-restarts 2 --config-file {DATA}/saving.py:/saving.py"
+    submit(f"{line} python /saving.py 2.5")
+    eventually(lambda: node.hvdctr("logs long").stdout.count("up 1") == 2, 90)
+
+    node.run("kubectl", "delete", "pod", "--wait=false", "-l", "batch.kubernetes.io/job-completion-index=1")
+
+    eventually(lambda: node.hvdctr("logs long").stdout.count("up 2") == 2, 120)
+    assert [bool(each["cause"]) for each in jobs.described(node, "long")["attempts"]] == [True, False]
+    node.hvdctr("stop long")
+    job, log = jobs.described(node, "long"), node.hvdctr("logs long").stdout
+    assert (job["status"], log.count("heard 15"), log.count("] saved"), ours(node)) == ("stopped", 4, 4, []), log
+    assert ["long-1: the pod was lost" in each["cause"] for each in job["attempts"]] == [True, False]
+
+    submit("--name long --max-restarts 1 sh -c", "[ $HVDCTR_ATTEMPT = 2 ]")
+
+    assert [each["cause"] for each in ended(node, "long")["attempts"]] == ["long-0: rank 0 exited with status 1", None]
+    assert node.hvdctr("logs long-old1").stdout == log
+
+
 def test_ranks_without_mpi_meet_fail_and_are_tried_again(node, submit):
     first = "touch /tmp/once; [ $RANK != 2 ] || { sleep 1; exit 3; }; sleep 600"
     script = f'[ -e /tmp/once ] || {{ sleep 1; {first}; }}; exec python -c "$MEETS"'

@@ -12,6 +12,7 @@ from tests.cluster.test_direct_launchers import MEETS
 from tests.harness import hardware, jobs, manual, needs, slurm, wheels
 from tests.harness.cluster import REPOSITORY, eventually
 from tests.harness.command import refused
+from tests.harness.images import DATA
 
 pytestmark = pytest.mark.xdist_group("slurm")
 WHERE = {"cwd": "/home/shared/a job", "env": {"XDG_STATE_HOME": "/home/shared/state"}}
@@ -131,6 +132,43 @@ def test_scancel_and_the_time_limit_leave_nothing(cluster, login, submit, act, s
     eventually(lambda: not login.run("squeue", "-h").stdout, 90)
     job = jobs.described(login, "cut", **WHERE)
     assert (job["status"], "TIMEOUT" in str(job["error"])) == (state, state == "failed")
+    eventually(lambda: not cluster.leftovers(), 15)
+
+
+def released(login, name):
+    """Wait for a job to be requeued, and spare it the two minutes that Slurm then holds it back."""
+    eventually(lambda: login.run("squeue", "-ho%T").stdout == "PENDING\n", 120)
+    job = jobs.described(login, name, **WHERE)
+    assert job["status"] == "pending"
+    login.run("scontrol", "update", f"jobid={job['scheduler_id']}", "StartTime=now", root=True)
+    return job["scheduler_id"]
+
+
+def until_logged(login, name, text, count):
+    eventually(lambda: login.hvdctr(f"logs {name}", **WHERE).stdout.count(text) == count, 90)
+
+
+@pytest.mark.parametrize("warning", ["by hand", "the time limit", "a preemption"])
+@pytest.mark.thorough(warning=["the time limit", "a preemption"])
+def test_a_job_is_warned_saves_and_goes_on_in_the_same_log(cluster, login, submit, warning):
+    login.write(f"{WHERE['cwd']}/saving.py", (DATA / "saving.py").read_text())
+    limit = 1 if warning == "the time limit" else 30
+    submit(f"--name long --nodes 2 --time {limit} --max-restarts 1 --grace 8 python saving.py 3")
+    until_logged(login, "long", "up 1", 2)
+
+    if warning == "by hand":
+        login.run("scancel", "--batch", "--signal=URG", "--name=long")
+    elif warning == "a preemption":
+        login.run("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=true")
+    released(login, "long")
+
+    assert login.path(f"{WHERE['cwd']}/saved-0").read_text() == "begun\nafter 1 SIGTERM\n"
+    until_logged(login, "long", "up 2", 2)
+    login.hvdctr("stop long", **WHERE)
+    job = jobs.described(login, "long", **WHERE)
+    cause = "Slurm has preempted it" if warning == "a preemption" else "it has reached Slurm's time limit"
+    assert (job["status"], [each["cause"] for each in job["attempts"]]) == ("stopped", [cause, "it was stopped"])
+    assert login.hvdctr("logs long", **WHERE).stdout.count("] saved") == 4
     eventually(lambda: not cluster.leftovers(), 15)
 
 

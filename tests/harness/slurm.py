@@ -10,7 +10,7 @@ SETTINGS = """\
 ClusterName=test
 SlurmctldHost=login({login})
 SlurmUser=root
-AuthInfo=/run/slurm/munge
+AuthInfo=socket=/run/slurm/munge,cred_expire=10
 StateSaveLocation=/run/slurm/state
 SlurmdSpoolDir=/run/slurm/spool
 SlurmdParameters=config_overrides
@@ -27,7 +27,11 @@ ReturnToService=2
 EnforcePartLimits=ALL
 NodeName=a NodeAddr={a} CPUs=4 Gres=gpu:2
 NodeName=b NodeAddr={b} CPUs=4 Gres=gpu:2
-PartitionName=main Nodes=a,b Default=YES
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
+PreemptParameters=send_user_signal
+PartitionName=main Nodes=a,b Default=YES GraceTime=30
+PartitionName=urgent Nodes=a,b PriorityTier=2
 PartitionName=secret Nodes=a,b Hidden=YES
 """
 PREPARE = """

@@ -17,6 +17,7 @@ from hvdctr.launch.spec import Elastic
 from hvdctr.remote.common.wire import Failure, Reply
 from hvdctr.remote.job.liveness import Lost
 from hvdctr.remote.job.ranks import Exit, State
+from hvdctr.remote.job.runner import Stop
 from hvdctr.remote.monitor.job import Monitor, Settings
 from hvdctr.remote.monitor.printer import Printer
 from tests.harness.cluster import eventually
@@ -36,7 +37,9 @@ class Scripted(Connection):
         return self._ready
 
     def send(self, message, data=b""):
-        pass
+        if isinstance(message, Stop):
+            self.told_to_end = True
+            self.say(Reply(None))
 
     def fill(self):
         os.eventfd_write(self._ready, 1)
@@ -50,8 +53,7 @@ class Scripted(Connection):
         os.eventfd_write(self._ready, 1)
 
     def hang_up(self):
-        self.told_to_end = True
-        self.say(Reply(None))
+        pass
 
     def close(self, patience=0):
         pass
@@ -68,9 +70,8 @@ def follow(connections, elastic, launching=(0,), **settings):
     membership = Membership(Elastic(), members, None, lambda *_: {}) if elastic else None
     printer = Printer({"stdout": io.BytesIO(), "stderr": io.BytesIO()})
     monitor = Monitor(Settings(len(members), elastic=elastic, **settings), printer, {})
-    if error := watching.Watch(members, launching, monitor, membership, ConnectOptions(host_timeout=3, lease=3)).run(
-        60
-    ):
+    options = ConnectOptions(host_timeout=3, lease=3)
+    if error := watching.Watch(members, launching, monitor, membership, options, threading.Event()).run(60):
         raise error
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import posixpath
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
 from hvdctr.cluster.fleet import FAN_OUT
@@ -33,17 +33,21 @@ def collect(
     folder: Path | None = None,
     wait: float = 0,
     progress: bool = True,
+    paused: bool = False,
+    without: Container[str] = (),
 ) -> list[Outcome]:
     """Bring the changes that match `wanted` to the job's folder, or to another. A host's failure is in its Outcome.
 
     Unless the job is `running`, what has arrived is then deleted from the hosts, which get `wait` seconds to end it.
+    The hosts whose paths are in `without` are left alone.
     """
     with locked(job.lock):
         hosts = job.hosts()
         destination = Destination(folder or Path(job.folder), hosts, [*job.collect, *wanted])
-        rounds = [_HostRound(job, Outcome(each, running), wanted, destination) for each in hosts if not each.is_done]
+        due = [each for each in hosts if not each.is_done and each.path not in without]
+        rounds = [_HostRound(job, Outcome(each, running, paused), wanted, destination) for each in due]
         run_all(lambda each: each.look(reach, wait), rounds, FAN_OUT)
-        is_shared = any(each.shares for each in hosts) and any(each.outcome.running for each in rounds)
+        is_shared = any(each.shares for each in hosts) and any(each.outcome.is_being_written for each in rounds)
         # Twice, since a later host may replace a file that an earlier one had found equal to its own.
         for each in rounds * (1 if running else 2):
             each.bring(not is_shared, progress)

@@ -22,6 +22,7 @@ class Outcome:
 
     host: HostResults
     running: bool  # the job is, so nothing is deleted there
+    paused: bool = False  # it is between two attempts, so no file is being written
     wanted: list[str] = field(default_factory=list)
     collected: dict[str, int] = field(default_factory=dict)  # the size of each
     folders: set[str] = field(default_factory=set)
@@ -30,6 +31,10 @@ class Outcome:
     set_aside: dict[str, str] = field(default_factory=dict)  # where the file went that each, perhaps torn, has replaced
     failed: dict[str, str] = field(default_factory=dict)  # why each could not be brought
     error: HvdctrError | None = None  # the host was not reached, or was lost
+
+    @property
+    def is_being_written(self) -> bool:
+        return self.running and not self.paused
 
 
 @dataclass(frozen=True)
@@ -61,7 +66,7 @@ class Delivery:
         was_unfinished = staged.exists()
         if entry.size is not None:
             there, known = names.on_host(entry.name, self.job, host), self.destination.versions(path, host, entry.size)
-            request = sending.Request(there, entry, is_open, self.outcome.running, list(known))
+            request = sending.Request(there, entry, is_open, self.outcome.is_being_written, list(known))
             entry, whole, _ = staging.download(self.connection, request, staged, advance)
         if entry.problem:
             self.outcome.failed[name] = f"{entry.problem}, on the host"

@@ -16,7 +16,7 @@ from typing import Any
 from hvdctr.cluster.hosts import Host, parse_item
 from hvdctr.core import pulse, report
 from hvdctr.remote.common import folders
-from hvdctr.remote.common.files import remove_tree, write_file
+from hvdctr.remote.common.files import locked, remove_tree, write_file
 
 FORMAT = 1
 
@@ -131,6 +131,13 @@ class JobResults:
     def pending(self) -> list[HostResults]:
         """The hosts that have results, or may have."""
         return [each for each in self.hosts() if not each.is_done]
+
+    def rename(self, name: str) -> None:
+        """Only for a job that has ended."""
+        with locked(self.lock):
+            before, self.name = self.home, name
+            before.rename(self.home)
+            self.save()
 
     def remove(self) -> None:
         remove_tree(self.home)

@@ -7,16 +7,15 @@ import shutil
 from collections.abc import Callable, Collection
 from pathlib import Path
 
+from hvdctr.cluster.copies import PARTIAL
 from hvdctr.cluster.results.records import HostResults
 from hvdctr.cluster.transport.connection import Connection
 from hvdctr.remote.common.files import remove_tree, sync_to_disk
 from hvdctr.remote.host import sending, transfer
 
-FOLDER = ".hvdctr-partial"
-
 
 def _root(top: Path, host: HostResults) -> Path:
-    return top / FOLDER / f"{host.host}-{os.path.basename(host.path)}"
+    return top / PARTIAL / f"{host.host}-{os.path.basename(host.path)}"
 
 
 def path_for(name: str, parent: Path, folder: Path, host: HostResults) -> Path:
@@ -28,8 +27,8 @@ def path_for(name: str, parent: Path, folder: Path, host: HostResults) -> Path:
     (root / name).parent.mkdir(parents=True, exist_ok=True)
     if str(root) not in host.staging:
         host.staging.append(str(root))
-    if not (top / FOLDER / ".gitignore").exists():
-        (top / FOLDER / ".gitignore").write_text("*\n")
+    if not (top / PARTIAL / ".gitignore").exists():
+        (top / PARTIAL / ".gitignore").write_text("*\n")
     return root / name
 
 

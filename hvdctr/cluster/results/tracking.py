@@ -4,18 +4,22 @@ import contextlib
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 from hvdctr.cluster.fleet import FAN_OUT, Fleet
+from hvdctr.cluster.hosts import Host
 from hvdctr.cluster.results import collector, names, summary
+from hvdctr.cluster.results.delivery import Outcome
 from hvdctr.cluster.results.records import HostResults, JobResults
+from hvdctr.cluster.results.resuming import Receiver, Resumer
 from hvdctr.cluster.transport.base import ConnectOptions
 from hvdctr.cluster.transport.connection import Connection
 from hvdctr.core import pulse, report
 from hvdctr.core.errors import HvdctrError, from_os_error
 from hvdctr.core.parallel import run_all
 from hvdctr.remote.common import patterns
+from hvdctr.remote.common.files import locked
 from hvdctr.remote.host.results import Place
 
 
@@ -23,25 +27,66 @@ class Tracker:
     """`begin` comes just before the ranks start, so a job that is refused leaves no record."""
 
     def __init__(self, job: JobResults, options: ConnectOptions, interval: int) -> None:
-        self._job, self._periodic = job, _Periodic(job, options, interval) if job.collect and interval else None
+        self._job, self._resumer = job, Resumer(job)
+        self._lost: set[str] = set()  # the job's folders on hosts that it has lost, from which nothing is taken
+        self._periodic = _Periodic(job, options, interval, self._collect) if job.collect and interval else None
         self._agents: dict[tuple[str, str], Callable[[], Connection]] = {}
         self._until_the_end = contextlib.ExitStack()
         self._has_begun = False
 
-    def begin(self) -> None:
-        self._job.save()
-        self._until_the_end.enter_context(pulse.beating(self._job.pulse))
-        self._has_begun = True
+    def begin(self, paths: Collection[str]) -> None:
+        """An attempt starts, in these folders on its hosts."""
+        self._resumer.last_hosts = set(paths)
+        if not self._has_begun:
+            self._job.save()
+            self._until_the_end.enter_context(pulse.beating(self._job.pulse))
+            self._has_begun = True
 
     def add(self, host: HostResults, agent: Callable[[], Connection]) -> None:
         """Record a host before a rank runs there. `agent` gives the job's connection to it, once the job is over."""
         host.visible = os.path.isdir(host.path)
+        if not self.knows(host):
+            self._job.save_host(host)
         self._agents[host.host, host.path] = agent
-        self._job.save_host(host)
+        self._lost.discard(host.path)
+
+    def knows(self, host: HostResults) -> bool:
+        return (host.host, host.path) in self._agents
+
+    def lose(self, host: HostResults) -> None:
+        """Take nothing more from this host until it is added again: its files may be older than the job's by then."""
+        self._lost.add(host.path)
+        if self._periodic:
+            self._periodic.cut(host.host)
+
+    def _collect(self, reach: collector.Reach, paused: bool = False) -> list[Outcome]:
+        job = self._job
+        outcomes = collector.collect(job, reach, job.collect, True, progress=paused, paused=paused, without=self._lost)
+        self._resumer.note(outcomes)
+        return outcomes
+
+    def hand_over(self, receivers: Sequence[Receiver]) -> None:
+        """Between two attempts, collect what is new, and give the next one's hosts what they lack of it."""
+        if not self._has_begun or not self._job.collect:
+            return
+        staying = {each.place.path for each in receivers}
+        for outcome in self._collect(self._reach, paused=True):
+            if outcome.error and outcome.host.path in staying:
+                raise outcome.error
+            if outcome.error:
+                self.lose(outcome.host)
+            for error in summary.errors(outcome, self._job):
+                report.warn(str(error))
+        with locked(self._job.lock):
+            self._resumer.send(receivers)
 
     def collect_meanwhile(self, log_in_now: bool) -> None:
         if self._periodic:
             self._periodic.start(log_in_now)
+
+    def log_in_to_spare(self, host: Host) -> None:
+        if self._periodic:
+            self._periodic.log_in_to_spare(host)
 
     def finish(self, exit_status: int) -> list[HvdctrError]:
         """Collect what was asked for, and say what is kept. Returns the reasons why a collection is incomplete."""
@@ -52,7 +97,7 @@ class Tracker:
             job.exit_status = exit_status
             if self._periodic:
                 self._periodic.stop()
-            outcomes = collector.collect(job, self._reach, job.collect, running=False)
+            outcomes = collector.collect(job, self._reach, job.collect, running=False, without=self._lost)
         finally:
             self._conclude()
         for outcome in outcomes:
@@ -79,9 +124,16 @@ class Tracker:
 class _Periodic:
     """Collects in a thread, over connections of its own, so that a large file never holds the job's output up."""
 
-    def __init__(self, job: JobResults, options: ConnectOptions, interval: int) -> None:
-        self._job, self._fleet, self._interval = job, Fleet(options), interval
+    def __init__(
+        self,
+        job: JobResults,
+        options: ConnectOptions,
+        interval: int,
+        collect: Callable[[collector.Reach], list[Outcome]],
+    ) -> None:
+        self._job, self._fleet, self._interval, self._collect = job, Fleet(options), interval, collect
         self._connections: dict[str, Connection] = {}
+        self._unused: dict[str, Connection] = {}  # to spares
         self._complaints: set[tuple[str | None, str]] = set()
         self._over, self._thread = threading.Event(), threading.Thread(target=self._run, daemon=True)
 
@@ -92,9 +144,17 @@ class _Periodic:
             with contextlib.suppress(HvdctrError):  # the first round will tell
                 self._reach(host)
 
-        self._thread.start()
-        if log_in_now and self._is_needed():
-            run_all(log_in, self._job.hosts(), FAN_OUT)
+        if not self._thread.ident:
+            self._thread.start()
+            if log_in_now and self._is_needed():
+                run_all(log_in, self._job.hosts(), FAN_OUT)
+
+    def log_in_to_spare(self, host: Host) -> None:
+        with contextlib.suppress(HvdctrError):
+            self._unused[host.label] = self._fleet.to_host(host)
+
+    def cut(self, label: str) -> None:
+        self._fleet.cut(label)
 
     def stop(self) -> None:
         self._over.set()
@@ -110,7 +170,8 @@ class _Periodic:
     def _reach(self, host: HostResults) -> tuple[Connection, Place]:
         key = f"{host.host} {host.path}"
         if key not in self._connections:
-            self._connections[key] = self._fleet.to_host(host.login)
+            opened = self._unused.pop(host.host, None)
+            self._connections[key] = opened or self._fleet.to_host(host.login)
         return self._connections[key], Place(host.machine, host.path)
 
     def _run(self) -> None:
@@ -126,7 +187,7 @@ class _Periodic:
                 self._complaints = {(each.host, each.fact) for each in errors}
 
     def _round(self) -> list[HvdctrError]:
-        outcomes = collector.collect(self._job, self._reach, self._job.collect, running=True, progress=False)
+        outcomes = self._collect(self._reach)
         for host in (each.host for each in outcomes if each.error):
             self._fleet.drop(host.host)
             self._connections.pop(f"{host.host} {host.path}", None)

@@ -6,6 +6,7 @@ from typing import Protocol
 
 from hvdctr.cluster.hosts import Host
 from hvdctr.core.errors import HvdctrError
+from hvdctr.remote.job.grace import DEFAULT_SECONDS
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,8 @@ class ConnectOptions:
     host_timeout: int = 20  # after which a silent host is lost
     lease: int | None = None  # after which the agents give a silent controller up
     allocation: str | None = None  # the Slurm job that has all the hosts, if we are outside it
+    grace: int = DEFAULT_SECONDS  # from the ranks' SIGTERM until they are killed
+    own_logins: bool = False  # none is to share the connection of an ssh that may end with the user's login
 
 
 class Transport(Protocol):

@@ -5,6 +5,7 @@ import select
 import time
 
 from hvdctr.cluster.transport import connection
+from hvdctr.cluster.transport.base import ConnectOptions
 from hvdctr.cluster.transport.connection import CLOSE_SECONDS, Connection
 from hvdctr.core.errors import HvdctrError
 from hvdctr.remote.common import wire
@@ -14,12 +15,12 @@ from hvdctr.remote.host import relay
 class Relayed(Connection):
     """While this is open, the host's own agent only relays, and takes no calls."""
 
-    def __init__(self, carrier: Connection, port: int, timeout: float) -> None:
+    def __init__(self, carrier: Connection, port: int, options: ConnectOptions) -> None:
         super().__init__(carrier.host, carrier.patience)
         self._carrier = carrier
         self._hung_up = False
         self._end: HvdctrError | None = None
-        carrier.begin(relay.run, port, timeout)
+        carrier.begin(relay.run, port, options.timeout, options.grace)
         while isinstance(message := carrier.receive()[0], wire.UploadRequest):
             carrier.upload([connection.program()])
         if message is None:

@@ -38,6 +38,7 @@ class Ssh(Transport):
         patience = max(1, round(min(options.timeout, max(_CONNECT_SECONDS, options.timeout / 4))))
         settings = {
             **({"Port": str(host.port)} if host.port else {}),
+            **({"ControlPath": "none"} if options.own_logins else {}),
             **(more or {}),
             **_OURS,
             "ConnectTimeout": str(patience),

@@ -81,7 +81,8 @@ def start(
     """
     first = f'export PATH="{programs}:$PATH"\n'
     lent = f'export PATH="$PATH:{openssh.MOUNT_POINT}/bin"\n'
-    agent = f'( ({remote_command()}) <"$shared/{relay.TO_AGENT}" >"$shared/{relay.FROM_AGENT}" & )\n'
+    agent = f'({remote_command()}) <"$shared/{relay.TO_AGENT}" >"$shared/{relay.FROM_AGENT}"'
+    agent = f'(while read -r _ <"$shared/{relay.NEW_AGENT}"; do {agent}; done &)\n'
     return f"""\
 shared={shlex.quote(shared)}
 {lent if lent_ssh else ""}\

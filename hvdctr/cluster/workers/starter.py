@@ -44,7 +44,7 @@ _FAILURES = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass
 class Started:
     worker: WorkerAddress
     runtime: str
@@ -179,11 +179,18 @@ class Starter:
         relayed = self._options.for_one_job
         login = self._try_login(connection, worker, keys) if keys.identity and not relayed else None
         connection.call(workers.release, worker.port, self._keys.authorized, keep=not self._tied)
-        if relayed and keys.host:
-            login = Login(Relayed(connection, worker.port, self._fleet.options.timeout), (keys.host.bare_public,))
-        return Started(
+        started = Started(
             worker, place.found.node.runtime, not claimed.running, connection, place.has_folder, place.files, login
         )
+        if relayed:
+            self.renew_agent(started)
+        return started
+
+    def renew_agent(self, started: Started) -> None:
+        """Start an agent in a worker that is for one job. Each attempt has its own."""
+        assert self._keys.host
+        relayed = Relayed(started.host_agent(), started.worker.port, self._fleet.options)
+        started.login = Login(relayed, (self._keys.host.bare_public,))
 
     def _require_same(self, worker: WorkerAddress, running: dict[str, str], wanted: dict[str, str]) -> None:
         where = "" if worker.host.is_local else f" -H {worker.host.label}"

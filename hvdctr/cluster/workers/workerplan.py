@@ -182,7 +182,7 @@ def plan(
         files |= {**node.nccl.files, scripts.NCCL_FILE: "".join(f"{name}={x}\n" for name, x in for_nccl.items())}
     if options.for_one_job:
         files |= {f"{jobfolder.DOWNLOADED}/{each}/": "" for each in jobfolder.DOWNLOADS}
-        files |= {f"{relay.TO_AGENT}|": "", f"{relay.FROM_AGENT}|": ""}
+        files |= {f"{each}|": "" for each in (relay.TO_AGENT, relay.FROM_AGENT, relay.NEW_AGENT)}
     else:
         files["compiled/"] = ""  # for hvdctr.remote.boot
     return spec, files

@@ -14,7 +14,7 @@ from hvdctr.core.errors import HvdctrError
 from hvdctr.jobs import records, schedulers, views
 from hvdctr.jobs.inside import Looks, unnamed_records
 from hvdctr.jobs.schedulers.base import Status
-from hvdctr.remote.monitor import groups
+from hvdctr.remote.monitor import groups, restarts
 
 LOG_LINES = 1000
 _LOG_CHUNKS = 32  # of 64 KiB at most, since one line may be endless
@@ -85,6 +85,9 @@ def _answer(path: list[str], query: dict[str, str], looks: Looks) -> Any:
             chunks = filter(None, schedulers.of(record).logs(record, wanted, LOG_LINES, False))
             last = deque(chunks, _LOG_CHUNKS if wanted is None else LOG_LINES)
             return {"text": b"".join(last).decode(errors="replace")}
+        case ["api", "jobs", name, "attempts"]:
+            named = [records.load(name)] if records.exists(name) else []
+            return {"attempts": [row for x in named for row in restarts.described(schedulers.of(x).attempts(x))]}
         case ["api", "jobs", name, "top"]:
             return views.top(looks.look(name, "usage"))
         case ["api", "jobs", name, "stacks"]:

@@ -9,6 +9,8 @@ from typing import Any, Protocol, TypeVar
 from hvdctr.cluster.results.records import HostResults
 from hvdctr.core.errors import HvdctrError
 from hvdctr.jobs.records import Record
+from hvdctr.remote.monitor import restarts
+from hvdctr.remote.monitor.restarts import Attempt
 
 Request = TypeVar("Request", contravariant=True)
 
@@ -52,12 +54,19 @@ class Scheduler(Protocol[Request]):
     def logs(self, record: Record, rank: int | None, tail: int | None, follow: bool) -> Iterator[bytes]: ...
 
     def stop(self, record: Record) -> None:
-        """End the job, remove all that it has made, and return once that is done."""
+        """End the job, with its grace, and remove all that it has made but its record, log and results."""
+
+    def discard(self, record: Record) -> None:
+        """As `stop`, for a job whose log is not wanted."""
+        self.stop(record)
 
     def connect(self, record: Record) -> socket.socket:
         """Connect to the controller of a running job, unless that is listed in hvdctr.launch.inside.running."""
         fix = "if an earlier release of hvdctr started it, start it again; else try again once its ranks run"
         raise HvdctrError(f"{record.name} cannot be looked into", fix)
+
+    def attempts(self, record: Record) -> list[Attempt]:
+        return restarts.load(record.attempts_file)
 
     def hang(self, record: Record) -> str:
         """The report on a running job, for as long as it hangs."""

@@ -29,13 +29,16 @@ class Request:
     with_input: bool = False
 
 
+def is_submitted(name: str) -> bool:
+    """Whether we are the batch script of the job of this name, for which `submit slurm` has made a record."""
+    return os.environ.get("SLURM_JOB_NAME") == name and records.exists(name) and records.load(name).backend == "slurm"
+
+
 class Ssh(supervised.Supervised[Request]):
     def submit(self, request: Request) -> None:
         """Run the job under a supervisor. This returns in that process, and only when the job has ended."""
         record = request.record
-        # A Slurm job's batch script runs `hvdctr launch --name`, and `submit slurm` has made its record already.
-        in_slurm = os.environ.get("SLURM_JOB_NAME") == record.name and records.exists(record.name)
-        in_slurm = in_slurm and records.load(record.name).backend == "slurm"
+        in_slurm = is_submitted(record.name)
         record = replace(records.load(record.name), details=record.details) if in_slurm else records.create(record)
         logged_by_slurm = in_slurm and record.log.exists() and os.path.samestat(os.fstat(1), record.log.stat())
         output, has_started = supervisor.split(None if logged_by_slurm else record.log, request.with_input), False
@@ -44,9 +47,9 @@ class Ssh(supervised.Supervised[Request]):
 
                 def started(running: "Running") -> None:
                     nonlocal has_started
-                    has_started = True
+                    is_first, has_started = not has_started, True
                     note_start(running)
-                    if request.detach:
+                    if request.detach and is_first:
                         report.note(f"{record.name} runs; `hvdctr logs -f {record.name}` follows it")
                         sys.stdout.flush()
                         output.detach(f"{record.name}\n")
@@ -69,6 +72,6 @@ class Ssh(supervised.Supervised[Request]):
         return log_files.read(record.log, rank, tail, lambda: follow and supervised.is_live(record))
 
     def stop(self, record: Record) -> None:
-        if not supervised.ask_to_stop(record, _STOP_SECONDS):
+        if supervised.is_live(record) and not supervised.ask_to_stop(record, _STOP_SECONDS):
             fix = f"see `hvdctr logs {record.name}`, and whether that machine or one of its file systems hangs"
             raise HvdctrError(f"the job's supervisor has not ended within {_STOP_SECONDS} s", fix, record.launcher)

@@ -27,8 +27,12 @@ if TYPE_CHECKING:  # `list` and `logs` need not load all that launches a job
     from hvdctr.launch.execute import Running
     from hvdctr.launch.spec import JobSpec
 
-_PULSE, _STOP = "pulse", "stop"
+_PULSE = "pulse"
 _TENSORBOARD_SECONDS = 60  # for it to start
+
+
+class Requeued(SystemExit):
+    """The job is back in its scheduler's queue."""
 
 
 def new_record(job: "JobSpec", backend: str, again: list[str]) -> Record:
@@ -41,7 +45,11 @@ def new_record(job: "JobSpec", backend: str, again: list[str]) -> Record:
         image=own.image if own else None,
         workdir=job.folder,
         logdir=job.logdir,
-        details={"again": again, "files_are_here": bool(own and (own.sync or srun.allocated_nodes()))},
+        details={
+            "again": again,
+            "files_are_here": bool(own and (own.sync or srun.allocated_nodes())),
+            "grace": job.connect.grace,
+        },
     )
 
 
@@ -49,7 +57,7 @@ def new_record(job: "JobSpec", backend: str, again: list[str]) -> Record:
 def recording(record: Record) -> Iterator[Callable[["Running"], None]]:
     """Keep the record up to date while the block runs the job. Yields what to call once that has started."""
     until_exit = contextlib.ExitStack()
-    until_exit.enter_context(pulse.beating(record.folder / _PULSE, _stop_when_asked(record)))
+    until_exit.enter_context(pulse.beating(record.folder / _PULSE, _stop))
     atexit.register(until_exit.close)  # only then are the last lines in the log
     record = record.save(state="starting", launcher=socket.gethostname(), ended=None, exit_status=None, error=None)
 
@@ -67,36 +75,28 @@ def recording(record: Record) -> Iterator[Callable[["Running"], None]]:
     except HvdctrError as failure:
         status, error = failure.exit_status, str(failure)
         raise
+    except Requeued:
+        state = "pending"
+        raise
     except (KeyboardInterrupt, SystemExit) as ending:
         state, status = "stopped", exit_status_of(ending)
         raise
     finally:
-        if record.folder.exists():
+        if record.folder.exists() and state == "pending":
+            record.save(state=state)
+        elif record.folder.exists():
             record.save(state=state, exit_status=status, error=error, ended=time.time())
 
 
-def _stop_when_asked(record: Record) -> Callable[[], None]:
-    asked = threading.Event()
-
-    def look() -> None:
-        if not asked.is_set() and _STOP in os.listdir(
-            record.folder
-        ):  # a listing gets past NFS's memory of no such file
-            asked.set()
-            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
-
-    return look
+def _stop() -> None:
+    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
 
 def ask_to_stop(record: Record, seconds: float) -> bool:
-    """Ask the job's supervisor to end it. Returns whether that has happened within this time."""
-    (record.folder / _STOP).touch()
-    deadline = time.monotonic() + seconds
-    while is_live(record):
-        if time.monotonic() > deadline:
-            return False
+    """Ask the job's supervisor to end it. Returns whether that has happened within its grace and this time."""
+    while is_live(record) and not (record.folder / _PULSE).exists():  # it is just starting
         time.sleep(0.05)
-    return True
+    return pulse.ask_to_stop(record.folder / _PULSE, seconds + record.details.get("grace", 0))
 
 
 def is_live(record: Record) -> bool:

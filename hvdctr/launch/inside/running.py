@@ -5,6 +5,7 @@ import json
 import os
 import secrets
 import socket
+import threading
 import time
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
@@ -33,6 +34,15 @@ class Entry:
     format: int = FORMAT
 
 
+@dataclass(frozen=True)
+class Announced:
+    """The ways in which other commands reach a job. By default, none leads anywhere."""
+
+    switchboard: Switchboard = field(default_factory=Switchboard)
+    hang_file: Path | None = None
+    stop_asked: threading.Event = field(default_factory=threading.Event)
+
+
 def _home() -> Path:
     return folders.state() / "running"
 
@@ -42,10 +52,10 @@ def hang_file(name: str) -> Path:
 
 
 @contextlib.contextmanager
-def announced(name: str, job: JobSpec) -> Iterator[Switchboard]:
+def announced(name: str, job: JobSpec) -> Iterator[Announced]:
     """Let the job be found and reached while the block runs. It runs even if that cannot be arranged."""
     with contextlib.ExitStack() as undo:
-        server = None
+        server, stop_asked = None, threading.Event()
         try:
             load_all()
             path = folders.run() / f"job-{secrets.token_hex(8)}.socket"
@@ -53,12 +63,17 @@ def announced(name: str, job: JobSpec) -> Iterator[Switchboard]:
             slurm_job = os.environ.get("SLURM_JOB_ID") if node else None
             entry = Entry(name, list(job.command), socket.gethostname(), str(path), slurm_job, node)
             undo.callback(_remove, _home() / name, entry)
-            undo.enter_context(pulse.beating(_home() / name / _PULSE))
+            undo.enter_context(pulse.beating(_home() / name / _PULSE, stop_asked.set))
             server = local_sockets.listen(path)
             write_file(_home() / name / _ENTRY, json.dumps(asdict(entry)).encode())
         except (OSError, HvdctrError) as error:
             report.warn(f"stacks, top and shell will not find this job: {error}", "see to that folder")
-        yield undo.enter_context(Switchboard(server))
+        yield Announced(undo.enter_context(Switchboard(server)), hang_file(name), stop_asked)
+
+
+def ask_to_stop(name: str, seconds: float) -> bool:
+    """Returns whether the job's ranks have ended within this time."""
+    return pulse.ask_to_stop(_home() / name / _PULSE, seconds)
 
 
 def _remove(folder: Path, entry: Entry) -> None:

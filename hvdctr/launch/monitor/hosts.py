@@ -1,18 +1,20 @@
 """Following a running job to its end, and noticing the hosts that it loses."""
 
 import contextlib
+import math
 import selectors
 import signal
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 
 from hvdctr.cluster.transport.base import ConnectOptions
-from hvdctr.core import report
+from hvdctr.core import report, signals
 from hvdctr.core.errors import HvdctrError
 from hvdctr.launch.elastic.membership import Membership, Participant
 from hvdctr.remote.common import wire
 from hvdctr.remote.job.liveness import Lost
+from hvdctr.remote.job.runner import Signal, Stop
 from hvdctr.remote.monitor.job import Monitor
 from hvdctr.remote.monitor.printer import HOLD_SECONDS
 from hvdctr.remote.monitor.switchboard import Outlet
@@ -20,6 +22,7 @@ from hvdctr.remote.monitor.switchboard import Outlet
 _WIND_DOWN_SECONDS = 15.0  # for a worker to confirm the end
 _MISSED_BEATS_SECONDS = 3.0
 _GATHER_SECONDS = 2.0  # for the other hosts to report the same cut
+_MENTION_SECONDS = 1.0  # ranks that take longer than this to end are waited for aloud
 _REVIEWS_TO_BE_SURE = 20
 _HOST_FIX = "see that it is up and that its link is; then start again, from a checkpoint"
 
@@ -38,7 +41,9 @@ class Watch:
         monitor: Monitor,
         membership: Membership | None,
         options: ConnectOptions,
+        stop_asked: threading.Event,
     ) -> None:
+        self._stop_asked, self._grace, self._grace_ends = stop_asked, options.grace, math.inf
         self._primary, self._launching, self._monitor = members[0], launching, monitor
         self._membership, self._options, self._selector = membership, options, selectors.PollSelector()
         self._members: dict[int, Participant] = {}
@@ -49,7 +54,11 @@ class Watch:
         self._blame_at: float | None = None
         self._statuses: dict[int, int] = {}  # of the launchers that have exited
         self._lost: HvdctrError | None = None
-        self._interrupted = False
+        self.lost_hosts: set[str] = set()
+        self.troubled_at = math.inf  # when a host that was lost was last known to be well
+        self._signals: list[int] = []  # that have come, and have not been heeded yet
+        self._signal: int | None = None  # the one that ends the job
+        self._ctrl_cs, self._mention_at = 0, math.inf
         self._rankless_reviews = 0
         self._deadline: float | None = None  # set once the hosts have been told to end the job
         self._add(members)
@@ -60,6 +69,10 @@ class Watch:
         return all(self._statuses.get(index) == 0 for index in self._launching)
 
     @property
+    def _interrupted(self) -> bool:
+        return bool(self._signal) or self._stop_asked.is_set()
+
+    @property
     def _over(self) -> bool:
         """Whether all launchers have succeeded, or one has failed or been lost."""
         return self._succeeded or any(at not in self._live and self._statuses.get(at) != 0 for at in self._launching)
@@ -67,7 +80,7 @@ class Watch:
     def run(self, start_seconds: float) -> HvdctrError | None:
         """Wait until the job has ended everywhere. Returns the first cause of its failure, if it has failed."""
         started = time.monotonic()
-        with _on_ctrl_c(self._interrupt):
+        with signals.diverted(self._note_signal):
             next_review = 0.0
             while self._live:
                 for key, _ in self._selector.select(HOLD_SECONDS / 2):
@@ -75,14 +88,17 @@ class Watch:
                         self._read(key.data)
                     else:
                         self._monitor.switchboard.serve()
-                if time.monotonic() > next_review or not self._live:
+                if time.monotonic() > next_review or not self._live or (self._monitor.must_end and not self._deadline):
                     self._review()
                     if time.monotonic() > started + start_seconds:
                         self._require_a_rank(start_seconds)
                     next_review = time.monotonic() + HOLD_SECONDS / 4
-        if self._interrupted:
+        self._heed_signals()
+        if self._interrupted and not (self._succeeded and self._signal == signals.TIME_IS_UP):
             self._monitor.finish()
-            raise KeyboardInterrupt
+            if self._signal:
+                signals.act_on(self._signal)
+            raise signals.Stopped
         status = 0 if self._succeeded else next(filter(None, self._statuses.values()), 1)
         return self._monitor.conclude(status, self._lost, self._primary.worker.label)
 
@@ -122,12 +138,14 @@ class Watch:
                 self._note_cut(member.peer.index, message.position)
             else:
                 self._monitor.take(member.worker.label, message, data)
-                self._deadline = self._deadline and time.monotonic() + _WIND_DOWN_SECONDS
+                self._deadline = self._deadline and max(self._deadline, time.monotonic() + _WIND_DOWN_SECONDS)
 
     def _note_cut(self, witness: int, other: int) -> None:
         if other in self._members and not (self._membership and max(witness, other) not in self._live):
             self._cuts.add(frozenset((witness, other)))
             self._blame_at = self._blame_at or time.monotonic() + _GATHER_SECONDS
+            if not self._membership:
+                self.troubled_at = min(self.troubled_at, time.monotonic() - self._options.host_timeout)
 
     def _blame(self) -> None:
         """Name the lost host: one that we do not hear either, or else the one that all cuts have in common."""
@@ -151,6 +169,9 @@ class Watch:
 
     def _abandon(self, member: Participant, error: HvdctrError) -> None:
         silent = member.peer.index in self._live and _silence(member) > _MISSED_BEATS_SECONDS
+        self.lost_hosts.add(member.worker.label)
+        if silent and not self._membership:
+            self.troubled_at = min(self.troubled_at, member.worker.connection.heard)
         if silent or self._membership:
             self._remove(member)
             member.worker.connection.close(0)
@@ -166,10 +187,11 @@ class Watch:
             self._wind_down()
 
     def _review(self) -> None:
+        self._heed_signals()
         if self._blame_at and (time.monotonic() > self._blame_at or not self._live):
             self._blame()
         over = self._over and not self._blame_at  # it ended while cuts were gathered
-        if not self._deadline and (over or self._interrupted or self._monitor.stalled):
+        if not self._deadline and (over or self._interrupted or self._monitor.must_end):
             self._wind_down()
         if self._membership and not self._deadline:
             self._add(self._membership.changes())
@@ -220,6 +242,7 @@ class Watch:
                 self._abandon(member, HvdctrError(fact, _HOST_FIX, label))
             else:
                 report.warn(f"{label} has not confirmed that the job has ended there")
+                self.lost_hosts.add(label)
                 self._remove(member)
                 member.worker.connection.close(0)
 
@@ -227,25 +250,38 @@ class Watch:
         return ", ".join(self._members[index].worker.label for index in indexes)
 
     def _wind_down(self) -> None:
-        self._deadline = self._deadline or time.monotonic() + _WIND_DOWN_SECONDS
-        self._monitor.switchboard.workers.clear()
+        if not self._deadline:
+            self._stop(self._grace)
+            self._monitor.switchboard.workers.clear()
+
+    def _stop(self, seconds: float) -> None:
+        self._grace_ends = min(self._grace_ends, time.monotonic() + seconds)
+        self._deadline = self._grace_ends + _WIND_DOWN_SECONDS
+        self._tell_all(Stop(seconds))
+
+    def _tell_all(self, message: Stop | Signal) -> None:
         for member in self._live.values():
-            member.worker.connection.hang_up()
+            with contextlib.suppress(HvdctrError):  # receiving will tell
+                member.worker.connection.send(message)
 
-    def _interrupt(self) -> None:
-        if self._interrupted:
+    def _note_signal(self, number: int) -> None:
+        """An exception here, in the middle of a frame, would lose the ranks' output. Only a third Ctrl-C is one."""
+        self._signals.append(number)
+        self._ctrl_cs += number == signal.SIGINT
+        if self._ctrl_cs > 2:
             raise KeyboardInterrupt
-        self._interrupted = True
 
-
-@contextlib.contextmanager
-def _on_ctrl_c(action: Callable[[], None]) -> Iterator[None]:
-    """Have Ctrl-C call a function. An exception in the middle of a frame would lose the ranks' output."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    before = signal.signal(signal.SIGINT, lambda *_: action())
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, before)
+    def _heed_signals(self) -> None:
+        while self._signals:
+            number = self._signals.pop(0)
+            if number in signals.FOR_RANKS:
+                self._tell_all(Signal(number))
+            elif not self._signal or (self._signal == signals.TIME_IS_UP and number == signal.SIGINT):
+                self._signal = number
+                self._mention_at = time.monotonic() + _MENTION_SECONDS if number == signal.SIGINT else math.inf
+            elif number == signal.SIGINT:
+                self._stop(0)
+                self._mention_at = math.inf
+        if time.monotonic() > self._mention_at and self._live:
+            self._mention_at = math.inf
+            report.note(f"the ranks have {self._grace:g} s to save and end (--grace); Ctrl-C again ends them now")

@@ -17,11 +17,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
+from hvdctr.core import signals
 from hvdctr.core.report import size_text
 from hvdctr.launch.output.spool import Spool
 from hvdctr.remote.common import wire
 
-_PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _LAST_WORDS_SECONDS = 2.0  # how long a slow reader is waited for, after a signal
 
 
@@ -33,7 +33,7 @@ def split(log: Path | None = None, with_input: bool = False) -> "Supervisor":
     sys.stdout.flush()
     sys.stderr.flush()
     front, back = socket.socketpair()
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, _PASSED_ON)
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, signals.ALL)
     typed = os.pipe() if with_input and os.isatty(0) else None
     if child := os.fork():
         back.close()
@@ -47,6 +47,7 @@ def split(log: Path | None = None, with_input: bool = False) -> "Supervisor":
         for fd in typed:
             os.close(fd)
     os.setsid()
+    signals.overlook(*signals.FOR_RANKS)  # until there are ranks
     supervisor = Supervisor(back.detach(), log)
     signal.pthread_sigmask(signal.SIG_SETMASK, before)
     return supervisor
@@ -64,7 +65,8 @@ def _front(child: int, link: socket.socket, mask: Any) -> NoReturn:
     failures: list[OSError] = []
 
     def pass_on(number: int, _frame: Any) -> None:
-        signalled.set()
+        if number in signals.STOPPING:
+            signalled.set()
         with contextlib.suppress(OSError):
             link.send(bytes([number]))
 
@@ -78,7 +80,7 @@ def _front(child: int, link: socket.socket, mask: Any) -> NoReturn:
             failures.append(error)
             link.shutdown(socket.SHUT_RDWR)
 
-    for number in _PASSED_ON:
+    for number in signals.ALL:
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, pass_on)
     printer = threading.Thread(target=copy, daemon=True)
@@ -152,7 +154,8 @@ class Supervisor:
         main = threading.main_thread().ident or 0
         with contextlib.suppress(OSError):
             for number in iter(lambda: os.read(self._link, 1), b""):
-                self._spool.hurry(_LAST_WORDS_SECONDS)
+                if number[0] in signals.STOPPING:
+                    self._spool.hurry(_LAST_WORDS_SECONDS)
                 signal.pthread_kill(main, number[0])
         self._alone = True
         self._spool.hurry(0)
@@ -160,7 +163,7 @@ class Supervisor:
             signal.pthread_kill(main, signal.SIGTERM)
 
     def _finish(self) -> None:
-        for number in _PASSED_ON:
+        for number in signals.ALL:
             signal.signal(number, signal.SIG_IGN)
         if (left := self._spool.drain()) and not self._alone:
             _say(f"\nwarning: the last {size_text(left)} of output were not shown")

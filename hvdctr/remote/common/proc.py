@@ -54,6 +54,17 @@ def counts(pid: int, name: str) -> Dict[str, int]:
     return {key.decode(): int(value) for key, value in re.findall(rb"(?m)^(\w+):\s+(\d+)", read(pid, name))}
 
 
+def program(pid: int) -> str:
+    with contextlib.suppress(OSError):
+        return os.readlink(f"/proc/{pid}/exe")
+    return ""
+
+
+def catches(pid: int, number: int) -> bool:
+    """Whether a process has a handler for this signal."""
+    return any(int(mask, 16) >> number - 1 & 1 for mask in re.findall(rb"SigCgt:\s*(\w+)", read(pid, "status")))
+
+
 def environment(pid: int) -> Dict[str, str]:
     """As the process was started with."""
     pairs = (each.partition("=") for each in os.fsdecode(read(pid, "environ")).split("\0"))

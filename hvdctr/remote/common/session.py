@@ -63,6 +63,7 @@ class Session:
         self._sending = threading.Lock()
         self._lease: Optional[float] = None  # how long the controller may be silent; its beats say
         self._impatient = False
+        self._heard = time.monotonic()
         self._on_beat: Callable[[wire.Beat], None] = lambda message: None
         self.cleanup = contextlib.ExitStack()  # unwound when the connection ends, however it ends
         self._kept: List[object] = []
@@ -81,8 +82,13 @@ class Session:
             threading.Thread(target=work, daemon=True).start()
 
     def pass_beats_to(self, listener: Callable[[wire.Beat], None]) -> None:
-        self._on_beat = listener
+        self._on_beat, self._impatient = listener, False
         listener(wire.Beat(self._lease))
+
+    @property
+    def silence(self) -> float:
+        """For how long the controller has not been heard."""
+        return time.monotonic() - self._heard
 
     def lose_patience(self) -> None:
         """Wait only seconds for a silent controller, and not its whole lease: the job is lost anyway."""
@@ -94,6 +100,7 @@ class Session:
             if self._lease and time.monotonic() - since > (_LAST_CHANCE_SECONDS if self._impatient else self._lease):
                 os.kill(os.getpid(), signal.SIGTERM)  # which also ends a write that the dead connection blocks
                 return b""
+        self._heard = time.monotonic()
         return os.read(fd, size)
 
     def _listen(self) -> None:

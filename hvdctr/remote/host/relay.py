@@ -1,7 +1,7 @@
 """Carrying a second agent's frames, so that one connection reaches both a host and its worker.
 
-The worker starts that agent on two FIFOs in its shared folder. Its frames travel wrapped in `Inner`, so
-that neither agent can take the other's call for its own.
+The worker starts such an agent, on two FIFOs in its shared folder, for each line that it reads from a third.
+Its frames travel wrapped in `Inner`, so that neither agent can take the other's call for its own.
 """
 
 import contextlib
@@ -9,6 +9,7 @@ import os
 import select
 import threading
 import time
+from pathlib import Path
 from typing import Any, NamedTuple, Optional
 
 from ..common import wire
@@ -16,39 +17,53 @@ from ..common.errors import HvdctrError
 from ..common.session import Disconnected, Session
 from . import workers
 
-TO_AGENT, FROM_AGENT = "agent.in", "agent.out"
+TO_AGENT, FROM_AGENT, NEW_AGENT = "agent.in", "agent.out", "agent.new"
+_CLEARING_SECONDS = 2
 
 
 class Inner(NamedTuple):
     message: Any
 
 
-def run(session: Session, port: int, timeout: float) -> str:
+def run(session: Session, port: int, timeout: float, grace: float) -> str:
     """Upload the agent's program, send an empty frame once it answers, and relay until that agent ends.
 
-    Returns the worker's log.
+    If the controller goes, the agent is left `grace` seconds to end its ranks. Returns the worker's log.
     """
-    shared = workers.folder_of(port) / "shared"
-    deadline = time.monotonic() + timeout
-    answers = os.open(str(shared / FROM_AGENT), os.O_RDONLY | os.O_NONBLOCK)
-    session.cleanup.callback(os.close, answers)
-    fd = _open_once_read(session, str(shared / TO_AGENT), deadline)
-    if fd is None:
-        return workers.log(session, port)
-    with contextlib.closing(_Calls(fd)) as calls:
+    shared, deadline = workers.folder_of(port) / "shared", time.monotonic() + timeout
+    if not workers.is_running(session, port):
+        raise HvdctrError("the worker has ended", "see who or what stopped it")
+    with contextlib.ExitStack() as opened:
+        answers = opened.enter_context(open(os.open(str(shared / FROM_AGENT), os.O_RDONLY | os.O_NONBLOCK), "rb", 0))
+        fd = _start_agent(session, shared, deadline)
+        if fd is None:
+            return workers.log(session, port)
+        calls = opened.enter_context(contextlib.closing(_Calls(fd)))
         for chunk in session.upload():
             calls.write(chunk)
-        if not _greets(answers, deadline):
+        if not _greets(answers.fileno(), deadline):
             return workers.log(session, port)
         session.send(None)
         session.pass_beats_to(calls.beat)
         ended, ending = os.pipe()
-        session.cleanup.callback(os.close, ended)
-        threading.Thread(target=_pass_up, args=(session, answers, ending), daemon=True).start()
-        _pass_down(session, calls)
-    while _next_frame(session, ended, select.POLLIN):  # it may take a while to end its job
-        pass
+        threading.Thread(target=_pass_up, args=(session, os.dup(answers.fileno()), ending), daemon=True).start()
+        opened.callback(os.close, ended)
+        opened.callback(select.select, [ended], [], [], grace + _CLEARING_SECONDS)
+        with contextlib.closing(calls):
+            _pass_down(session, calls)
+        while _next_frame(session, ended, select.POLLIN):  # it may take a while to end its job
+            pass
     return workers.log(session, port)
+
+
+def _start_agent(session: Session, shared: Path, deadline: float) -> Optional[int]:
+    """Returns its input."""
+    asking = _open_once_read(session, str(shared / NEW_AGENT), deadline)
+    if asking is None:
+        return None
+    with contextlib.closing(_Calls(asking)) as line:
+        line.write(b"\n")
+    return _open_once_read(session, str(shared / TO_AGENT), deadline)
 
 
 class _Calls:
@@ -69,7 +84,8 @@ class _Calls:
 
     def close(self) -> None:
         with self._lock:
-            os.close(self.fd)
+            if self.fd >= 0:
+                os.close(self.fd)
             self.fd = -1
 
 
@@ -98,10 +114,11 @@ def _greets(answers: int, deadline: float) -> bool:
 
 def _pass_up(session: Session, answers: int, ending: int) -> None:
     try:
-        with contextlib.suppress(Disconnected, OSError):
-            for message, data in iter(lambda: wire.receive(answers), None):
+        for message, data in iter(lambda: wire.receive(answers), None):
+            with contextlib.suppress(Disconnected, OSError):  # the inner agent must not block while it ends its ranks
                 session.send(Inner(message), data)
     finally:
+        os.close(answers)
         os.close(ending)
 
 

@@ -72,6 +72,10 @@ def _running(port: int) -> Optional[Dict[str, Any]]:
     return record if record and reaper.live_pid(record["keeper"]) else None
 
 
+def is_running(session: Session, port: int) -> bool:
+    return bool(_running(port))
+
+
 def _require_free(port: int) -> None:
     with socket.socket() as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -210,7 +214,7 @@ def follow(session: Session, port: int) -> None:
         running = True
         while running:
             session.check(0.2)
-            running = bool(_running(port))
+            running = is_running(session, port)
             session.send(None, stream.read())
     with _lock(port):  # `stop` removes the record before it gives this up
         if _record(port) and not _running(port):

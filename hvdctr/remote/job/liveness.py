@@ -1,12 +1,13 @@
 """Agents watching each other, over idle connections that their kernels keep testing.
 
-So a host that is only slow, however slow, is never taken for lost; and both sides of a cut learn of it.
+So a host that is only slow, however slow, is never taken for lost; and both sides of a cut learn of it. The only
+byte that travels says that a host's ranks have ended.
 """
 
 import contextlib
 import socket
 import threading
-from typing import Dict, List, NamedTuple
+from typing import Dict, List, NamedTuple, Set
 
 from ..common import network
 from ..common.errors import HvdctrError
@@ -32,6 +33,20 @@ class Losses(Mailbox[Lost]):
     def __init__(self) -> None:
         super().__init__()
         self.links: Dict[Lost, socket.socket] = {}
+        self.finished: Set[int] = set()  # the positions of the peers whose ranks have ended, or that have gone
+        self.gone: Set[int] = set()
+
+    def awaited(self, position: int) -> bool:
+        """Whether a host whose ranks have ended must wait, since mpirun kills all ranks once one daemon has gone.
+
+        The primary waits for all, and the others wait for it.
+        """
+        return any(each.position not in self.finished for each in list(self.links) if 0 in (position, each.position))
+
+    def say_finished(self) -> None:
+        for link in list(self.links.values()):
+            with contextlib.suppress(OSError):
+                link.send(b".", socket.MSG_DONTWAIT)
 
     def with_imminent(self, lost: Lost) -> List[Lost]:
         """The links of one cut fail up to a second apart, and a job that ends at the first would blame that alone."""
@@ -52,11 +67,15 @@ def _hold(session: Session, losses: Losses, link: socket.socket, seconds: int, i
     losses.links[if_lost] = link
     try:
         with contextlib.suppress(ConnectionResetError):  # like a plain end, it comes from a host that is there
-            link.recv(1)
+            while link.recv(1):
+                losses.finished.add(if_lost.position)
     except OSError:
         if if_lost.vital:
             session.lose_patience()
+        losses.gone.add(if_lost.position)
         losses.put(if_lost)
+    losses.gone.add(if_lost.position)
+    losses.finished.add(if_lost.position)
 
 
 def receive_peers(session: Session, token: str, within: network.PortRange, seconds: int, vital: bool) -> int:

@@ -2,6 +2,9 @@
 
 The user's command and variables are here and not on the launcher's line, so that every word reaches the ranks as it
 is, and no value shows in `ps`. Output and the exit status go to the files that ranks.py reads.
+
+Launchers kill all ranks within a second or two of one's failure. So a rank that has failed, or was told to end, is not
+given back to its launcher for as long as the FIFO `hold` is there. Meanwhile we end the others, with their grace.
 """
 
 import shlex
@@ -11,7 +14,7 @@ from typing import Dict, Mapping, NamedTuple, Sequence
 
 from ..common.shell import exports
 
-FILE, WORKLOADS, STDIN = "rank", "workloads.zip", "stdin"
+FILE, WORKLOADS, STDIN, HOLD = "rank", "workloads.zip", "stdin", "hold"
 COMMAND = ("/bin/sh", "-c", f'. "$HVDCTR_JOB/{FILE}"')
 _WITH_WORKLOADS = f"""\
 export PYTHONPATH="$HVDCTR_JOB/{WORKLOADS}${{PYTHONPATH:+:$PYTHONPATH}}" HVDCTR_NOTES="$HVDCTR_JOB/notes"
@@ -84,6 +87,8 @@ cd {shlex.quote(workdir)} || exit
 exec {" ".join(words)}
 )
 status=$?
+trap '' TERM INT HUP USR1 USR2
 echo "${setup.rank} $status $hvdctr_ending" 1<>"$HVDCTR_JOB/exits"
+[ "$status $hvdctr_ending" = "0 own" ] || read -r _ <"$HVDCTR_JOB/{HOLD}"
 exit "$status"
 """

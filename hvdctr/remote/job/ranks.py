@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, Callable, Dict, List, NamedTuple, Optiona
 from ..common import local_sockets, proc, reaper, wire
 from ..common.session import Mailbox
 from ..inspection.stdin import RankInput
-from . import rank_script
+from . import grace, rank_script
 from .gpu_watch import GpuWatch
 
 if TYPE_CHECKING:
@@ -53,8 +53,14 @@ class NoGpu(NamedTuple):
     rank: int
 
 
+class Overdue(NamedTuple):
+    """This rank was killed, since it had not ended within its grace."""
+
+    rank: int
+
+
 class LocalRanks:
-    """Turns what happens to the ranks into Output, Exit, State and NoGpu events, and passes on the inspector's."""
+    """Turns what happens to the ranks into the events above, and passes on the inspector's."""
 
     def __init__(
         self, folder: Path, send: Callable[[Any, bytes], None], look_every: float, terminal: bool, stdin: bool
@@ -78,6 +84,8 @@ class LocalRanks:
         self._wrote_at: Dict[int, float] = {}
         self._answers: Mailbox[wire.Frame] = Mailbox()
         self._inspector: Optional["Inspector"] = None
+        self._hold: Optional[int] = None
+        self.grace: Optional[grace.Grace] = None  # once they have been told to end
 
     @property
     def inspector(self) -> "Inspector":
@@ -104,6 +112,42 @@ class LocalRanks:
             self._rank_files.append(rank_file)
             self.add_stream(self._open_stdout(self._folder / f"stdout.{slot}"), "stdout", rank_file)
             self.add_stream(_open_fifo(self._folder / f"stderr.{slot}"), "stderr", rank_file)
+
+    def hold(self) -> None:
+        """From now on, keep from the launcher that a rank has failed."""
+        if self._hold is None:
+            self._hold = _open_fifo(self._folder / rank_script.HOLD)
+
+    def release(self) -> None:
+        if self._hold is not None:
+            with contextlib.suppress(FileNotFoundError):
+                (self._folder / rank_script.HOLD).unlink()
+            os.close(self._hold)
+        self._hold, self.grace = None, None
+
+    def _live_shells(self) -> Dict[int, int]:
+        """The rank of each. The id of one that has ended may be another process's by now."""
+        folder, found = os.fsencode(str(self._folder)), filter(None, map(_occupant_of, self._rank_files))
+        return {pid: rank for rank, pid in found if folder in proc.read(pid, "environ")}
+
+    def signal(self, number: int) -> None:
+        grace.pass_on(self._live_shells(), number)
+
+    def stop(self, seconds: float) -> grace.Grace:
+        """Begin the ranks' grace, or cut it to this length. Call `have_stopped` until it is over."""
+        with contextlib.suppress(OSError):  # a full disk
+            self.hold()
+        self.grace = self.grace or grace.Grace(self._live_shells, seconds)
+        self.grace.shorten(seconds)
+        return self.grace
+
+    def have_stopped(self) -> bool:
+        if not self.grace or not self.grace.is_over():
+            return False
+        ranks = self._live_shells()
+        for shell in sorted(self.grace.killed & ranks.keys()):
+            self._send(Overdue(ranks[shell]), b"")
+        return True
 
     def add_stream(self, fd: int, name: str, rank_file: Optional[int] = None) -> None:
         os.set_blocking(fd, False)

@@ -30,6 +30,7 @@ _SCHEDULER_PREFIXES = ("SLURM_", "PBS_", "LSB_", "PE_HOSTFILE")
 _EXCLUDE_LISTS = ("OMPI_MCA_btl_tcp_if_exclude", "OMPI_MCA_oob_tcp_if_exclude")
 # By the time that a rank reads the saved variables, mpirun has had its say on Open MPI's own.
 _NOT_SAVED = ("OMPI_", "PMIX_")
+_MISSED_BEATS_SECONDS = 3.0
 _O_PATH = 0o10000000  # which conda's older Pythons lack
 
 
@@ -48,19 +49,48 @@ class Change(NamedTuple):
     files: Mapping[str, str] = {}
 
 
+class Stop(NamedTuple):
+    """The controller's word to end the ranks within this time. A later one can shorten that."""
+
+    seconds: float
+
+
+class Signal(NamedTuple):
+    number: int
+
+
+class Conduct(NamedTuple):
+    """How a worker treats its ranks."""
+
+    position: int  # among the job's hosts
+    look_every: float
+    terminal: bool
+    stdin: bool
+    grace: float
+    launcher_recovers: bool  # from a rank's failure, and so must learn of it
+    replaceable: bool  # the job may go on without this host
+
+
 class _Job:
-    def __init__(self, session: Session, in_place: bool, look_every: float, terminal: bool, stdin: bool) -> None:
-        self._session, self._look_every = session, look_every
+    def __init__(self, session: Session, in_place: bool, conduct: Conduct) -> None:
+        self._session, self._conduct, self._losses = session, conduct, session.kept(Losses)
         self.folder = self._private_folder(None)
         self._shared_memory = self._private_folder("/dev/shm" if os.access("/dev/shm", os.W_OK) else None)
         self._lifeline = session.cleanup.enter_context(hold_lifeline(self.folder / "lifeline"))
-        self.ranks = LocalRanks(self.folder, session.send, look_every, terminal, stdin)
+        self.ranks = LocalRanks(self.folder, self._send, conduct.look_every, conduct.terminal, conduct.stdin)
+        if not conduct.launcher_recovers:
+            self.ranks.hold()
+        self._is_connected = self._is_heard = True
         hidden = _SCHEDULER_PREFIXES + _EXCLUDE_LISTS
         self.environment = {
             **{key: value for key, value in container.started_with(in_place).items() if not key.startswith(hidden)},
             **rank_script.folder_variables(self.folder, self._shared_memory),
         }
-        session.cleanup.callback(self._end, with_output=False)
+        session.cleanup.callback(self._end_unheard)
+
+    def _send(self, message: Any, data: bytes) -> None:
+        if self._is_heard:
+            self._session.send(message, data)
 
     def _private_folder(self, parent: Optional[str]) -> Path:
         folder = Path(tempfile.mkdtemp(prefix=f"hvdctr-job-{os.environ.get('HVDCTR_WORKER', 'here')}-", dir=parent))
@@ -85,45 +115,78 @@ class _Job:
             command = self.reaped("launcher", list(start.argv), env)
             launcher = subprocess.Popen(command, stdout=write_end, stderr=write_end, start_new_session=True)
             threading.Thread(target=_close_after, args=(launcher, ending), daemon=True).start()
-        incoming, losses = self._session.incoming, self._session.kept(Losses)
-        while True:
-            ready = self.ranks.forward([incoming, losses.fd, ended], self._look_every)
-            if ended in ready or (incoming in ready and not self._obey()):
+        while self._is_connected and not self.ranks.grace:
+            ready = self.ranks.forward([self._session.incoming, self._losses.fd, ended], self._conduct.look_every)
+            if ended in ready:
+                self._clear_away()
+                return launcher.poll() if launcher else None
+            if self._session.incoming in ready:
+                self._obey()
+            if self._losses.fd in ready and self._has_lost_a_vital_peer():
                 break
-            if losses.fd in ready:
-                lost = losses.get()
-                for each in losses.with_imminent(lost) if lost.vital else [lost]:
-                    self._session.send(each)
-                if lost.vital and not select.select([losses.fd], [], [], 0)[0]:  # all that were lost are told of
-                    break
-        self._end(with_output=True)
-        return launcher.poll() if launcher else None
+        self._stop_ranks()
+        self._clear_away()
+        return None
 
-    def _obey(self) -> bool:
-        """Take a change or a question to the running job from the connection, and say whether that is still open."""
-        frame = self._session.receive()
-        if frame and isinstance(frame[0], Change):
-            self.ranks.open(frame[0].slots)
-            write_private(self.folder, frame[0].files)
-        elif frame and isinstance(frame[0], Routed):
-            self.ranks.inspector.take(*frame)
-        return frame is not None
+    def _has_lost_a_vital_peer(self) -> bool:
+        lost = self._losses.get()
+        for each in self._losses.with_imminent(lost) if lost.vital else [lost]:
+            self._send(each, b"")
+        return lost.vital and not select.select([self._losses.fd], [], [], 0)[0]  # all that were lost are told of
 
-    def _end(self, with_output: bool) -> None:
-        """End the job's processes on this worker, and wait until they have gone."""
-        if self._lifeline.closed:
-            return
+    def _obey(self) -> None:
+        """Take an order, or a question to the running job, from the connection."""
+        message, data = self._session.receive() or (None, b"")
+        if message is None:
+            self._is_connected = False
+        elif isinstance(message, Change):
+            self.ranks.open(message.slots)
+            write_private(self.folder, message.files)
+        elif isinstance(message, Stop):
+            self.ranks.stop(message.seconds)
+        elif isinstance(message, Signal):
+            self.ranks.signal(message.number)
+        elif isinstance(message, Routed):
+            self.ranks.inspector.take(message, data)
+
+    @property
+    def _may_have_been_replaced(self) -> bool:
+        """Then what its ranks would save could overwrite the checkpoint of a later attempt."""
+        is_cut_off = not self._is_connected or self._session.silence > _MISSED_BEATS_SECONDS
+        return self._conduct.replaceable and is_cut_off and bool(self._losses.gone)
+
+    def _stop_ranks(self) -> None:
+        """End the ranks, and wait for those of the other hosts."""
+        grace = self.ranks.grace or self.ranks.stop(0 if self._may_have_been_replaced else self._conduct.grace)
+        while not self.ranks.have_stopped():
+            self._pass_time(grace.pause)
+        if self._conduct.position:
+            self._losses.say_finished()
+        while self._losses.awaited(self._conduct.position) and time.monotonic() < grace.deadline:
+            self._pass_time(grace.pause)
+
+    def _pass_time(self, seconds: float) -> None:
+        if self.ranks.forward([self._session.incoming] if self._is_connected else [], seconds):
+            self._obey()
+
+    def _clear_away(self) -> None:
+        """End the launcher and all else that the job has on this worker, and wait until they have gone."""
+        self._losses.say_finished()
+        self.ranks.release()
         # The reaper is the lifeline's last reader. It removes the FIFO before it exits, so keep a handle on that.
         lifeline = f"/proc/self/fd/{os.open(f'/proc/self/fd/{self._lifeline.fileno()}', _O_PATH)}"
         self._lifeline.close()
         deadline = time.monotonic() + STOP_SECONDS
         while _has_reader(lifeline) and time.monotonic() < deadline:
-            if with_output:
-                self.ranks.forward([], 0.005)
-            else:
-                time.sleep(0.01)
-        if with_output:
-            self.ranks.drain()
+            self.ranks.forward([], 0.005)
+        self.ranks.drain()
+
+    def _end_unheard(self) -> None:
+        """The agent is about to exit. The ranks get their grace even so, and their output is dropped."""
+        self._is_connected = self._is_heard = False
+        if not self._lifeline.closed:
+            self._stop_ranks()
+            self._clear_away()
 
 
 def _close_after(process: "subprocess.Popen[bytes]", fd: int) -> None:
@@ -140,18 +203,10 @@ def _has_reader(fifo: str) -> bool:
 
 
 def prepare(
-    session: Session,
-    in_place: bool,
-    slots: int,
-    script: str,
-    daemon: bool,
-    workloads: str,
-    look_every: float,
-    terminal: bool,
-    stdin: bool,
+    session: Session, in_place: bool, slots: int, script: str, daemon: bool, workloads: str, conduct: Conduct
 ) -> str:
     """Get ready for ranks. Returns a command that runs the line on its stdin: Open MPI's daemon, or else one rank."""
-    job = session.keep(_Job(session, in_place, look_every, terminal, stdin))
+    job = session.keep(_Job(session, in_place, conduct))
     saved = {name: value for name, value in job.environment.items() if not name.startswith(_NOT_SAVED)}
     write_private(job.folder, {rank_script.FILE: script, "environment": exports(saved)})
     job.ranks.open(slots)
@@ -173,8 +228,8 @@ def start_tensorboard(session: Session, logdir: str, path: str, within: network.
 
 
 def run(session: Session, start: Optional[Start]) -> Optional[int]:
-    """Report on the ranks until the launcher exits here, a vital peer is lost, or the connection is closed.
+    """Report on the ranks until the launcher exits here, a vital peer is lost, or the controller ends the job.
 
-    Returns the launcher's exit status, if it ran here.
+    Returns the launcher's exit status, if it ran here and has ended by itself.
     """
     return session.kept(_Job).run(start)

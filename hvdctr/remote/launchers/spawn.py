@@ -1,4 +1,4 @@
-"""Runs a command once for each of a host's ranks, and exits when all have, or soon after one has failed.
+"""Runs a command once for each of a host's ranks, and exits when all have, or when one has failed.
 
     python3 spawn.py RANK,RANK... COMMAND...
 
@@ -8,10 +8,7 @@ It is started as a file of its own, under a reaper, which ends the ranks that ar
 import os
 import subprocess
 import sys
-import time
 from typing import List
-
-_LAST_WORDS_SECONDS = 1.0  # the rank that fails first is not always the one that was at fault
 
 
 def main(listed: str, command: List[str]) -> int:
@@ -26,9 +23,6 @@ def main(listed: str, command: List[str]) -> int:
         if os.WIFSIGNALED(status):  # the shell that would have reported the rank's end
             print(f"rank {rank} was killed by signal {os.WTERMSIG(status)}", file=sys.stderr)
         if status:
-            deadline = time.monotonic() + _LAST_WORDS_SECONDS
-            while any(each.poll() is None for _, each in running.values()) and time.monotonic() < deadline:
-                time.sleep(0.02)
             return os.WEXITSTATUS(status) or 128 + os.WTERMSIG(status)
     return 0
 

@@ -115,6 +115,17 @@ def mpi_failed_to_start(launchers_words: bytes, ranks: Collection[Rank]) -> bool
     return any(_MPI_INIT_FAILED.search(words) for words in (launchers_words, *(rank.words for rank in ranks)))
 
 
+def error_of(rank: Rank) -> Optional[str]:
+    """A failed rank's error, in words that fit any rank. None if it only followed another, or someone killed it."""
+    assert rank.end
+    was_killed = rank.end.status - 128 in (signal.SIGKILL, signal.SIGTERM) and not rank.end.memory
+    if was_killed or FOLLOWING.search(rank.words):
+        return None
+    found, raised = _failure(rank), tracebacks.last(rank.words)
+    last_words = raised.short if raised else found.detail.rpartition("\n")[2]
+    return found.fact.replace(f"rank {rank.number}", "a rank", 1) + "\n" + last_words
+
+
 def _was_raising(rank: Rank, now: float) -> bool:
     if rank.raised_at is None or FOLLOWING.search(rank.words) or (rank.end and rank.end.status == 0):
         return False

@@ -44,6 +44,7 @@ class Hangs:
         self._shown = ""
         self.report = ""
         self.fatal: Optional[HvdctrError] = None
+        self.since = math.inf  # when the fatal one began
 
     def note(self, host: str, still: Still) -> None:
         self._hosts[host] = still
@@ -91,6 +92,7 @@ class Hangs:
             fact = f"the job was ended, since every rank had been still for {self.timeout} s: {self._diagnosis()}"
             fix = f"{self._fix(ended=True)}; if it is only slow, raise --progress-timeout"
             self.fatal = HvdctrError(fact, fix, detail=self.stacks())
+            self.since = time.monotonic() - self._still_seconds()
 
     def tell_of_stall(self, fact: str, suspects: Collection[int], then: str, fix: str) -> None:
         """Warn of a stall, with its suspects' lines. Call this for as long as it lasts."""

@@ -1,8 +1,10 @@
 """Taking in what happens to a job's ranks, showing their output, and naming the cause if the job fails."""
 
+import math
+import signal
 import time
 from pathlib import Path
-from typing import List, Mapping, NamedTuple, Optional, Union
+from typing import List, Mapping, NamedTuple, Optional, Set, Union
 
 from ...workloads import notes
 from ...workloads.reports.audit import Audit
@@ -10,18 +12,20 @@ from ...workloads.reports.wording import numbered
 from .. import messages
 from ..common.errors import HvdctrError
 from ..inspection.messages import Routed, Still, Views
-from ..job.ranks import Exit, NoGpu, Output, State
+from ..job.ranks import Exit, NoGpu, Output, Overdue, State
 from . import causes
 from .dedup import Dedup
 from .gpu_use import GpuUse
 from .hangs import Hangs
 from .printer import Printer
 from .ranks import End, Ranks
+from .restarts import Symptom
 from .stalls import Stalls
 from .switchboard import Switchboard
 
-RankEvent = Union[Output, Exit, State, NoGpu]
+RankEvent = Union[Output, Exit, State, NoGpu, Overdue]
 _PROMPT = b"(Pdb) "
+_LAST_WORDS_SECONDS = 1.0  # the rank that fails first is not always the one that was at fault
 
 
 class Settings(NamedTuple):
@@ -34,6 +38,7 @@ class Settings(NamedTuple):
     on_gpus: bool = False  # it is expected to run on them
     progress_timeout: Optional[int] = None
     stdin: bool = False
+    launcher_recovers: bool = False  # from a rank's failure
 
 
 class Monitor:
@@ -58,14 +63,40 @@ class Monitor:
         self._dedup = Dedup(printer.feed, enabled=not settings.verbose and not settings.elastic)
         self._gpu_use = GpuUse(settings.on_gpus)
         self._failing = False
+        self._must_end_at = math.inf
+        self._overdue: Set[int] = set()
+        self._failed_at = math.inf
         self._reader, self._audit = notes.Reader(), Audit(settings.ranks) if settings.audit else None
         self.notes: List[notes.Note] = []  # of one of our workloads
         self.has_begun = False  # whether any rank has
 
     @property
-    def stalled(self) -> bool:
-        """Whether the job is to be ended for a stall or a hang."""
-        return bool(self._stalls.fatal or self._hangs.fatal)
+    def must_end(self) -> bool:
+        """Whether the job is to be ended, for a rank's failure, a stall or a hang."""
+        return bool(self._stalls.fatal or self._hangs.fatal) or time.monotonic() >= self._must_end_at
+
+    def _note_failure(self, event: Exit) -> None:
+        self._failed_at = min(self._failed_at, time.monotonic())
+        ends = [rank.end for rank in self._ranks.all.values() if rank.end]
+        is_explained = event.status == 128 + signal.SIGKILL or len(ends) == self._settings.ranks
+        self._must_end_at = min(self._must_end_at, time.monotonic() + (0 if is_explained else _LAST_WORDS_SECONDS))
+
+    @property
+    def troubled_at(self) -> float:
+        """When a rank first failed, or the job last made progress before it was ended. Else, infinity."""
+        return min(self._failed_at, self._hangs.since, self._stalls.since)
+
+    def symptom(self, cause: HvdctrError) -> Optional[Symptom]:
+        """How the job has failed, if that was a rank's own error."""
+        errors = {
+            rank.number: causes.error_of(rank)
+            for rank in self._ranks.all.values()
+            if rank.end and rank.end.status and not rank.end.told
+        }
+        own = {number: error for number, error in errors.items() if error}
+        first = next((error for number, error in own.items() if cause.fact.startswith(f"rank {number} ")), None)
+        hosts = {self._ranks.host(number) for number, error in own.items() if error == first}
+        return Symptom(first, sorted(hosts)) if first else None
 
     def _completed(self, views: Views) -> Views:
         ended = {str(number): rank.end.status for number, rank in sorted(self._ranks.all.items()) if rank.end}
@@ -86,6 +117,8 @@ class Monitor:
         if isinstance(event, Exit):
             self._ranks.seen(event.rank, host).end = End(event.status, event.told, event.memory, time.monotonic())
             self._failing = self._failing or (bool(event.status) and not self._settings.elastic)
+            if self._failing and not self._settings.launcher_recovers:
+                self._note_failure(event)
             self._stalls.note_end(event.rank)
             self._dedup.settle(event.rank)
         elif isinstance(event, State) and event.state == "restarted":
@@ -95,6 +128,8 @@ class Monitor:
         elif isinstance(event, State):
             self._ranks.seen(event.rank, host)
             self._stalls.note(event.rank, event.state)
+        elif isinstance(event, Overdue):
+            self._overdue.add(event.rank)
         elif isinstance(event, NoGpu):
             self._gpu_use.note_unused(host)
         elif event.stream == "notes":
@@ -131,6 +166,9 @@ class Monitor:
         """Show the last of the output. Errors that were held back are left out if the job's end is explained."""
         self._dedup.finish(explained)
         self._printer.finish()
+        if self._overdue:
+            fact = f"{numbered(self._overdue)} did not end after SIGTERM, and had to be killed"
+            messages.note(f"{fact}; --grace SECONDS sets how long a rank has for that")
         if self._audit and self.has_begun:
             self._printer.feed((None, "stderr"), self._audit.conclude(succeeded).encode())
 

@@ -23,7 +23,10 @@ class Printer:
         reword: Callable[[bytes], bytes] = bytes,
         timestamps: bool = False,
         folder: Optional[Path] = None,
+        appends: bool = False,
     ) -> None:
+        """`appends`: the folder's files are an earlier attempt's, and stay."""
+        self._appends = appends
         self._timestamps = timestamps
         self._folder = folder  # gets each rank's output as it was written
         self._files: Set[Writer] = set()
@@ -39,7 +42,8 @@ class Printer:
         if self._folder and writer[0] is not None:
             path = self._folder / f"rank.{writer[0]}" / writer[1]
             path.parent.mkdir(exist_ok=True)
-            with path.open("ab" if writer in self._files else "wb") as stream:  # not held open: ranks may be thousands
+            mode = "ab" if self._appends or writer in self._files else "wb"
+            with path.open(mode) as stream:  # not held open: ranks may be thousands
                 stream.write(data)
             self._files.add(writer)
 

@@ -60,6 +60,7 @@ class Stalls:
         self._begun: Set[int] = set()
         self._repeated = "", 0.0, 0.0
         self.fatal: Optional[HvdctrError] = None
+        self.since = math.inf  # when the fatal one began, at the latest
 
     def read(self, data: bytes) -> None:
         """Look in a rank's stderr for Horovod's report of a stall."""
@@ -127,6 +128,7 @@ class Stalls:
             fix = f"{fix}; if it is only slow, raise --stall-timeout"
             fact = f"the job was ended, since it had stalled: {fact}{self._hangs.lines_of(suspects)}"
             self.fatal = HvdctrError(fact, fix, detail=detail)
+            self.since = time.monotonic() - (limit or 0)
         elif not overdue:
             then = f"it is ended after {limit} s of this" if limit else "--stall-timeout SECONDS would end it"
             self._hangs.tell_of_stall(fact, suspects, then, fix)

@@ -14,4 +14,4 @@ REPLACE_ME = 199  # the exit status of a pod that is told to end, and whose plac
 GIVEN = Path("/run/hvdctr-job")  # the job's Secret
 PROGRAM = GIVEN / "pod.zip"
 OWN = Path("/dev/shm/hvdctr-job-pod")  # the job's private folder: on a volume, so it is writable in any image
-SOCKET, HANG = OWN / "controller.socket", OWN / "hang"  # in the launcher's pod
+SOCKET, HANG, ATTEMPTS = OWN / "controller.socket", OWN / "hang", OWN / "attempts.json"  # in the launcher's pod

@@ -16,17 +16,18 @@ from ..job.container import ContainerFacts
 from ..job.rank_script import RankSetup
 from ..job.ranks import LocalRanks
 from ..job.runner import Start
-from ..monitor import stalls
+from ..monitor import restarts, stalls
 from . import GIVEN, OWN, TENSORBOARD_PORT
 
 
 class Request(NamedTuple):
     """What the launcher asks of a worker."""
 
-    what: str  # prepare, daemon, start, stop, tensorboard, drain or end
+    what: str  # prepare, daemon, start, stop, release, tensorboard, drain or end
     line: str = ""  # the daemon's
     setup: RankSetup = RankSetup()  # to prepare
     start: Optional[Start] = None
+    attempt: int = 1  # to prepare
 
 
 class Settings(NamedTuple):
@@ -37,7 +38,10 @@ class Settings(NamedTuple):
     counts: List[int]  # the job is run once with each of these numbers of ranks
     mpirun: List[str]
     defaults: Dict[str, str]  # for the ranks, where the container has no value
-    retry: int
+    max_restarts: int
+    retries_any_error: bool  # as --retry does: even the same early one
+    launcher_recovers: bool
+    grace: int
     start_timeout: int
     host_timeout: int
     stall_timeout: Optional[int]
@@ -72,8 +76,11 @@ def prepare() -> None:
     (OWN / rank_script.WORKLOADS).symlink_to(GIVEN / rank_script.WORKLOADS)
 
 
-def write_rank_script(settings: Settings, command: List[str], setup: RankSetup) -> None:
-    variables = {**setup.variables, **read_json(GIVEN / "env.json")}
+def prepare_ranks(ranks: LocalRanks, settings: Settings, command: List[str], setup: RankSetup, attempt: int) -> None:
+    if not settings.launcher_recovers:
+        ranks.hold()
+    counts = restarts.variables(attempt, settings.max_restarts, list(setup.variables))
+    variables = {**setup.variables, **counts, **read_json(GIVEN / "env.json")}
     configured = nccl.configured({**os.environ, **variables})
     defaults = {name: value for name, value in settings.defaults.items() if name not in configured}
     needs_workloads = settings.needs_workloads or hides_memory()

@@ -4,7 +4,7 @@ import contextlib
 import select
 import socket
 import time
-from typing import Dict, List, NamedTuple, Optional, Union
+from typing import List, NamedTuple, Optional, Sequence, Union
 
 from .. import messages
 from ..common import wire
@@ -12,6 +12,7 @@ from ..common.errors import HvdctrError
 from ..job.container import ContainerFacts
 from . import CONTROL_PORT, GIVEN
 from .common import Request, Settings, watch_link
+from .ending import Leaving
 
 _ANSWER_SECONDS = 30
 
@@ -38,13 +39,25 @@ def _try(name: str, settings: Settings) -> Optional[Peer]:
     return None
 
 
-def connect(names: List[str], settings: Settings) -> List[Peer]:
+def _has_ended(peer: Peer) -> bool:
+    """Nothing else that it says while it has no ranks matters."""
+    with contextlib.suppress(OSError):
+        while select.select([peer.link], [], [], 0)[0]:
+            frame = wire.receive(peer.link.fileno())
+            if not frame or isinstance(frame[0], Leaving):
+                return True
+        return False
+    return True
+
+
+def connect(names: List[str], settings: Settings, known: Sequence[Peer] = ()) -> List[Peer]:
     """Wait until all are up at once. A pod that is evicted meanwhile comes again under its name."""
-    peers: Dict[str, Peer] = {}
+    by_pod = {each.pod: each for each in known}
+    peers = {name: by_pod[name.partition(".")[0]] for name in names if name.partition(".")[0] in by_pod}
     started, told = time.monotonic(), False
     while True:
         for name in names:
-            if name in peers and select.select([peers[name].link], [], [], 0)[0]:  # it has nothing to say but its end
+            if name in peers and _has_ended(peers[name]):
                 peers.pop(name).link.close()
             peer = peers.get(name) or _try(name, settings)
             if peer:

@@ -1,20 +1,17 @@
 """The entry point of the pods' program: which part this process plays, and how its failure is told."""
 
-import contextlib
 import os
-import signal
 import sys
-from pathlib import Path
 
 from .. import messages
 from ..common.errors import HvdctrError
 from ..inspection import line
-from . import GIVEN, REPLACE_ME, SOCKET, launcher, worker
+from . import GIVEN, REPLACE_ME, SOCKET, ending, launcher, worker
 from .common import Settings, prepare, read_json, start_tensorboard
 
 
 def main(role: str, *command: str) -> None:
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(REPLACE_ME))  # a first process has no default
+    sigterm = ending.Sigterm(REPLACE_ME)
     if role == "board":  # `hvdctr tensorboard` asks this of the programs of earlier releases too
         sys.exit(start_tensorboard(command[0]).wait())
     if role == "connect":
@@ -24,13 +21,13 @@ def main(role: str, *command: str) -> None:
     prepare()
     try:
         if role == "launcher" or (role == "indexed" and os.environ["JOB_COMPLETION_INDEX"] == "0"):
-            launcher.launch(settings, list(command), with_ranks=role == "indexed")
+            launcher.launch(settings, list(command), role == "indexed", sigterm)
+            ending.leave_message("")
         else:
-            worker.work(settings, list(command))
+            worker.work(settings, list(command), sigterm)
     except HvdctrError as error:
         messages.show(error)
         last_line = error.detail.rpartition("\n")[2]
         summary = f"{error}: {last_line[:200]}" if last_line and " raised " not in error.fact else str(error)
-        with contextlib.suppress(OSError):  # `hvdctr get` shows this
-            Path("/dev/termination-log").write_bytes(summary.encode(errors="replace"))
+        ending.leave_message(summary)
         sys.exit(error.exit_status)

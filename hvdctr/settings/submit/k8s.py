@@ -47,7 +47,7 @@ _OWN = [
         ("--sync-mode --syncMode", "git", "The only mode."),
         ("--sync-image --syncImage", "IMAGE", "Clones --sync-source. Default: the job's, which then needs git."),
         ("--logdir", "FOLDER", "Where TensorBoard looks. Default: /training_logs."),
-        ("--retry", "N", "Run a failed command again, this many times."),
+        ("--retry", "N", "Arena's: run a failed command again. See also --max-restarts."),
     ),
     *_flags(
         "The cluster",
@@ -80,7 +80,7 @@ _IGNORED = _flags(
     *((f"--{name}", "VALUE", "") for name in ("model-name", "model-source", "loglevel", "arena-namespace")),
     *((f"--{name}", "", "") for name in ("gputopology", "mounts-on-launcher", "helm-binary", "pprof", "trace")),
 )
-_NO_HOROVODRUN = "leave it out: pods run Horovod with mpirun, and --retry runs a failed job again"
+_NO_HOROVODRUN = "leave it out: pods run Horovod with mpirun, and --max-restarts runs a failed job again"
 _WHY_NOT = {  # launch's flags that are about hosts that we reach ourselves
     "runtime writable": "leave it out: the cluster's own runtime starts the pods, whose root is writable",
     "gpu-ids": "ask for a number with --gpus, and choose nodes with --selector",
@@ -93,7 +93,7 @@ _WHY_NOT = {  # launch's flags that are about hosts that we reach ourselves
     "gloo min-np max-np slots-per-host elastic-timeout reset-limit blacklist-cooldown-range": (_NO_HOROVODRUN),
 }
 _NOT_HERE = {key: fix for keys, fix in _WHY_NOT.items() for key in keys.split()}
-_SHOWN = ("name", "image", "np", "env", "sync-source", "sync-branch", "tensorboard", "job-file", "dry-run")
+_SHOWN = "name image np env sync-source sync-branch tensorboard job-file dry-run grace max-restarts"
 TABLE = [*_OWN, *_IGNORED, *submit_line.launch_flags(without=[*(flag.key for flag in _OWN), *_NOT_HERE])]
 
 
@@ -121,7 +121,7 @@ def _with_files(given: Parsed) -> Parsed:
 
 
 def help_text() -> str:
-    return submit_line.help_text("k8s", _OWN, _SHOWN, "launch's options for mpirun and for Horovod apply too.")
+    return submit_line.help_text("k8s", _OWN, _SHOWN.split(), "launch's options for mpirun and for Horovod apply too.")
 
 
 def request(typed: Parsed) -> Request:
@@ -139,6 +139,8 @@ def request(typed: Parsed) -> Request:
     workers, gpus = given.number("workers", MOST_HOSTS) or 1, given.number("gpus", MOST_SLOTS, least=0)
     pods = [Host(f"worker-{at}", gpus or None) for at in range(workers)]
     job = launch_settings.with_launcher(given, job, pods)
+    if job.max_restarts and given.number("retry", 1000, least=0):
+        raise UsageError("--retry and --max-restarts both say how often the job is run again", "leave out --retry")
     if job.launcher == "horovodrun":
         raise UsageError("--launcher horovodrun does not apply on Kubernetes", _NO_HOROVODRUN)
     if job.torchrun and job.torchrun.hosts not in (None, workers):
@@ -178,6 +180,7 @@ def request(typed: Parsed) -> Request:
         queue=given.text("queue"),
         clean_policy=given.last("clean-task-policy", one_of("All", "Running", "None")) or Request.clean_policy,
         retry=given.number("retry", 1000, least=0) or 0,
+        grace=launch_settings.grace(given),
         start_timeout=given.number("start-timeout", 30 * 86400) or Request.start_timeout,
         host_timeout=given.number("host-timeout", 3600, least=4) or Request.host_timeout,
     )

@@ -15,6 +15,7 @@ from hvdctr.settings.launch_flags import FLAGS
 _PLACE = ("hosts", "hostfile", "port", "ssh-identity-file", "ssh-dir", "ssh-config", "host-discovery-script")
 _INSTEAD = {  # launch's flags that a submitted job cannot have
     **dict.fromkeys(_PLACE, "leave it out: the scheduler chooses the hosts, and --workers says how many"),
+    "spare": "leave it out: the scheduler finds another node when it starts the job again",
     "check-build": "run `hvdctr launch --image IMAGE --check-build`",
     "jsrun": "leave it out",
     "version": "run `hvdctr --version`",

@@ -11,6 +11,7 @@ from hvdctr.cluster.workers.workerplan import SYSTEM_FOLDER
 from hvdctr.core import report
 from hvdctr.core.errors import UsageError
 from hvdctr.jobs.schedulers import supervised
+from hvdctr.jobs.schedulers.slurm import requeue
 from hvdctr.jobs.schedulers.slurm.batch import Request
 from hvdctr.launch import placement
 from hvdctr.launch.spec import JobSpec, OwnWorkers
@@ -36,7 +37,7 @@ _NOT_WRITTEN = ("name", "detach", "dry-run", "always")
 _NO_NAMES = ("ALL", "NONE", "NIL")  # in --export
 # With one of these, Slurm works out the number of nodes.
 _SIZES = ("nodes", "ntasks", "gpus", "nodelist", "nodefile")
-_SHOWN = ("name", "image", "env", "mount", "sync-source", "sync-branch", "tensorboard", "logdir", "job-file", "dry-run")
+_SHOWN = "name image env mount sync-source sync-branch tensorboard logdir job-file dry-run grace max-restarts"
 
 
 def _other_flag(spelling: str) -> Flag | None:
@@ -92,7 +93,22 @@ def _sbatch_options(given: Parsed, job: JobSpec, gpus: int) -> list[str]:
     if not any(each.startswith(("--ntasks", "--tasks-per")) for each in theirs):  # a processor for each rank
         tasks = given.number("npernode", 1_000_000) or _gpus_of_a_node(given, gpus)
         ours.append(f"--ntasks-per-node={tasks or -(-(job.ranks or 1) // (nodes or 1))}")
-    return ours + theirs
+    return ours + _with_warning(given, job, theirs)
+
+
+def _with_warning(given: Parsed, job: JobSpec, theirs: list[str]) -> list[str]:
+    """A job has one --signal. The batch script must get it, and pass it on: in a step, it would hit our agents."""
+    others = [each for each in theirs if not each.startswith("--signal=")]
+    if job.max_restarts and "--no-requeue" not in theirs and "--requeue" not in theirs:
+        others.append("--requeue")
+    is_wanted = "grace" in given or job.max_restarts
+    if not (text := given.text(f"{PREFIX}signal")):
+        return others + ([requeue.warning_option(job.connect.grace)] if is_wanted else [])
+    if is_wanted:
+        fact = "with your own --signal, the job is neither ended nor requeued before its time limit"
+        report.warn(fact, "leave it out, and have the script save when it gets SIGTERM")
+    flags, _, rest = text.rpartition(":")
+    return [*others, f"--signal={flags.upper().replace('B', '')}B:{rest}"]
 
 
 def _nodes(given: Parsed) -> int | None:
@@ -144,7 +160,7 @@ def parse(words: Sequence[str]) -> Parsed:
 
 
 def help_text() -> str:
-    return submit_line.help_text("slurm", _OWN, _SHOWN, "launch's other options apply too, but for its hosts.")
+    return submit_line.help_text("slurm", _OWN, _SHOWN.split(), "launch's other options apply too, but for its hosts.")
 
 
 def _has_lasting_place(own: OwnWorkers) -> bool:

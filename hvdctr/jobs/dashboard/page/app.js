@@ -81,6 +81,20 @@ function drawJob(job) {
   redraw("rank", [job.name, ranks], () => [new Option("All ranks", ""), ...ranks.map((n) => new Option(`Rank ${n}`, n))]);
 }
 
+async function drawAttempts(job) {
+  const { attempts } = await ask(`jobs/${job.name}/attempts`);
+  if (job.name !== chosen()?.name) return;
+  byId("restarts").hidden = attempts.length < 2 && !(job.status === "running" && attempts[0]?.cause);
+  const rows = attempts.map((each) => [
+    each.number, new Date(each.started * 1000).toLocaleString(), each.ended ? span(each.ended - each.started) : "–",
+    each.hosts.length > 4 ? `${each.hosts.length} hosts` : each.hosts.join(", "),
+    each.lost_seconds >= 10 ? span(each.lost_seconds) : `${each.lost_seconds.toFixed(1)} s`,
+    each.cause || badge(each.ended ? "succeeded" : job.status),
+  ]);
+  redraw("attempts", [attempts, job.status], () => rows.map((cells) => element("tr", "",
+    ...cells.map((cell) => element("td", "", cell)))));
+}
+
 function logLine(raw) {
   const line = raw.replace(/\r$/, "").split("\r").at(-1).replace(/\x1b\[[0-9;?]*[A-Za-z]|\x08/g, "");
   const tag = /^\[(\d+)\] /.exec(line);
@@ -153,7 +167,7 @@ async function refresh() {
     if (job) {
       drawJob(job);
       drawTabs(job);
-      await (tab === "log" ? drawLog(job) : drawInside(job));
+      await Promise.all([drawAttempts(job), tab === "log" ? drawLog(job) : drawInside(job)]);
     }
     say("notice", "");
   } catch (error) {

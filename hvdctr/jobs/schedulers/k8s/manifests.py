@@ -19,6 +19,7 @@ from hvdctr.launch.spec import JobSpec
 from hvdctr.remote import pod
 from hvdctr.remote.common.files import is_within
 from hvdctr.remote.job import rank_script
+from hvdctr.remote.job.grace import DEFAULT_SECONDS
 from hvdctr.remote.monitor import stalls
 from hvdctr.remote.pod.common import Settings
 from hvdctr.workloads.reports.bench import rank_counts
@@ -30,6 +31,7 @@ CONTAINER = "main"
 OF_NEW_OPERATORS = "launcherCreationPolicy"
 USUAL_RDMA = "rdma/hca"
 _REPLACEMENTS = 3  # of a pod that is lost before the job starts
+_MARGIN_SECONDS = 20  # for a pod to end, after its ranks
 _WITHHELD = "(withheld)"
 _BRIDGES = "lo,docker0,cni0,flannel.1,kube-ipvs0,tunl0,nodelocaldns"  # of a node, which do not lead to the others
 _START = '[ -z "$BASH_ENV" ] || [ ! -x /bin/bash ] || exec /bin/bash -c \'exec "$@"\' bash "$@"; exec "$@"'
@@ -89,6 +91,7 @@ class Request:
     queue: str | None = None
     clean_policy: str = "All"
     retry: int = 0
+    grace: int = DEFAULT_SECONDS
     start_timeout: int = 3600  # pulling an NGC image alone takes minutes
     host_timeout: int = 20
 
@@ -149,7 +152,10 @@ def _secret(asked: Request, workers: Sequence[str], made: Secrets | None) -> Man
         counts=rank_counts(ranks) if job.bench and job.bench.scaling else [ranks],
         mpirun=_mpirun_options(asked),
         defaults=rdma.nccl_defaults(job.env),
-        retry=asked.retry,
+        max_restarts=job.max_restarts or asked.retry,
+        retries_any_error=not job.max_restarts,
+        launcher_recovers=job.launcher_recovers,
+        grace=asked.grace,
         start_timeout=asked.start_timeout,
         host_timeout=asked.host_timeout,
         stall_timeout=job.stall_timeout,
@@ -203,7 +209,8 @@ def _job(asked: Request) -> Manifest:
     # launcher's, or follows its loss, and ends the Job: that deletes the pods that still wait, and keeps its log.
     # Under a plain backoffLimit, a worker's failure would delete the launcher.
     codes = {"containerName": CONTAINER, "operator": "NotIn", "values": [128 + signal.SIGKILL, pod.REPLACE_ME]}
-    spec |= {"backoffLimitPerIndex": _REPLACEMENTS if asked.workers > 1 else 0, "maxFailedIndexes": 0}
+    replacements = _REPLACEMENTS + asked.job.max_restarts if asked.workers > 1 else 0
+    spec |= {"backoffLimitPerIndex": replacements, "maxFailedIndexes": 0}
     spec |= {"podFailurePolicy": {"rules": [{"action": "FailJob", "onExitCodes": codes}]}, "template": template}
     return _head(asked, "batch/v1", "Job", asked.name) | {"spec": spec}
 
@@ -278,6 +285,7 @@ def _template(asked: Request, role: str) -> Manifest:
     container |= {"imagePullPolicy": asked.pull_policy} if asked.pull_policy else {}
     spec: Manifest = {"automountServiceAccountToken": False, **asked.placement}
     spec |= {"restartPolicy": "Never"} if role != "launcher" else {}  # the operator sets that one, and warns of ours
+    spec |= {"terminationGracePeriodSeconds": asked.grace + _MARGIN_SECONDS}
     spec |= {"containers": [container], "volumes": volumes}
     spec |= {"imagePullSecrets": [{"name": name} for name in asked.pull_secrets]} if asked.pull_secrets else {}
     spec |= {"initContainers": [_clone(asked, container)]} if asked.source and role != "launcher" else {}

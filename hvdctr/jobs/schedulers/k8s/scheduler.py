@@ -1,6 +1,7 @@
 """Submitting a job to Kubernetes, reading its log, reaching its TensorBoard, and removing it."""
 
 import contextlib
+import itertools
 import select
 import socket
 import threading
@@ -8,6 +9,7 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import asdict, replace
+from pathlib import Path
 
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError, UsageError
@@ -18,8 +20,10 @@ from hvdctr.jobs.schedulers.base import Scheduler, Status
 from hvdctr.jobs.schedulers.k8s import manifests, site, status
 from hvdctr.jobs.schedulers.k8s.api import Api, Refused, reference_to
 from hvdctr.jobs.schedulers.k8s.manifests import Manifest, Request, Secrets
-from hvdctr.remote.common.files import is_within
-from hvdctr.remote.pod import HANG, PROGRAM, TENSORBOARD_PORT
+from hvdctr.remote.common.files import atomic_file, is_within
+from hvdctr.remote.monitor import restarts
+from hvdctr.remote.monitor.restarts import STOPPED, Attempt, Restarts
+from hvdctr.remote.pod import ATTEMPTS, HANG, PROGRAM, TENSORBOARD_PORT
 
 _STOP_SECONDS = 120
 
@@ -43,6 +47,9 @@ class Kubernetes(Scheduler[Request]):
         return status.describe(record)
 
     def logs(self, record: Record, rank: int | None, tail: int | None, follow: bool) -> Iterator[bytes]:
+        if record.details.get("settled"):
+            yield from log_lines.read(record.log, rank, tail, lambda: False)
+            return
         api = status.api_of(record)
         while True:
             launcher = status.launcher_among(status.pods(api, record))
@@ -58,9 +65,37 @@ class Kubernetes(Scheduler[Request]):
             yield from _read_log(api, name, rank, 0, follow)
 
     def stop(self, record: Record) -> None:
-        api, ours = status.api_of(record), status.selector(record)
-        _remove(api, record)
-        deadline = time.monotonic() + _STOP_SECONDS
+        """The pods go, and with them the log, so that is first copied to the job's folder."""
+        if record.details.get("settled"):
+            return
+        record = status.describe(record).record
+        api, attempts = status.api_of(record), Restarts(0, record.attempts_file)
+        attempts.attempts = self.attempts(record)
+        launcher = status.launcher_among(status.pods(api, record))
+        if launcher and status.container_status(launcher)["state"].keys() & {"running", "terminated"}:
+            _remove_and_keep_log(api, record, launcher["metadata"]["name"])
+        else:
+            _remove(api, record)
+        if record.state not in ENDED:
+            attempts.end(STOPPED)
+            record = replace(record, state="stopped", ended=time.time(), tensorboard=None)
+        record.save()
+        self._wait_until_gone(api, record)
+        record.save(details=record.details | {"settled": True})
+
+    def discard(self, record: Record) -> None:
+        if not record.details.get("settled"):
+            api = status.api_of(record)
+            _remove(api, record)
+            self._wait_until_gone(api, record)
+
+    def attempts(self, record: Record) -> list[Attempt]:
+        if record.state in ENDED or not record.details.get("restarts"):
+            return super().attempts(record)
+        return restarts.parse(_in_launchers_file(record, ATTEMPTS))
+
+    def _wait_until_gone(self, api: Api, record: Record) -> None:
+        ours, deadline = status.selector(record), time.monotonic() + _STOP_SECONDS + record.details.get("grace", 0)
         while left := api.select("Pod", label_selector=ours):
             if time.monotonic() > deadline:
                 fact = f"the pod {left[0]['metadata']['name']} has not ended within {_STOP_SECONDS} s"
@@ -73,9 +108,7 @@ class Kubernetes(Scheduler[Request]):
         return _in_launchers_pod(record, ["python3", str(PROGRAM), "connect"])
 
     def hang(self, record: Record) -> str:
-        with contextlib.suppress(HvdctrError), _in_launchers_pod(record, ["cat", str(HANG)]) as link:
-            return b"".join(iter(lambda: link.recv(1 << 16), b"")).decode(errors="replace")
-        return ""
+        return _in_launchers_file(record, HANG).decode(errors="replace")
 
     def tensorboard(self, record: Record, logdir: str | None, port: int) -> None:
         api = status.api_of(record)
@@ -103,6 +136,28 @@ def _in_launchers_pod(record: Record, command: list[str]) -> socket.socket:
     return api.execute(launcher["metadata"]["name"], command)
 
 
+def _in_launchers_file(record: Record, path: Path) -> bytes:
+    with contextlib.suppress(HvdctrError), _in_launchers_pod(record, ["cat", str(path)]) as link:
+        return b"".join(iter(lambda: link.recv(1 << 16), b""))
+    return b""
+
+
+def _remove_and_keep_log(api: Api, record: Record, pod: str) -> None:
+    """The log is followed through the pod's end, for what the ranks print in their grace."""
+    with atomic_file(record.log, 0o600) as stream:
+        stream.writelines(api.log(pod, None, False))
+    kept = record.log.stat().st_size
+    again = api.log(pod, None, True)
+    with record.log.open("ab") as stream, contextlib.suppress(HvdctrError):
+        try:
+            first = next(again, b"") if kept else b""  # which opens it while the pod is there
+        finally:
+            _remove(api, record)
+        for chunk in itertools.chain([first], again):
+            stream.write(chunk[kept:])
+            kept = max(kept - len(chunk), 0)
+
+
 def _kinds(api: Api, request: Request) -> list[str]:
     """The forms to try, in order. One worker gets a Job: an MPIJob's launcher may land where its claim cannot mount."""
     if request.kind == "job" or (request.kind == "auto" and request.workers == 1):
@@ -119,6 +174,7 @@ def _create(api: Api, request: Request, kind: str) -> None:
     details: dict[str, object] = {"kubeconfig": request.kubeconfig, "context": api.context, "namespace": api.namespace}
     details |= {"kind": main["kind"], "id": request.id, "board": made.tensorboard_path, "has_board": job.tensorboard}
     details["replaces_pods"] = bool(main["spec"].get("backoffLimitPerIndex"))
+    details |= {"grace": request.grace, "restarts": job.max_restarts or request.retry}
     details["can_be_entered"] = True  # the pods of earlier releases cannot
     record = Record(
         name=request.name,

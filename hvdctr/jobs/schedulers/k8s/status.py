@@ -9,7 +9,9 @@ from hvdctr.jobs.records import ENDED, Record
 from hvdctr.jobs.schedulers.base import Instance, Status
 from hvdctr.jobs.schedulers.k8s.api import Api
 from hvdctr.jobs.schedulers.k8s.manifests import CONTAINER, ID_LABEL, ROLE_LABEL, Manifest
-from hvdctr.remote.pod import REPLACE_ME, TENSORBOARD_PORT
+from hvdctr.remote.common.files import write_file
+from hvdctr.remote.monitor import restarts
+from hvdctr.remote.pod import REPLACE_ME, TENSORBOARD_PORT, ending
 
 _VERSIONS = {"Job": "batch/v1", "MPIJob": "kubeflow.org/v2beta1"}
 
@@ -43,6 +45,8 @@ def pods(api: Api, record: Record) -> list[Manifest]:
     found = api.select("Pod", label_selector=f"{selector(record)},{ROLE_LABEL}!=board")
     if record.details.get("replaces_pods"):
         found = [pod for pod in found if not _was_lost(pod)]
+    if record.details.get("restarts"):  # then the launcher's pod alone tells whether the job has failed
+        found = [pod for pod in found if phase(pod) != "Failed" or launcher_among([pod])]
     places: dict[tuple[bool, int], Manifest] = {}
     for pod in sorted(found, key=lambda pod: pod["metadata"]["creationTimestamp"]):  # the first has had the job
         places.setdefault((_role(pod) != "launcher", _index(pod)), pod)
@@ -85,9 +89,9 @@ def trouble(pod: Manifest) -> str | None:
     found = [status, *(each for each in status.get("conditions", []) if each.get("reason") == "Unschedulable")]
     found += [state.get("waiting") or state.get("terminated") or {} for state in states]
     for each in found:
-        if each.get("message") or each.get("exitCode"):
-            own = each.get("message", "").strip() if each.get("reason") == "Error" else ""
-            said = ": ".join(filter(None, (each.get("reason"), each.get("message", "").strip())))
+        if (message := ending.read_message(each.get("message", ""))[0].strip()) or each.get("exitCode"):
+            own = message if each.get("reason") == "Error" else ""
+            said = ": ".join(filter(None, (each.get("reason"), message)))
             return own if own and states[-1].get("terminated") is each else f"{pod['metadata']['name']}: {own or said}"
     return None
 
@@ -109,6 +113,8 @@ def _instances(record: Record, found: list[Manifest]) -> Iterator[Instance]:
 
 
 def describe(record: Record) -> Status:
+    if record.details.get("settled"):  # `hvdctr stop` has taken it off the cluster
+        return Status(record)
     api = api_of(record)
     found = pods(api, record)
     launcher, reason = launcher_among(found), None
@@ -119,6 +125,8 @@ def describe(record: Record) -> Status:
         ended = datetime.fromisoformat(at.replace("Z", "+00:00")).timestamp() if at else None
         state, error = phase(launcher).lower(), trouble(launcher)
         record = replace(record, state=state, exit_status=end.get("exitCode"), ended=ended, error=error)
+        if (attempts := ending.read_message(end.get("message", ""))[1]) and not record.attempts_file.exists():
+            write_file(record.attempts_file, restarts.dump(attempts))
     elif record.state in ENDED:
         pass
     elif "Failed" in phases:

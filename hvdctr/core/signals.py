@@ -1,0 +1,74 @@
+"""What the `hvdctr` command does about signals. A program that calls hvdctr.api keeps its own handlers."""
+
+import contextlib
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from hvdctr.core.errors import HvdctrError
+
+STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+FOR_RANKS = (signal.SIGUSR1, signal.SIGUSR2)
+TIME_IS_UP = signal.SIGURG  # what we ask Slurm to send. Frameworks use the two above, and this one is harmless
+ALL = (*STOPPING, *FOR_RANKS, TIME_IS_UP)
+
+
+class TimeIsUp(SystemExit):
+    """The scheduler is about to take the hosts back."""
+
+
+class Stopped(HvdctrError):
+    """`hvdctr stop` has ended a job that has no name, and whose process may be a program of the user's."""
+
+    exit_status = 128 + signal.SIGTERM
+
+    def __init__(self) -> None:
+        super().__init__("the job was ended by `hvdctr stop`", "`hvdctr rerun` starts it again")
+
+
+def _terminate(number: int, _frame: Any) -> None:
+    """As an exception, so that temporary files and containers are removed. A second signal must not cut that short."""
+    for each in (signal.SIGTERM, signal.SIGHUP, TIME_IS_UP):
+        signal.signal(each, _overlook)
+    if number == TIME_IS_UP:
+        raise TimeIsUp(128 + signal.SIGTERM)
+    sys.exit(128 + number)
+
+
+def _overlook(_number: int, _frame: Any) -> None:
+    """Unlike SIG_IGN, this is not inherited."""
+
+
+def exit_on(*numbers: int) -> None:
+    for number in numbers:
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, _terminate)
+
+
+def overlook(*numbers: int) -> None:
+    for number in numbers:
+        signal.signal(number, _overlook)
+
+
+@contextlib.contextmanager
+def diverted(action: Callable[[int], None]) -> Iterator[None]:
+    """Have Ctrl-C, and the signals that have our handlers, call a function instead."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    ours = [each for each in ALL if signal.getsignal(each) in (_terminate, _overlook)]
+    before = {each: signal.signal(each, lambda number, _: action(number)) for each in (signal.SIGINT, *ours)}
+    try:
+        yield
+    finally:
+        for each, handler in before.items():
+            signal.signal(each, handler)
+
+
+def act_on(number: int) -> None:
+    """Raise what a signal that was diverted would have raised."""
+    if number == signal.SIGINT:
+        raise KeyboardInterrupt
+    _terminate(number, None)
