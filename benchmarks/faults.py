@@ -1,6 +1,6 @@
 """How soon `hvdctr launch` refuses each fault, and whether launches with random faults end and leave nothing.
 
-    python -m benchmarks.faults [--only refusals|random] [--runs 3] [--launches 100] [--seed 1]
+    python -m benchmarks.faults [--only refusals|random] [--runs 3] [--launches 100] [--seed 1] [--max-restarts 0]
 
 It needs root, bubblewrap and nftables.
 """
@@ -117,7 +117,8 @@ def random_faults(made, image, given):
     """A launch takes about 5 s. The fault comes at any moment of the first 3.5: as it starts, or while it runs."""
     chance, login = random.Random(given.seed), made["login"]
     line = f"hvdctr launch --image {image} --runtime bwrap -H a:2,b,c --host-timeout 4 --lease 10 --stall-timeout 6"
-    line += " --start-timeout 10"
+    line += f" --start-timeout 10 --grace 3 --max-restarts {given.max_restarts}"
+    line += " --spare d" if given.max_restarts else ""
     login.run(*line.split(), "true")
     results, wrong = collections.defaultdict(list), 0
     for number in range(given.launches):
@@ -161,14 +162,14 @@ def main():
     parts = {"refusals": refusals, "random": random_faults}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", choices=parts)
-    for name, default in (("--runs", 3), ("--launches", 100), ("--seed", 1)):
+    for name, default in (("--runs", 3), ("--launches", 100), ("--seed", 1), ("--max-restarts", 0)):
         parser.add_argument(name, type=int, default=default)
     given = parser.parse_args()
     if reason := cluster.unavailable():
         raise SystemExit(reason)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # run in the background, the launches would ignore it
     image = build(SMALL)
-    with hosts("abc", image) as made:
+    with hosts("abcd", image) as made:
         for name in [given.only] if given.only else parts:
             parts[name](made, image, given)
 

@@ -130,6 +130,10 @@ class Fleet:
     def transport(self, host: Host) -> Transport:
         return next(each for each in TRANSPORTS.values() if each.reaches(host, self.options))
 
+    def patience_on(self, host: Host) -> float:
+        """For how long our processes there should outlive a SIGTERM, since the ranks get one at the same moment."""
+        return self.options.grace + connection.CLOSE_SECONDS if self.transport(host).ends_all_it_started else 0
+
     def to_host(self, host: Host) -> Connection:
         """Connect to an agent on the host itself, outside any container."""
         transport = self.transport(host)

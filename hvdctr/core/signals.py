@@ -20,12 +20,13 @@ class TimeIsUp(SystemExit):
 
 
 class Stopped(HvdctrError):
-    """`hvdctr stop` has ended a job that has no name, and whose process may be a program of the user's."""
+    """The job was ended on purpose, but not by a signal to this process."""
 
     exit_status = 128 + signal.SIGTERM
 
-    def __init__(self) -> None:
-        super().__init__("the job was ended by `hvdctr stop`", "`hvdctr rerun` starts it again")
+    def __init__(self, by_slurm: bool = False) -> None:
+        who = "Slurm, which sent its processes SIGTERM" if by_slurm else "`hvdctr stop`"
+        super().__init__(f"the job was ended by {who}", "`hvdctr rerun` starts it again")
 
 
 def _terminate(number: int, _frame: Any) -> None:

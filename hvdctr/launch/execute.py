@@ -171,6 +171,7 @@ class _Attempt:
                 grace=self._job.connect.grace,
                 launcher_recovers=self._job.launcher_recovers,
                 replaceable=self._job.attempt <= self._job.max_restarts,
+                patience=worker.patience,
             ),
         )
         self._watch_peers(worker, index)

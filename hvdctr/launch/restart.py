@@ -16,7 +16,7 @@ from hvdctr.launch.inside import running
 from hvdctr.launch.plan import Plan
 from hvdctr.launch.spec import JobSpec
 from hvdctr.launch.workers import Provider, Worker
-from hvdctr.remote.monitor.restarts import STOPPED, TIME_WAS_UP, Restarts
+from hvdctr.remote.monitor.restarts import STOPPED, Restarts
 
 _LONGEST_PAUSE_SECONDS = 15.0
 
@@ -44,8 +44,8 @@ def run(
         while True:
             try:
                 result = attempt(plan, workers, provider.key, streams, has_started, provider.joining, announced)
-            except BaseException as ending:
-                restarts.end(TIME_WAS_UP if isinstance(ending, signals.TimeIsUp) else STOPPED)
+            except BaseException:
+                restarts.end(STOPPED)
                 raise
             if result.error and restarts.next_number == plan.job.attempt:  # no rank was started
                 if plan.job.attempt == first:

@@ -33,6 +33,7 @@ class Worker:
     host_keys: tuple[str, ...]
     member: Member
     facts: container.ContainerFacts  # its `clock` is in seconds ahead of ours
+    patience: float = 0  # as in Fleet.patience_on
 
     @property
     def label(self) -> str:
@@ -90,7 +91,8 @@ def survey(job: JobSpec, host: Host, port: int | None, entered: login.Login) -> 
     facts = link.call(container.survey, in_place=port is None, wanted=wanted)
     slots = (len(facts.gpus) or host.slots_without_gpus) if host.slots is None else host.slots
     member = network.member(link.host, facts.addresses)
-    return Worker(host, link, slots, port, entered.host_keys, member, facts._replace(clock=facts.clock - time.time()))
+    facts = facts._replace(clock=facts.clock - time.time())
+    return Worker(host, link, slots, port, entered.host_keys, member, facts, entered.patience)
 
 
 def survey_started(job: JobSpec, started: Sequence["Started"]) -> list[Worker]:

@@ -140,8 +140,8 @@ def released(login, name):
     eventually(lambda: login.run("squeue", "-ho%T").stdout == "PENDING\n", 120)
     job = jobs.described(login, name, **WHERE)
     assert job["status"] == "pending"
-    login.run("scontrol", "update", f"jobid={job['scheduler_id']}", "StartTime=now", root=True)
-    return job["scheduler_id"]
+    # A node refuses a job that it has ended within the same second.
+    login.run("scontrol", "update", f"jobid={job['scheduler_id']}", "StartTime=now+3", "TimeLimit=30", root=True)
 
 
 def until_logged(login, name, text, count):
@@ -170,6 +170,20 @@ def test_a_job_is_warned_saves_and_goes_on_in_the_same_log(cluster, login, submi
     assert (job["status"], [each["cause"] for each in job["attempts"]]) == ("stopped", [cause, "it was stopped"])
     assert login.hvdctr("logs long", **WHERE).stdout.count("] saved") == 4
     eventually(lambda: not cluster.leftovers(), 15)
+
+
+@pytest.mark.parametrize("launcher", ["mpirun", "torch"])
+@pytest.mark.thorough(launcher=["torch"])
+def test_ranks_have_their_grace_when_slurm_signals_every_process(login, submit, launcher):
+    login.write(f"{WHERE['cwd']}/saving.py", (DATA / "saving.py").read_text())
+    submit(f"--name cut --nodes 2 --launcher {launcher} --max-restarts 1 --grace 20 python saving.py 5")
+    until_logged(login, "cut", "up 1", 2)
+
+    login.run("scancel", "--me")
+
+    assert login.hvdctr("logs -f cut", **WHERE).stdout.count("] saved") == 2
+    eventually(lambda: not login.run("squeue", "-h").stdout, 60)
+    assert jobs.described(login, "cut", **WHERE)["status"] == "stopped"
 
 
 def test_a_waiting_job_and_a_rejected_one(login, submit):

@@ -10,11 +10,11 @@ SETTINGS = """\
 ClusterName=test
 SlurmctldHost=login({login})
 SlurmUser=root
-AuthInfo=socket=/run/slurm/munge,cred_expire=10
+AuthInfo=/run/slurm/munge
 StateSaveLocation=/run/slurm/state
 SlurmdSpoolDir=/run/slurm/spool
 SlurmdParameters=config_overrides
-SlurmctldParameters=nohold_on_prolog_fail
+SlurmctldParameters=nohold_on_prolog_fail,preempt_send_user_signal
 SchedulerParameters=batch_sched_delay=0,sched_interval=1,sched_min_interval=0
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
@@ -29,7 +29,6 @@ NodeName=a NodeAddr={a} CPUs=4 Gres=gpu:2
 NodeName=b NodeAddr={b} CPUs=4 Gres=gpu:2
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
-PreemptParameters=send_user_signal
 PartitionName=main Nodes=a,b Default=YES GraceTime=30
 PartitionName=urgent Nodes=a,b PriorityTier=2
 PartitionName=secret Nodes=a,b Hidden=YES

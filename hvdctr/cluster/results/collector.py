@@ -45,6 +45,7 @@ def collect(
         hosts = job.hosts()
         destination = Destination(folder or Path(job.folder), hosts, [*job.collect, *wanted])
         due = [each for each in hosts if not each.is_done and each.path not in without]
+        due = [each for each in due if not (running and each.has_left)]  # its files could get into a later attempt
         rounds = [_HostRound(job, Outcome(each, running, paused), wanted, destination) for each in due]
         run_all(lambda each: each.look(reach, wait), rounds, FAN_OUT)
         is_shared = any(each.shares for each in hosts) and any(each.outcome.is_being_written for each in rounds)
@@ -109,7 +110,7 @@ class _HostRound:
         arrival = self._arrivals.get(change.entry.name)
         if not arrival or arrival.there != list(change.entry.stamp):
             return False
-        return self.outcome.running or is_intact(arrival.here)
+        return self.outcome.running or is_intact(arrival.here) or self._destination.is_succeeded(arrival, self._host)
 
     def _waiting(self, changes: Sequence[Change]) -> Waiting:
         above = _folders_above(changes)

@@ -32,7 +32,7 @@ class Destination:
     """The local folder. A file or folder whose name is taken by something else gets its host's name appended."""
 
     def __init__(self, folder: Path, hosts: Sequence[HostResults], named: Sequence[str]) -> None:
-        self.folder, self._named = folder, named
+        self.folder, self._named, self._hosts = folder, named, hosts
         arrivals = [each for host in hosts for some in host.arrivals.values() for each in some.values()]
         self._digests = {(each.here.path, *each.here.stamp): each.digest for each in arrivals}
         self._only_copies = {(each.here.path, each.digest) for each in arrivals if each.cleared}
@@ -41,6 +41,11 @@ class Destination:
 
     def arrivals(self, host: HostResults) -> dict[str, Arrival]:
         return host.arrivals.setdefault(str(self.folder), {})
+
+    def is_succeeded(self, arrival: Arrival, host: HostResults) -> bool:
+        """Whether a later attempt has written over this file of a host that has left, as it would on a shared disk."""
+        others = (each for other in self._hosts if other is not host for each in self.arrivals(other).values())
+        return host.has_left and any(each.written and each.here.path == arrival.here.path for each in others)
 
     def make_folder(self, name: str, host: HostResults, mode: int | None = None) -> Path:
         path, so_far = self.folder, Path()

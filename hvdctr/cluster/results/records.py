@@ -63,6 +63,7 @@ class HostResults:
     watched: bool = False  # the job runs in a folder of the host's, and not in a copy
     shares: bool = False  # its ranks write straight into the user's folder
     visible: bool = False  # the controller sees `path` too, as in a shared home
+    has_left: bool = False  # the job has been started again without it
     added: float = field(default_factory=time.time)
     waiting: Waiting | None = None  # None until the host has been asked, after the job's end
     arrivals: dict[str, dict[str, Arrival]] = field(default_factory=dict)  # by the folder here, then by the name there

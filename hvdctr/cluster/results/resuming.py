@@ -39,7 +39,6 @@ class Receiver:
 class Resumer:
     def __init__(self, job: JobResults) -> None:
         self._job = job
-        self.last_hosts: set[str] = set()  # the job's folders on the hosts of the attempt that ran last
         self._deleted: dict[str, set[str]] = {}  # what the job has removed again, by its folder on each host
         self._successors: dict[tuple[str, int], str] = {}  # the digest that first replaced each file that was set aside
 
@@ -95,7 +94,7 @@ class Resumer:
         common = self._written_in_place() if any(host.shares for host in hosts) else {}
         for host in sorted(hosts, key=lambda host: (host.path in staying, host.added)):
             common |= {name: path for name, path in versions[host.path].items() if path or name not in common}
-        gone = [versions[host.path] for host in hosts if host.path in self.last_hosts - staying]
+        gone = [versions[host.path] for host in hosts if host.path not in staying and not host.has_left]
         by_path = {host.path: host for host in hosts}
 
         def one(receiver: Receiver) -> None:

@@ -5,6 +5,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from hvdctr.cluster.fleet import FAN_OUT, Fleet
@@ -36,7 +37,10 @@ class Tracker:
 
     def begin(self, paths: Collection[str]) -> None:
         """An attempt starts, in these folders on its hosts."""
-        self._resumer.last_hosts = set(paths)
+        if leaving := {path for _, path in self._agents} - {*paths}:
+            with locked(self._job.lock):
+                for host in (each for each in self._job.hosts() if each.path in leaving):
+                    self._job.save_host(replace(host, has_left=True))
         if not self._has_begun:
             self._job.save()
             self._until_the_end.enter_context(pulse.beating(self._job.pulse))

@@ -33,6 +33,7 @@ class WorkerAddress:
 class Login:
     connection: Connection
     host_keys: tuple[str, ...]  # the ones that were trusted, each as "TYPE BASE64"
+    patience: float = 0  # as in Fleet.patience_on
 
 
 def log_in(fleet: Fleet, worker: WorkerAddress, keys: Keys) -> Login:

@@ -190,7 +190,7 @@ class Starter:
         """Start an agent in a worker that is for one job. Each attempt has its own."""
         assert self._keys.host
         relayed = Relayed(started.host_agent(), started.worker.port, self._fleet.options)
-        started.login = Login(relayed, (self._keys.host.bare_public,))
+        started.login = Login(relayed, (self._keys.host.bare_public,), self._fleet.patience_on(started.worker.host))
 
     def _require_same(self, worker: WorkerAddress, running: dict[str, str], wanted: dict[str, str]) -> None:
         where = "" if worker.host.is_local else f" -H {worker.host.label}"
@@ -223,6 +223,7 @@ class Starter:
                     spec.writable,
                     self._tied,
                     timeout,
+                    self._fleet.patience_on(place.host) if self._tied else 0,
                 )
                 break
             except HvdctrError as error:

@@ -14,7 +14,7 @@ from hvdctr.core.errors import HvdctrError
 from hvdctr.launch.elastic.membership import Membership, Participant
 from hvdctr.remote.common import wire
 from hvdctr.remote.job.liveness import Lost
-from hvdctr.remote.job.runner import Signal, Stop
+from hvdctr.remote.job.runner import Signal, Stop, Swept
 from hvdctr.remote.monitor.job import Monitor
 from hvdctr.remote.monitor.printer import HOLD_SECONDS
 from hvdctr.remote.monitor.switchboard import Outlet
@@ -58,6 +58,7 @@ class Watch:
         self.troubled_at = math.inf  # when a host that was lost was last known to be well
         self._signals: list[int] = []  # that have come, and have not been heeded yet
         self._signal: int | None = None  # the one that ends the job
+        self._is_swept = False
         self._ctrl_cs, self._mention_at = 0, math.inf
         self._rankless_reviews = 0
         self._deadline: float | None = None  # set once the hosts have been told to end the job
@@ -70,7 +71,7 @@ class Watch:
 
     @property
     def _interrupted(self) -> bool:
-        return bool(self._signal) or self._stop_asked.is_set()
+        return bool(self._signal) or self._is_swept or self._stop_asked.is_set()
 
     @property
     def _over(self) -> bool:
@@ -98,7 +99,7 @@ class Watch:
             self._monitor.finish()
             if self._signal:
                 signals.act_on(self._signal)
-            raise signals.Stopped
+            raise signals.Stopped(by_slurm=self._is_swept)
         status = 0 if self._succeeded else next(filter(None, self._statuses.values()), 1)
         return self._monitor.conclude(status, self._lost, self._primary.worker.label)
 
@@ -134,6 +135,8 @@ class Watch:
                     self._statuses[member.peer.index] = message.value
                 if not self._blame_at and (self._over or message.value is None):
                     self._wind_down()
+            elif isinstance(message, Swept):
+                self._is_swept = True
             elif isinstance(message, Lost):
                 self._note_cut(member.peer.index, message.position)
             else:
@@ -171,6 +174,7 @@ class Watch:
         silent = member.peer.index in self._live and _silence(member) > _MISSED_BEATS_SECONDS
         self.lost_hosts.add(member.worker.label)
         if silent and not self._membership:
+            self._broken.add(member.peer.index)
             self.troubled_at = min(self.troubled_at, member.worker.connection.heard)
         if silent or self._membership:
             self._remove(member)

@@ -9,6 +9,7 @@ Settings: argv, env and cwd of the command, and optionally
   lifeline  a FIFO; the reaper ends everything once nobody has it open for writing
   linger    wait for the command's descendants too, for a command that puts itself in the background
   tether    end everything once nobody reads the reaper's output, as when its ssh login has gone
+  patience  after a SIGTERM, wait this many seconds for the lifeline to be cut: Slurm sends one to every process
   terminal  make stdin the command's controlling terminal, and hang it up at the end
   stop      a command that ends what is no descendant: a Docker container
   touch     files whose times are to show that the command still runs
@@ -143,6 +144,12 @@ class _Reaper:
             if pid == self.child:
                 self.exit_status = 128 + os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
 
+    def _be_patient(self) -> None:
+        was_told = self.told_to_stop or self.exit_status == 128 + signal.SIGTERM
+        deadline = time.monotonic() + (self.settings.get("patience", 0) if was_told else 0)
+        while time.monotonic() < deadline and self._reap() and not self._lifeline_cut():
+            self._sleep(self.lifeline, 0.1)
+
     def _end_descendants(self) -> None:
         if not self._reap():
             return
@@ -175,6 +182,7 @@ class _Reaper:
                 for path in settings.get("touch", []):
                     with contextlib.suppress(OSError):
                         os.utime(path)
+            self._be_patient()
         finally:
             self._end_descendants()
             if settings.get("stop"):

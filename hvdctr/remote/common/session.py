@@ -98,7 +98,7 @@ class Session:
         since = time.monotonic()
         while not select.select([fd], [], [], 1)[0]:
             if self._lease and time.monotonic() - since > (_LAST_CHANCE_SECONDS if self._impatient else self._lease):
-                os.kill(os.getpid(), signal.SIGTERM)  # which also ends a write that the dead connection blocks
+                os.kill(os.getpid(), signal.SIGHUP)  # which also ends a write that the dead connection blocks
                 return b""
         self._heard = time.monotonic()
         return os.read(fd, size)

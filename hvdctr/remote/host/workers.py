@@ -131,13 +131,17 @@ def start(
     own_tree: bool,
     tied: bool,
     timeout: float,
+    patience: float,
 ) -> None:
     """Start a worker on a claimed port, and wait for its sshd.
 
     Until `release`, the worker ends with the connection. A tied one does so even if the agent is killed.
+    With `patience`, which is for a Slurm step, this agent outlives a SIGTERM, and the worker does so for that long.
     """
     folder = folder_of(port)
     undo = session.cleanup.enter_context(session.kept(_Claim).unconfirmed)
+    if patience:
+        signal.signal(signal.SIGTERM, lambda *_: None)
     try:
         write_private(folder / "shared", {etc_hosts.COPY: etc_hosts.host_file(), **files})
         write_private(folder, command.files)
@@ -146,7 +150,7 @@ def start(
         if tree and own_tree:
             command = command._replace(argv=(*writable.prepare(tree, folder), *command.argv))
         lifeline = undo.enter_context(hold_lifeline(folder / "lifeline")) if tied else None
-        process = _spawn(session, folder, command, tied)
+        process = _spawn(session, folder, command, tied, patience)
         name = reaper.identity(process.pid) or ""
         undo.callback(_stop_if_ours, port, name, process)
         if lifeline:  # cut first, so that the reaper removes the folder even if we are killed while it ends
@@ -160,7 +164,7 @@ def start(
         raise
 
 
-def _spawn(session: Session, folder: Path, command: Command, tied: bool) -> "subprocess.Popen[bytes]":
+def _spawn(session: Session, folder: Path, command: Command, tied: bool, patience: float) -> "subprocess.Popen[bytes]":
     holdings = session.kept(Holdings)
     argv = reaper_command(
         folder,
@@ -169,6 +173,7 @@ def _spawn(session: Session, folder: Path, command: Command, tied: bool) -> "sub
         env=dict(os.environ if command.inherit_env else {}, **command.env),
         cwd="/",
         stop=command.stop,
+        patience=patience,
         touch=holdings.marks,
         record=str(folder / "child"),
         lifeline=str(folder / "lifeline") if tied else None,

@@ -12,6 +12,7 @@ from ..common import proc, reaper
 
 DEFAULT_SECONDS = 10
 _SHELLS = ("sh", "ash", "bash", "dash", "ksh", "zsh")
+_OPEN_MPI = ("mpirun", "orted", "prted", "prterun", "prte")
 
 Family = Dict[int, List[int]]  # the children of each process
 
@@ -46,8 +47,8 @@ def pass_on(shells: Iterable[int], number: int) -> None:
 
 
 class _Rank:
-    def __init__(self, shell: int) -> None:
-        self._shell = shell
+    def __init__(self, shell: int, is_told: bool) -> None:
+        self._shell, self._is_told = shell, is_told
         self._members: Dict[int, str] = {}  # the identity of each process, which stays ours once its parent has gone
         self._told: Set[int] = set()
         reaper.signal_all([shell], signal.SIGTERM)  # which notes that its rank was asked to end
@@ -62,7 +63,7 @@ class _Rank:
 
     def tell(self, live: List[int], family: Family) -> None:
         """Send SIGTERM to the rank's program; and once that has gone, to what it has left."""
-        if self._told.isdisjoint(live):
+        if not self._is_told and self._told.isdisjoint(live):
             children = {child for pid in live for child in family.get(pid, [])}
             receivers = _receivers((pid for pid in live if pid not in children), family, signal.SIGTERM)
             self._told.update(receivers)
@@ -73,8 +74,12 @@ class _Rank:
 class Grace:
     """The time from the ranks' SIGTERM until they are killed. It begins with the first `is_over`."""
 
-    def __init__(self, shells: Callable[[], Iterable[int]], seconds: float) -> None:
-        self._shells, self._began = shells, time.monotonic()
+    def __init__(self, shells: Callable[[], Iterable[int]], seconds: float, are_told: bool) -> None:
+        """`are_told`: another has sent the SIGTERM, and to every process."""
+        self._shells, self._began, self._are_told = shells, time.monotonic(), are_told
+        if are_told:  # it would kill the ranks within two seconds
+            parents = (proc.status(each).parent for each in shells())
+            reaper.signal_all([pid for pid in parents if proc.status(pid).name in _OPEN_MPI], signal.SIGSTOP)
         self.deadline = self._began + seconds
         self._ranks: Dict[int, _Rank] = {}
         self.killed: Set[int] = set()  # the shells of the ranks that have not ended in time
@@ -89,7 +94,9 @@ class Grace:
 
     def is_over(self) -> bool:
         """Send the signals that are due, and say whether all ranks have gone or been killed."""
-        self._ranks.update({shell: _Rank(shell) for shell in self._shells() if shell not in self._ranks})
+        self._ranks.update(
+            {shell: _Rank(shell, self._are_told) for shell in self._shells() if shell not in self._ranks}
+        )
         family, is_late, is_empty = reaper.children_by_parent(), time.monotonic() >= self.deadline, True
         for shell, rank in self._ranks.items():
             live = rank.live(family)

@@ -133,11 +133,11 @@ class LocalRanks:
     def signal(self, number: int) -> None:
         grace.pass_on(self._live_shells(), number)
 
-    def stop(self, seconds: float) -> grace.Grace:
+    def stop(self, seconds: float, are_told: bool = False) -> grace.Grace:
         """Begin the ranks' grace, or cut it to this length. Call `have_stopped` until it is over."""
         with contextlib.suppress(OSError):  # a full disk
             self.hold()
-        self.grace = self.grace or grace.Grace(self._live_shells, seconds)
+        self.grace = self.grace or grace.Grace(self._live_shells, seconds, are_told)
         self.grace.shorten(seconds)
         return self.grace
 

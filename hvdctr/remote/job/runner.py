@@ -6,6 +6,7 @@ import re
 import select
 import shlex
 import shutil
+import signal
 import subprocess
 import tempfile
 import threading
@@ -59,6 +60,10 @@ class Signal(NamedTuple):
     number: int
 
 
+class Swept(NamedTuple):
+    """An agent's word that Slurm has sent SIGTERM to all processes of its step."""
+
+
 class Conduct(NamedTuple):
     """How a worker treats its ranks."""
 
@@ -69,6 +74,7 @@ class Conduct(NamedTuple):
     grace: float
     launcher_recovers: bool  # from a rank's failure, and so must learn of it
     replaceable: bool  # the job may go on without this host
+    patience: float  # in a Slurm step: as for a reaper
 
 
 class _Job:
@@ -81,12 +87,20 @@ class _Job:
         if not conduct.launcher_recovers:
             self.ranks.hold()
         self._is_connected = self._is_heard = True
+        self._is_swept = False
+        self._woken, waking = os.pipe()
+        if conduct.patience:
+            signal.signal(signal.SIGTERM, lambda *_: self._note_sweep(waking))
         hidden = _SCHEDULER_PREFIXES + _EXCLUDE_LISTS
         self.environment = {
             **{key: value for key, value in container.started_with(in_place).items() if not key.startswith(hidden)},
             **rank_script.folder_variables(self.folder, self._shared_memory),
         }
         session.cleanup.callback(self._end_unheard)
+
+    def _note_sweep(self, waking: int) -> None:
+        self._is_swept = True
+        os.write(waking, b".")
 
     def _send(self, message: Any, data: bytes) -> None:
         if self._is_heard:
@@ -100,7 +114,7 @@ class _Job:
     def reaped(self, name: str, argv: List[str], env: Dict[str, str], **how: Any) -> List[str]:
         """The command that runs a process under a reaper, so that it ends with the job."""
         folder, lifeline = str(self.folder), str(self.folder / "lifeline")
-        remove = [folder, str(self._shared_memory)]
+        remove, how["patience"] = [folder, str(self._shared_memory)], self._conduct.patience
         return reaper_command(
             self.folder, name, argv=argv, env=env, cwd=folder, lifeline=lifeline, remove=remove, **how
         )
@@ -116,7 +130,12 @@ class _Job:
             launcher = subprocess.Popen(command, stdout=write_end, stderr=write_end, start_new_session=True)
             threading.Thread(target=_close_after, args=(launcher, ending), daemon=True).start()
         while self._is_connected and not self.ranks.grace:
-            ready = self.ranks.forward([self._session.incoming, self._losses.fd, ended], self._conduct.look_every)
+            watched = [self._session.incoming, self._losses.fd, self._woken, ended]
+            ready = self.ranks.forward(watched, self._conduct.look_every)
+            if self._is_swept:
+                self.ranks.stop(self._conduct.grace, are_told=True)
+                self._send(Swept(), b"")
+                break
             if ended in ready:
                 self._clear_away()
                 return launcher.poll() if launcher else None

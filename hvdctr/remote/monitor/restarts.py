@@ -13,7 +13,7 @@ from ..common.files import write_file
 
 FORMAT = 1
 EARLY_SECONDS = 60  # an error after more than this is taken for bad luck, even if it comes again
-TIME_WAS_UP, STOPPED = "its time was up", "it was stopped"
+STOPPED = "it was stopped"
 VARIABLE = "HVDCTR_ATTEMPT"
 
 
@@ -101,7 +101,7 @@ class Restarts:
 
     def correct(self, cause: str) -> None:
         """Say more exactly why the last attempt was cut short."""
-        if self.attempts and self.attempts[-1].cause == TIME_WAS_UP:
+        if self.attempts and self.attempts[-1].cause == STOPPED:
             self.attempts[-1] = self.attempts[-1]._replace(cause=cause)
             self._save()
 

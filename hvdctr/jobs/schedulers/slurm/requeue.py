@@ -30,11 +30,16 @@ def run_or_requeue(run: Callable[..., object], job: "JobSpec", started: Callable
     signals.exit_on(signals.TIME_IS_UP)
     try:
         run(job, started)
-    except signals.TimeIsUp:
-        is_preempted = re.search(r"\bPreemptTime=\d", ask("scontrol", "--all", "show", "job", number))
+    except (SystemExit, signals.Stopped) as ending:
+        described = ask("scontrol", "--all", "show", "job", number)
+        is_preempted = re.search(r"(?m)^\s*(\S+ )?PreemptTime=\d", described)
+        if not is_preempted and not isinstance(ending, signals.TimeIsUp):
+            raise
         cause = "Slurm has preempted it" if is_preempted else "it has reached Slurm's time limit"
         attempts = restarts.Restarts(job.max_restarts, job.attempts_file)
         attempts.correct(cause)
+        if not re.search(r"(?m)^\s*JobState=RUNNING ", described):  # it is cancelled, or Slurm requeues it itself
+            raise
         if not attempts.attempts or attempts.next_number > job.max_restarts + 1:
             error = HvdctrError(f"the job was ended, since {cause}", "raise --time, or --max-restarts")
             error.exit_status = 128 + signal.SIGTERM
