@@ -5,6 +5,7 @@
 Each step's data follow from its number, so any run ends with the same weights. Each line starts with the time.
 """
 
+import atexit
 import hashlib
 import os
 import pickle
@@ -45,6 +46,7 @@ def with_pytorch():
     import torch.distributed as dist
 
     dist.init_process_group("gloo")
+    atexit.register(dist.destroy_process_group)
     torch.manual_seed(0)
     layer = torch.nn.Linear(64, 8, bias=False)
     model = torch.nn.parallel.DistributedDataParallel(layer)

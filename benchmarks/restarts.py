@@ -24,7 +24,7 @@ PEER = "torchrun on three hosts"
 DIES_ONCE = """\
 import time
 started = time.time()
-import os, sys
+import atexit, os, sys
 if sys.argv[1] == "horovod":
     import horovod.tensorflow as hvd, tensorflow as tf
     hvd.init()
@@ -32,6 +32,7 @@ if sys.argv[1] == "horovod":
 else:
     import torch, torch.distributed as dist
     dist.init_process_group("gloo")
+    atexit.register(dist.destroy_process_group)
     rank, add = dist.get_rank(), lambda: dist.all_reduce(torch.ones(1))
 is_first = not os.path.exists("/home/shared/died")
 add()

@@ -11,6 +11,7 @@ from hvdctr.jobs import records
 from hvdctr.jobs.records import Record
 from tests.harness import needs
 from tests.harness.command import HVDCTR
+from tests.harness.images import DATA
 
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b>'
 HOSTS = [{"host": "a", "slots": 1, "ranks": [0]}, {"host": "b", "slots": 1, "ranks": [1]}]
@@ -54,6 +55,7 @@ def test_the_page_shows_a_job_and_follows_its_log_as_text():
     job = records.create(Record("first", "ssh", ["echo", MARKUP], state="failed", error=MARKUP, hosts=HOSTS))
     records.create(Record("second", "ssh", ["true"], state="succeeded"))
     job.log.write_text(f"[0] zero\n[1] {MARKUP}\n")
+    job.attempts_file.write_bytes((DATA / "stored/attempts-1.json").read_bytes())
     with served("logviewer", "first") as url, sync_playwright() as driver:
         page = driver.chromium.launch(executable_path=chromium, args=["--no-proxy-server"]).new_page()
         errors = []
@@ -64,6 +66,7 @@ def test_the_page_shows_a_job_and_follows_its_log_as_text():
         log = page.locator("#log")
         expect(log).to_have_text(f"[0] zero [1] {MARKUP}", timeout=30_000)
         expect(page.locator("#instances tr")).to_have_count(3)
+        expect(page.locator("#attempts tr").first).to_contain_text("22 sb: the host was lost", timeout=30_000)
         expect(page.locator("main img, main b")).to_have_count(0)
         page.select_option("#rank", "0")
         with job.log.open("a") as stream:
