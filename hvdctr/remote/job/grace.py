@@ -78,11 +78,15 @@ class Grace:
         """`are_told`: another has sent the SIGTERM, and to every process."""
         self._shells, self._began, self._are_told = shells, time.monotonic(), are_told
         if are_told:  # it would kill the ranks within two seconds
-            parents = (proc.status(each).parent for each in shells())
-            reaper.signal_all([pid for pid in parents if proc.status(pid).name in _OPEN_MPI], signal.SIGSTOP)
+            self.signal_open_mpi(signal.SIGSTOP)
         self.deadline = self._began + seconds
         self._ranks: Dict[int, _Rank] = {}
         self.killed: Set[int] = set()  # the shells of the ranks that have not ended in time
+
+    def signal_open_mpi(self, number: int) -> None:
+        """Signal mpirun or its daemon, if that has started the ranks here."""
+        parents = {proc.status(each).parent for each in self._shells()}
+        reaper.signal_all([pid for pid in parents if proc.status(pid).name in _OPEN_MPI], number)
 
     def shorten(self, seconds: float) -> None:
         self.deadline = min(self.deadline, time.monotonic() + seconds)

@@ -183,6 +183,7 @@ class _Job:
             self._losses.say_finished()
         while self._losses.awaited(self._conduct.position) and time.monotonic() < grace.deadline:
             self._pass_time(grace.pause)
+        grace.signal_open_mpi(signal.SIGKILL)  # after SIGTERM it sleeps for two seconds, for ranks that have gone
 
     def _pass_time(self, seconds: float) -> None:
         if self.ranks.forward([self._session.incoming] if self._is_connected else [], seconds):
