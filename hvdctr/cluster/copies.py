@@ -23,6 +23,7 @@ MOST_FILES = 100_000
 MOST_BYTES = 10 << 30
 MARK = ".hvdctr-shared-"  # starts the name of the file by which a shared folder is recognised
 PARTIAL = ".hvdctr-partial"  # the folder in which results grow as they arrive
+_LARGEST_FROZEN_BYTES, _MOST_FROZEN_BYTES = 1 << 20, 256 << 20
 _SETTLED_NANOSECONDS = 2 * 10**9  # a file that has changed since may change again and keep its times
 _hashing = threading.Lock()
 
@@ -35,6 +36,7 @@ class Copy:
     def __init__(self, folder: Path, title: str | None = None, place: str = "", uncounted: Sequence[str] = ()) -> None:
         self._folder, self.title = folder, title or str(folder)
         self.place = place  # within the working folder
+        self._frozen: dict[str, Path] = {}
         self._names = [name for name in dict.fromkeys(_unignored(folder)) if not _is_ours(name)]
         size, uncounted = 0, _particular(uncounted)
         for count, name in enumerate((each for each in self._names if not patterns.matches(each, uncounted)), 1):
@@ -42,10 +44,20 @@ class Copy:
             if count > MOST_FILES or size > MOST_BYTES:
                 raise _too_much(folder)
 
+    def freeze(self, into: Path) -> None:
+        """Keep the small files as they are now, so that a worker which starts days later runs the same code."""
+        room = _MOST_FROZEN_BYTES
+        for name, (path, entry) in sorted(self.files().items(), key=lambda each: each[1][1].size or 0):
+            if entry.size is not None and entry.size <= min(_LARGEST_FROZEN_BYTES, room):
+                with contextlib.suppress(OSError):  # sending will tell
+                    self._frozen[name] = Path(shutil.copy2(path, into / str(len(self._frozen))))
+                room -= entry.size
+
     def files(self) -> Files:
-        """As they are now: a host may join an elastic job long after its start."""
-        entries = (transfer.describe(self._folder / name, name) for name in self._names)
-        return {each.name: (self._folder / each.name, each) for each in entries if each}
+        """As they are now, unless they are frozen: a host may join an elastic job long after its start."""
+        paths = {name: self._frozen.get(name) or self._folder / name for name in self._names}
+        entries = (transfer.describe(path, name) for name, path in paths.items())
+        return {each.name: (paths[each.name], each) for each in entries if each}
 
 
 def _too_much(folder: Path) -> HvdctrError:

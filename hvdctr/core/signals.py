@@ -53,6 +53,11 @@ def overlook(*numbers: int) -> None:
         signal.signal(number, _overlook)
 
 
+def overlook_time_limit() -> None:
+    if signal.getsignal(TIME_IS_UP) is _terminate:
+        overlook(TIME_IS_UP)
+
+
 @contextlib.contextmanager
 def diverted(action: Callable[[int], None]) -> Iterator[None]:
     """Have Ctrl-C, and the signals that have our handlers, call a function instead."""

@@ -1,5 +1,8 @@
 """Finding the job that `hvdctr stop` means, named or not, and ending it."""
 
+import time
+
+from hvdctr.cluster.results import records as result_records
 from hvdctr.core.errors import HvdctrError
 from hvdctr.jobs import inside, records, schedulers
 from hvdctr.jobs.records import ENDED
@@ -24,9 +27,11 @@ def ended_state(name: str) -> str | None:
 
 
 def stop(name: str) -> None:
-    """Return once the job has ended."""
+    """Return once the job has ended, and its results have been collected."""
     if not _is_unnamed(name):
         record = records.load(name)
         schedulers.of(record).stop(record)
     elif not running.ask_to_stop(name, _UNNAMED_SECONDS):
         raise HvdctrError(f"{name} has not ended", "press Ctrl-C where it was launched")
+    while any(each.is_running for each in result_records.load_all(name)):
+        time.sleep(0.1)

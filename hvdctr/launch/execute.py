@@ -69,6 +69,7 @@ class Result:
     troubled_at: float = math.inf  # when its failure began, by the monotonic clock
     lost_hosts: Collection[str] = ()
     symptom: Symptom | None = None
+    outlived_lease: bool = False  # hosts were given up that no other had lost
 
 
 def attempt(
@@ -149,7 +150,7 @@ class _Attempt:
             watch = Watch(participants, starts.keys(), monitor, membership, job.connect, self._announced.stop_asked)
             error = watch.run(patience + self._look_every)
         troubled_at, symptom = min(monitor.troubled_at, watch.troubled_at), monitor.symptom(error) if error else None
-        return Result(plan, error, monitor.notes, troubled_at, watch.lost_hosts, symptom)
+        return Result(plan, error, monitor.notes, troubled_at, watch.lost_hosts, symptom, watch.outlived_lease)
 
     def _prepare(self, worker: Worker, planned: HostPlan, index: int) -> Participant:
         address, slots = planned.host.address, planned.host.placement.slots

@@ -105,7 +105,7 @@ class RunningWorkers(Provider):
             )
         return found + (self._log_in(hosts) if hosts or self._job.elastic else [])
 
-    def reach_again(self, hosts: Sequence[Host]) -> list[Worker]:
+    def reach_again(self, hosts: Sequence[Host], troubled: float) -> list[Worker]:
         self._fleet.close_all()
         return self.reach(hosts)
 

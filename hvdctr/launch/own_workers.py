@@ -39,6 +39,8 @@ class NewWorkers(Provider):
         if own.sync and SYSTEM_FOLDER.fullmatch(self._folder):
             raise UsageError(f"a copy of {self._folder} would hide the image's own", "launch from your code's folder")
         copy = Copy(Path(self._folder), uncounted=own.collect) if own.sync else None
+        if copy and job.max_restarts:
+            copy.freeze(Path(fleet.cleanup.enter_context(tempfile.TemporaryDirectory(prefix="hvdctr-code-"))))
         job_keys = keys.Keys.generate()
         self.key = job_keys.identity
         self.commit, code = None, None
@@ -57,6 +59,7 @@ class NewWorkers(Provider):
         self._tracker = Tracker(_record(job, own, files), job.connect, own.collect_every)
         self._started: dict[str, Started] = {}  # the workers that run, those of spares too
         self._current: list[str] = []  # the hosts of the attempt
+        self._folders: dict[int, str] = {}  # the job's own, in the attempt that ran last, by their hosts' positions
         self._lost: dict[str, HostResults] = {}
 
     def _start(self, hosts: Sequence[Host]) -> list[Started]:
@@ -91,7 +94,7 @@ class NewWorkers(Provider):
 
         return ready_spares(spares, prepare)
 
-    def reach_again(self, hosts: Sequence[Host]) -> list[Worker]:
+    def reach_again(self, hosts: Sequence[Host], troubled: float) -> list[Worker]:
         labels = [each.label for each in hosts]
         on_each([x for label, x in self._started.items() if label in {*labels, *self._current}], self._check)
         self._current = labels
@@ -103,7 +106,7 @@ class NewWorkers(Provider):
 
         on_each([each for each in hosts if each.label not in self._started], start_anew, named=lambda each: each.label)
         if self._own.collect:
-            self._tracker.hand_over(on_each([self._started[each] for each in labels], self._receiver))
+            self._tracker.hand_over(on_each(range(len(labels)), self._receiver), troubled)
 
         def enter(host: Host) -> Worker:
             started = self._started[host.label]
@@ -126,10 +129,11 @@ class NewWorkers(Provider):
                 self._tracker.lose(self._lost[label])
         del self._started[label]
 
-    def _receiver(self, started: Started) -> Receiver:
+    def _receiver(self, position: int) -> Receiver:
+        started = self._started[self._current[position]]
         assert started.files
         parts = [HOME, *([WORK] if started.files.has_copy else []), *([CODE] if self._own.source else [])]
-        return Receiver(started.host_agent(), started.files.place, parts)
+        return Receiver(started.host_agent(), started.files.place, parts, self._folders.get(position))
 
     @contextlib.contextmanager
     def joining(self, host: Host) -> Iterator[Worker]:
@@ -142,7 +146,11 @@ class NewWorkers(Provider):
     def begin(self) -> None:
         current = [self._started[each] for each in self._current]
         self._lost.clear()
-        self._tracker.begin([_results_of(each).path for each in current])
+        self._folders = {at: _results_of(each).path for at, each in enumerate(current)}
+        self._tracker.begin(self._folders.values())
+        for label, each in list(self._started.items()):  # a worker that misses an attempt has stale files
+            if label not in self._current and self._tracker.knows(_results_of(each)):
+                del self._started[label]
         for each in current:
             self._tracker.add(_results_of(each), each.host_agent)
         self._tracker.collect_meanwhile(log_in_now=self._job.detach)

@@ -19,6 +19,7 @@ from hvdctr.launch.workers import Provider, Worker
 from hvdctr.remote.monitor.restarts import STOPPED, Restarts
 
 _LONGEST_PAUSE_SECONDS = 15.0
+_CLEARING_SECONDS = 3
 
 
 def run(
@@ -53,10 +54,13 @@ def run(
                 restarts.begin([each.label for each in workers])
             restarts.end(str(result.error) if result.error else None, result.troubled_at)
             if not result.error:
+                signals.overlook_time_limit()  # what is left to do is to collect
                 return result
             replaced = hosts.replace(result.lost_hosts) | hosts.replace({restarts.suspect(result.symptom)})
             restarts.allow(result.error, result.symptom, on_other_hosts=replaced)
-            plan, workers = hosts.recover(restarts.next_number)
+            if result.outlived_lease:  # then the ranks there are having their grace, and may be saving
+                announced.stop_asked.wait(job.connect.grace + _CLEARING_SECONDS)
+            plan, workers = hosts.recover(restarts.next_number, restarts.attempts[-1].troubled or 0)
 
 
 class _Hosts:
@@ -85,7 +89,7 @@ class _Hosts:
                 self._news.append(f"{fitting[0].label} takes the place of {host.label}, which stays out")
         return self._hosts != before
 
-    def recover(self, number: int) -> tuple[Plan, list[Worker]]:
+    def recover(self, number: int, troubled: float) -> tuple[Plan, list[Worker]]:
         """Reach and check the hosts for this attempt. One that fails and has no spare is waited for."""
         patience, began, told = self._job.connect.lease or 0, time.monotonic(), ""
         left_out: set[str] = set()
@@ -93,7 +97,7 @@ class _Hosts:
             while self._news:
                 report.note(self._news.pop(0))
             try:
-                return self._plan(number, left_out)
+                return self._plan(number, troubled, left_out)
             except HvdctrError as error:
                 blamed, waited = _blamed(error), time.monotonic() - began
                 is_general = len(self._hosts) > 1 and blamed >= {each.label for each in self._hosts}
@@ -111,7 +115,7 @@ class _Hosts:
                 self._announced.stop_asked.wait(min(1 + waited / 10, _LONGEST_PAUSE_SECONDS))
         raise signals.Stopped
 
-    def _plan(self, number: int, left_out: Collection[str]) -> tuple[Plan, list[Worker]]:
+    def _plan(self, number: int, troubled: float, left_out: Collection[str]) -> tuple[Plan, list[Worker]]:
         job, hosts = replace(self._job, attempt=number), self._hosts
         if job.elastic:
             job = replace(job, ranks=None)  # it starts with what there is, from --min-np on
@@ -119,7 +123,7 @@ class _Hosts:
                 if job.elastic and job.elastic.script:
                     hosts = discovery.discover(job.elastic.script, job.elastic.slots_per_host) or hosts
             hosts = [each for each in hosts if each.label not in left_out] or hosts
-        workers = self._provider.reach_again(hosts)
+        workers = self._provider.reach_again(hosts, troubled)
         return planning.for_workers(job, workers), workers
 
 

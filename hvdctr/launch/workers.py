@@ -48,8 +48,8 @@ class Provider(Protocol):
 
     def reach(self, hosts: Sequence[Host]) -> list[Worker]: ...
 
-    def reach_again(self, hosts: Sequence[Host]) -> list[Worker]:
-        """For a further attempt. Workers that still run are used again."""
+    def reach_again(self, hosts: Sequence[Host], troubled: float) -> list[Worker]:
+        """For a further attempt, after a failure that began at this time. Workers that still run are used again."""
 
     def stand_by(self, spares: Sequence[Host]) -> list[Host]:
         """Get spares ready. Returns those that are."""

@@ -84,7 +84,12 @@ FAULTS = section(
 RESTARTS = section(
     "Stopping and restarting",
     Flag("grace", "--grace", "SECONDS", "How long a rank has to save and end, after its SIGTERM. Default: 10."),
-    Flag("max-restarts", "--max-restarts", "N", "After a failure, start all ranks again, up to this many times."),
+    Flag(
+        "max-restarts",
+        "--max-restarts -max-restarts",
+        "N",
+        "After a failure, start all ranks again, up to this many times.",
+    ),
     Flag("spare", "--spare", "HOSTS", "At a restart, these take the place of lost or faulty hosts.", adds_up=True),
 )
 MPIRUN = section(

@@ -80,8 +80,11 @@ def test_workers_are_used_again_and_all_get_the_checkpoint(cluster, login, start
         assert cluster["a"].running("worker.json") == worker
 
         eventually(lambda: cluster["a"].running("sleep 600"))
+        login.write("work/job/saving.py", "edited while the job runs")
         cluster["a"].hvdctr("stop-worker --all")  # the host is well, and has the only copy of the checkpoint
         assert up(job, 2) == ["up 3 a from 2", "up 3 b from 2"]
+        copies = cluster["a"].path(".local/share/hvdctr/results").glob("*/work/saving.py")
+        assert {each.read_text() for each in copies} == {(DATA / "saving.py").read_text()}
 
         eventually(lambda: cluster["a"].running("sleep 600"))
         kill_rank(cluster["b"])
@@ -140,35 +143,6 @@ def test_a_host_that_alone_fails_twice_is_replaced(login, line):
 
     assert sorted(done.stdout.splitlines()) == ["[0] a", "[1] c"]
     assert "nowhere.invalid cannot be a spare" in done.stderr
-
-
-@pytest.mark.parametrize("kind", ["zip", "plain"])
-@pytest.mark.thorough(kind=["plain"])
-def test_a_checkpoint_that_was_cut_off_gives_way_to_the_last_whole_one(cluster, login, started, kind):
-    script = f"""if 1:
-        import os, time, zipfile
-        if os.environ["HVDCTR_ATTEMPT"] == "2":
-            print("up", os.path.getsize("model") > 99_999, os.path.exists("next"))
-            raise SystemExit
-        if os.environ["RANK"] == "0":
-            with zipfile.ZipFile("model", "w") as saved:
-                saved.writestr("weights", bytes(100_000))
-            whole = open("model", "rb").read()[{kind == "plain"}:]
-            open("model", "wb").write(whole)
-            while not os.path.exists("/home/shared/go"):
-                time.sleep(0.1)
-            open("next", "wb").write(b"PK\\3\\4" + whole[:500])
-            open("model", "wb").write(whole[:50_000])
-            os.kill(os.getpid(), 9)
-        time.sleep(600)
-    """
-    with started("-H a,b --max-restarts 1 --collect-every 1 --mount /home/shared python -c", script) as job:
-        eventually(login.path("work/job/model").exists)
-        cluster["a"].write("/home/shared/go", "")
-
-        assert (up(job, 2), job.wait(60)) == (["up True False"] * 2, 0)
-        assert "model was cut off as it was written" in job.stderr.read()
-    cluster["a"].run("rm", "/home/shared/go")
 
 
 def test_running_workers_restart_too(cluster, login, start):

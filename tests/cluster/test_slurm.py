@@ -152,7 +152,7 @@ def until_logged(login, name, text, count):
 @pytest.mark.thorough(warning=["the time limit", "a preemption"])
 def test_a_job_is_warned_saves_and_goes_on_in_the_same_log(cluster, login, submit, warning):
     login.write(f"{WHERE['cwd']}/saving.py", (DATA / "saving.py").read_text())
-    limit = 1 if warning == "the time limit" else 30
+    limit = 2 if warning == "the time limit" else 30
     submit(f"--name long --nodes 2 --time {limit} --max-restarts 1 --grace 8 python saving.py 3")
     until_logged(login, "long", "up 1", 2)
 

@@ -7,7 +7,7 @@ import pytest
 from typer.testing import CliRunner
 
 from hvdctr.cli.app import app
-from hvdctr.jobs import history
+from hvdctr.jobs import history, records
 from tests.harness import manual, needs, promises
 from tests.harness.cluster import REPOSITORY
 from tests.harness.command import hvdctr
@@ -40,6 +40,8 @@ def test_a_documented_command_is_taken(tmp_path, page, words):
         needs.need(any(map(needs.has_runtime, builders)), f"none of {builders} works here")
     if name == "delete":
         (tmp_path / "hvdctr/state/jobs/mine").mkdir(parents=True)
+    if name == "stop":
+        records.create(records.Record("mine", "ssh", ["true"]))
     if name == "rerun":
         history.save(history.Line("launch", str(tmp_path), {"image": [["--image", "app"]]}, ["true"], "mine"))
         rest, name = (rest[1:], "rerun mine") if rest[:1] == ["mine"] else (rest, name)

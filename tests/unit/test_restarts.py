@@ -134,6 +134,11 @@ def test_each_attempt_is_numbered_recorded_and_keeps_its_output(tmp_path):
 
 
 @slow
+def test_a_rank_that_another_tells_to_end_may_still_succeed():
+    assert hvdctr(f"{HERE} sh -c", "kill -TERM $PPID; echo done", timeout=60).stdout.count("done") == 2
+
+
+@slow
 def test_a_typo_is_tried_twice_and_other_errors_as_often_as_allowed():
     done = hvdctr(f"{HERE} --max-restarts 9 {sys.executable} -c", "print('tried'); typo", status=1)
 
@@ -193,9 +198,12 @@ def test_the_flags_in_a_batch_script_and_in_manifests():
     def script(line):
         return hvdctr(f"submit slurm --image x --dry-run {line} true").stdout
 
-    assert "#SBATCH --requeue\n#SBATCH --signal=B:URG@130\n" in script("--grace 120 --max-restarts 2")
+    assert "#SBATCH --requeue\n#SBATCH --signal=B:URG@150\n" in script("--grace 120 --max-restarts 2")
     assert "#SBATCH --signal=RB:USR1@90\n" in script("--signal R:USR1@90")
     assert "--signal" not in script("")
+    for limit, is_short in (("3", True), ("3:31", False), ("0:03:00", True), ("1:00:00", False), ("0-1", False)):
+        said = hvdctr(f"submit slurm --image x --dry-run --grace 120 --time {limit} true").stderr
+        assert ("as soon as it starts" in said) == is_short
     manifests = hvdctr("submit k8s --image r.example/x --workers 2 --grace 100 --max-restarts 5 --dry-run true").stdout
     assert ("terminationGracePeriodSeconds: 120" in manifests, "backoffLimitPerIndex: 8" in manifests) == (True, True)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import posixpath
+import time
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
@@ -110,7 +111,9 @@ class _HostRound:
         arrival = self._arrivals.get(change.entry.name)
         if not arrival or arrival.there != list(change.entry.stamp):
             return False
-        return self.outcome.running or is_intact(arrival.here) or self._destination.is_succeeded(arrival, self._host)
+        if self.outcome.is_being_written or is_intact(arrival.here):
+            return True
+        return self._destination.is_succeeded(arrival, self._host)
 
     def _waiting(self, changes: Sequence[Change]) -> Waiting:
         above = _folders_above(changes)
@@ -133,7 +136,7 @@ class _HostRound:
                 fix = f"if you removed it, `hvdctr delete --force {self._job.name}` forgets it; else put it back"
                 raise HvdctrError(f"{self._host.path} is no longer there", fix)
             _checked(listing.changes)
-            self._listing = listing
+            self._listing, self.outcome.clock_ahead = listing, listing.clock - time.time()
             self._wanted = [each for each in listing.changes if patterns.matches(self._local(each), self._patterns)]
             self.outcome.wanted = [self._local(each) for each in self._wanted]
             self.outcome.running |= listing.in_use

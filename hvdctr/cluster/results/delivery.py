@@ -23,6 +23,7 @@ class Outcome:
     host: HostResults
     running: bool  # the job is, so nothing is deleted there
     paused: bool = False  # it is between two attempts, so no file is being written
+    clock_ahead: float = 0  # the host's, in seconds
     wanted: list[str] = field(default_factory=list)
     collected: dict[str, int] = field(default_factory=dict)  # the size of each
     folders: set[str] = field(default_factory=set)

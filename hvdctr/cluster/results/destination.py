@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import shutil
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -134,6 +135,10 @@ def set_aside(path: Path) -> Local:
     aside = next(each for each in _numbered(path, "earlier") if not os.path.lexists(each))
     rename_new(path, aside)
     return _local(aside)
+
+
+def keep_copy(path: Path, suffix: str) -> None:
+    shutil.copy2(path, next(each for each in _numbered(path, suffix) if not os.path.lexists(each)))
 
 
 def drop(earlier: Local) -> None:

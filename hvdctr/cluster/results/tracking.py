@@ -69,7 +69,7 @@ class Tracker:
         self._resumer.note(outcomes)
         return outcomes
 
-    def hand_over(self, receivers: Sequence[Receiver]) -> None:
+    def hand_over(self, receivers: Sequence[Receiver], troubled: float) -> None:
         """Between two attempts, collect what is new, and give the next one's hosts what they lack of it."""
         if not self._has_begun or not self._job.collect:
             return
@@ -82,7 +82,7 @@ class Tracker:
             for error in summary.errors(outcome, self._job):
                 report.warn(str(error))
         with locked(self._job.lock):
-            self._resumer.send(receivers)
+            self._resumer.send(receivers, troubled)
 
     def collect_meanwhile(self, log_in_now: bool) -> None:
         if self._periodic:

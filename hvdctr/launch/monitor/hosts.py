@@ -58,7 +58,7 @@ class Watch:
         self.troubled_at = math.inf  # when a host that was lost was last known to be well
         self._signals: list[int] = []  # that have come, and have not been heeded yet
         self._signal: int | None = None  # the one that ends the job
-        self._is_swept = False
+        self._is_swept = self.outlived_lease = False
         self._ctrl_cs, self._mention_at = 0, math.inf
         self._rankless_reviews = 0
         self._deadline: float | None = None  # set once the hosts have been told to end the job
@@ -233,6 +233,7 @@ class Watch:
         self._unheard = unheard
         if gone := [index for index in sorted(unheard) if _silence(self._live[index]) > lease]:
             error = HvdctrError(f"not heard for {lease:g} s, so the job was given up", _HOST_FIX, self._labels(gone))
+            self.outlived_lease = True
             for index in gone:
                 self._abandon(self._members[index], error)
 
@@ -280,7 +281,7 @@ class Watch:
             number = self._signals.pop(0)
             if number in signals.FOR_RANKS:
                 self._tell_all(Signal(number))
-            elif not self._signal or (self._signal == signals.TIME_IS_UP and number == signal.SIGINT):
+            elif self._signal in (None, signals.TIME_IS_UP):
                 self._signal = number
                 self._mention_at = time.monotonic() + _MENTION_SECONDS if number == signal.SIGINT else math.inf
             elif number == signal.SIGINT:

@@ -32,6 +32,7 @@ class Listing(NamedTuple):
     open_for_writing: List[str] = []  # noqa: RUF012
     in_use: bool = False  # its worker runs, and is not this connection's
     gone: bool = False
+    clock: float = 0
 
 
 class _Made:
@@ -194,7 +195,7 @@ def look(session: Session, place: Place, also: List[str], wait: float) -> Listin
         raise HvdctrError(f"there is no {place.path}", fix) from None
     writers = Writers() if changes else None  # after the scan: a file that is closed now, and unchanged, is whole
     opened = [each.name for each, _ in changes if writers and writers.have_open(each.inode, each.name)]
-    return Listing(changes, opened, in_use)
+    return Listing(changes, opened, in_use, clock=time.time())
 
 
 def clear(session: Session, place: Place, collected: List[Entry]) -> List[Change]:

@@ -16,12 +16,12 @@ from .transfer import Entry
 def lacking(session: Session, place: Place, entries: List[Entry], torn: List[Entry]) -> List[int]:
     """The indexes of the entries that are wanted. What the job has written here is never replaced.
 
-    But first the `torn` files are deleted, of which the controller has a copy.
+    But first the `torn` files are deleted, if they are as the controller has seen them or as it gave them.
     """
     folder = JobFolder(Path(place.path))
     for entry in torn:
         found = transfer.describe(folder.path / entry.name)
-        if found and found.stamp == entry.stamp:
+        if found and not found.is_folder and found.stamp in (entry.stamp, folder.given.get(entry.name, entry).stamp):
             (folder.path / entry.name).unlink()
 
     def is_wanted(entry: Entry) -> bool:

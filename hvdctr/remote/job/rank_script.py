@@ -3,8 +3,8 @@
 The user's command and variables are here and not on the launcher's line, so that every word reaches the ranks as it
 is, and no value shows in `ps`. Output and the exit status go to the files that ranks.py reads.
 
-Launchers kill all ranks within a second or two of one's failure. So a rank that has failed, or was told to end, is not
-given back to its launcher for as long as the FIFO `hold` is there. Meanwhile we end the others, with their grace.
+Launchers kill all ranks within a second or two of one's failure. So a rank that has failed, or ends while we stop the
+job, is not given back to its launcher for as long as the FIFO `hold` is there. Meanwhile the others have their grace.
 """
 
 import shlex
@@ -14,7 +14,7 @@ from typing import Dict, Mapping, NamedTuple, Sequence
 
 from ..common.shell import exports
 
-FILE, WORKLOADS, STDIN, HOLD = "rank", "workloads.zip", "stdin", "hold"
+FILE, WORKLOADS, STDIN, HOLD, STOPPING = "rank", "workloads.zip", "stdin", "hold", "stopping"
 COMMAND = ("/bin/sh", "-c", f'. "$HVDCTR_JOB/{FILE}"')
 _WITH_WORKLOADS = f"""\
 export PYTHONPATH="$HVDCTR_JOB/{WORKLOADS}${{PYTHONPATH:+:$PYTHONPATH}}" HVDCTR_NOTES="$HVDCTR_JOB/notes"
@@ -89,6 +89,6 @@ exec {" ".join(words)}
 status=$?
 trap '' TERM INT HUP USR1 USR2
 echo "${setup.rank} $status $hvdctr_ending" 1<>"$HVDCTR_JOB/exits"
-[ "$status $hvdctr_ending" = "0 own" ] || read -r _ <"$HVDCTR_JOB/{HOLD}"
+[ "$status" = 0 ] && [ ! -e "$HVDCTR_JOB/{STOPPING}" ] || read -r _ <"$HVDCTR_JOB/{HOLD}"
 exit "$status"
 """

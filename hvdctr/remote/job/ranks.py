@@ -122,6 +122,7 @@ class LocalRanks:
         if self._hold is not None:
             with contextlib.suppress(FileNotFoundError):
                 (self._folder / rank_script.HOLD).unlink()
+                (self._folder / rank_script.STOPPING).unlink()
             os.close(self._hold)
         self._hold, self.grace = None, None
 
@@ -137,6 +138,7 @@ class LocalRanks:
         """Begin the ranks' grace, or cut it to this length. Call `have_stopped` until it is over."""
         with contextlib.suppress(OSError):  # a full disk
             self.hold()
+            (self._folder / rank_script.STOPPING).touch()
         self.grace = self.grace or grace.Grace(self._live_shells, seconds, are_told)
         self.grace.shorten(seconds)
         return self.grace

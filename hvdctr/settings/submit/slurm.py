@@ -103,6 +103,10 @@ def _with_warning(given: Parsed, job: JobSpec, theirs: list[str]) -> list[str]:
         others.append("--requeue")
     is_wanted = "grace" in given or job.max_restarts
     if not (text := given.text(f"{PREFIX}signal")):
+        if is_wanted and requeue.is_warned_at_once(given.text(f"{PREFIX}time") or "", job.connect.grace):
+            report.warn(
+                "Slurm may warn the job of its time limit as soon as it starts", "raise --time, or lower --grace"
+            )
         return others + ([requeue.warning_option(job.connect.grace)] if is_wanted else [])
     if is_wanted:
         fact = "with your own --signal, the job is neither ended nor requeued before its time limit"

@@ -16,13 +16,21 @@ if TYPE_CHECKING:
     from hvdctr.launch.execute import Running
     from hvdctr.launch.spec import JobSpec
 
-_MARGIN_SECONDS = 10  # for the workers to end, after the ranks
+_MARGIN_SECONDS = 30  # for collecting and requeueing, after the ranks have ended
+_EARLY_SECONDS = 60  # Slurm may send its warning so much sooner
 _MOST_SECONDS = 65535
 
 
 def warning_option(grace: int) -> str:
     """Slurm's warning goes to the batch script alone, in time for the ranks to have their grace."""
     return f"--signal=B:{signals.TIME_IS_UP.name[3:]}@{min(grace + _MARGIN_SECONDS, _MOST_SECONDS)}"
+
+
+def is_warned_at_once(limit: str, grace: int) -> bool:
+    """`limit` is sbatch's --time. One with days is long enough."""
+    found = re.fullmatch(r"(?:(\d{1,6}):(?=.*:))?(\d{1,6})(?::(\d{1,6}))?", limit)
+    hours, minutes, seconds = (int(each or 0) for each in found.groups()) if found else (0, 0, 0)
+    return 0 < hours * 3600 + minutes * 60 + seconds <= grace + _MARGIN_SECONDS + _EARLY_SECONDS
 
 
 def run_or_requeue(run: Callable[..., object], job: "JobSpec", started: Callable[["Running"], None]) -> None:
