@@ -69,7 +69,7 @@ def follow(connections, elastic, launching=(0,), **settings):
     members = [member_of(each, index) for index, each in enumerate(connections)]
     membership = Membership(Elastic(), members, None, lambda *_: {}) if elastic else None
     printer = Printer({"stdout": io.BytesIO(), "stderr": io.BytesIO()})
-    monitor = Monitor(Settings(len(members), elastic=elastic, **settings), printer, {})
+    monitor = Monitor(Settings(len(members), elastic=elastic, launcher_recovers=elastic, **settings), printer, {})
     options = ConnectOptions(host_timeout=3, lease=3)
     if error := watching.Watch(members, launching, monitor, membership, options, threading.Event()).run(60):
         raise error
@@ -118,6 +118,16 @@ def test_an_elastic_job_that_loses_its_primary_just_after_a_cut_says_so():
 
 def test_a_host_whose_connection_fails_just_after_a_cut_is_the_one_to_blame():
     hosts = [Scripted("a", Lost(1)), Scripted("b", BROKEN)]
+
+    with pytest.raises(HvdctrError, match="b: the host was lost"):
+        follow(hosts, elastic=False)
+
+
+def test_a_lost_host_is_blamed_although_a_rank_has_failed_first(monkeypatch):
+    monkeypatch.setattr(watching, "_GATHER_SECONDS", 60)
+    hosts = [Scripted("a", Exit(rank=0, status=137, told=False, memory=False), Lost(1)), Scripted("b")]
+    hosts[1].heard -= 3.5
+    hosts[1].send = lambda *_: None
 
     with pytest.raises(HvdctrError, match="b: the host was lost"):
         follow(hosts, elastic=False)

@@ -94,6 +94,8 @@ class Watch:
                     if time.monotonic() > started + start_seconds:
                         self._require_a_rank(start_seconds)
                     next_review = time.monotonic() + HOLD_SECONDS / 4
+        if self._blame_at:
+            self._blame()
         self._heed_signals()
         if self._interrupted and not (self._succeeded and self._signal == signals.TIME_IS_UP):
             self._monitor.finish()

@@ -89,6 +89,8 @@ exec {" ".join(words)}
 status=$?
 trap '' TERM INT HUP USR1 USR2
 echo "${setup.rank} $status $hvdctr_ending" 1<>"$HVDCTR_JOB/exits"
-[ "$status" = 0 ] && [ ! -e "$HVDCTR_JOB/{STOPPING}" ] || read -r _ <"$HVDCTR_JOB/{HOLD}"
+if [ -e "$HVDCTR_JOB/{STOPPING}" ] || [ "$status" != 0 -a "$hvdctr_ending" = own ]; then
+    read -r _ <"$HVDCTR_JOB/{HOLD}"
+fi
 exit "$status"
 """

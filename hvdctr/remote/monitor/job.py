@@ -117,7 +117,8 @@ class Monitor:
         if isinstance(event, Exit):
             self._ranks.seen(event.rank, host).end = End(event.status, event.told, event.memory, time.monotonic())
             self._failing = self._failing or (bool(event.status) and not self._settings.elastic)
-            if self._failing and not self._settings.launcher_recovers:
+            is_held = event.status and not event.told  # else the launcher learns of it, and ends the job
+            if (is_held or self._failed_at < math.inf) and not self._settings.launcher_recovers:
                 self._note_failure(event)
             self._stalls.note_end(event.rank)
             self._dedup.settle(event.rank)
