@@ -140,7 +140,7 @@ class _Launcher:
             self._forget(address)
             return False
         if isinstance(frame[0], Leaving):
-            self._lose(HvdctrError("the pod was lost: Kubernetes has told it to end", _LOST_FIX, worker.pod))
+            self._lose(HvdctrError("the pod was lost", _LOST_FIX, worker.pod))
             self._leaving.add(address)
         elif isinstance(frame[0], wire.Failure):
             self._lose(HvdctrError(frame[0].fact, frame[0].fix, worker.pod))
