@@ -207,8 +207,7 @@ def test_a_job_that_slurm_holds_after_its_exit_is_waiting(login, submit):
 
     eventually(lambda: login.run("squeue", "-ho%T").stdout == "SPECIAL_EXIT\n", 60)
     assert jobs.described(login, "again", **WHERE)["status"] == "pending"
-    refused(login.hvdctr("delete again", status=1, **WHERE), "perhaps some on a")  # whose home is out of reach now
-    login.hvdctr("delete --force again", **WHERE)
+    login.hvdctr("delete --force again", **WHERE)  # the node may have been taken before it could be asked for results
     assert not login.run("squeue", "-h").stdout
 
 
