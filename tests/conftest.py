@@ -19,6 +19,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="also run the tests that are marked thorough")
+    parser.addoption("--runtime", default="bwrap", help="for the tests of jobs and faults that are not about a runtime")
 
 
 def pytest_configure(config):
@@ -119,16 +120,19 @@ def cpu_image(built):
 def hosts(tmp_path_factory, built):
     """`login`, where the user sits and the images are; and the nodes `a`, `b` and `c`, which see none of its files.
 
-    On b, python3 is Python 3.6 if this machine has one.
+    On b, python3 is Python 3.6 if this machine has one, and Apptainer is called singularity.
     """
     needs.need(not cluster.unavailable(), cluster.unavailable() or "")
     docker = needs.has_runtime("docker") and bool(cluster.find("dockerd"))
     images.STORE.mkdir(parents=True, exist_ok=True)
     with cluster.Cluster(tmp_path_factory.mktemp("cluster"), ["login", "a", "b", "c"]) as made:
         made.has_docker = docker
-        made.add("login", exposed=[images.STORE])
+        made.add("login", exposed=[images.STORE, *needs.conda_prefixes()])
         for name in "abc":
             made.add(name, docker, python=needs.python36() if name == "b" else None, exposed=needs.conda_prefixes())
+            if (prefix := needs.CACHE / "apptainer") in needs.conda_prefixes():
+                program = "singularity" if name == "b" else "apptainer"
+                (made[name].folder / "bin" / program).symlink_to(prefix / "bin" / program)
         yield made
 
 

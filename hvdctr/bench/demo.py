@@ -13,7 +13,7 @@ from hvdctr.cluster.hosts import LOCAL
 from hvdctr.cluster.keys import Keys
 from hvdctr.cluster.transport.base import ConnectOptions
 from hvdctr.cluster.transport.ssh import Ssh
-from hvdctr.cluster.workers.options import WorkerOptions
+from hvdctr.cluster.workers.options import WorkerOptions, environment_for
 from hvdctr.cluster.workers.starter import Starter
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
@@ -44,7 +44,8 @@ def demo(image_name: str, runtime: str) -> str:
     with Fleet(ConnectOptions()) as fleet:
         report.note(f"starting {RANKS} workers with {runtime}")
         # Two ranks cannot share a GPU under NCCL, and the model is too small to want one.
-        starter = Starter(fleet, image, keys, WorkerOptions(runtime, gpu_count=0, for_one_job=True), tied=True)
+        options = WorkerOptions(runtime, gpu_count=0, for_one_job=True, environment=environment_for(runtime))
+        starter = Starter(fleet, image, keys, options, tied=True)
         started = starter.start_all([replace(LOCAL, slots=1)] * RANKS, port=0)
         report.note(f"training on the workers at ports {' and '.join(str(each.worker.port) for each in started)}")
         streams = {"stdout": output, "stderr": sys.stderr.buffer}

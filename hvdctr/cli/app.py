@@ -8,6 +8,7 @@ from hvdctr import __version__
 from hvdctr.cli import (
     bench,
     build,
+    clusters,
     collect,
     demo,
     doctor,
@@ -21,6 +22,7 @@ from hvdctr.cli import (
     unparsed,
     workers,
 )
+from hvdctr.cli.on_cluster import OnCluster
 from hvdctr.settings import launch_flags
 
 
@@ -47,8 +49,9 @@ app.command(short_help="Build an image from a recipe or a Dockerfile.")(build.bu
 app.command("import", short_help="Convert an image to a squashfs file.")(images.import_image)
 app.add_typer(images.app, name="images")
 app.add_typer(keys.app, name="keys")
-app.command(short_help="Start an sshd worker container on each host.")(workers.start_worker)
-app.command()(workers.stop_worker)
+app.add_typer(clusters.app, name="clusters")
+app.command(cls=OnCluster, short_help="Start an sshd worker container on each host.")(workers.start_worker)
+app.command(cls=OnCluster)(workers.stop_worker)
 unparsed.add(app, "launch", _launch, lambda: launch_flags.FLAGS, short_help="Run a command as an MPI job.")
 unparsed.add(app, "rerun", _rerun, lambda: launch_flags.FLAGS, short_help="Run a job again, with today's code.")
 unparsed.add(app, "doctor", doctor.doctor, lambda: doctor.TABLE, short_help="Check this machine, or a job's hosts.")

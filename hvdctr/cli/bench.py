@@ -8,7 +8,7 @@ from hvdctr.cli import launch, unparsed
 from hvdctr.settings import bench_flags, flags
 from hvdctr.settings.launch_flags import FLAGS
 
-_SHOWN = ("np", "hosts", "hostfile", "port", "image", "mount", "sync-source", "job-file", "dry-run", "help")
+_SHOWN = ("np", "hosts", "hostfile", "cluster", "port", "image", "mount", "sync-source", "job-file", "dry-run", "help")
 _MORE = "launch's other options apply too. To queue it: hvdctr submit slurm|k8s [OPTIONS] bench {} [OPTIONS]"
 
 app = typer.Typer(help="Measure a cluster's speed, or check its sums.", no_args_is_help=True, rich_markup_mode=None)

@@ -19,7 +19,8 @@ def build(
         Path | None, typer.Option("-f", "--file", metavar="DOCKERFILE", help="Build this Dockerfile.")
     ] = None,
     output: Annotated[
-        Path | None, typer.Option("-o", "--output", metavar="FILE.sqsh", help="Write it here, not in the store.")
+        Path | None,
+        typer.Option("-o", "--output", metavar="FILE", help="Write NAME.sqsh or NAME.sif, and not to the store."),
     ] = None,
     tag: Annotated[str | None, typer.Option("-t", "--tag", metavar="NAME", help="The image's name.")] = None,
     base: Annotated[str | None, typer.Option(metavar="SOURCE", help="Build on this image instead.")] = None,

@@ -18,3 +18,9 @@ def running(incomplete: str) -> list[str]:
     from hvdctr.launch.inside.running import load_all
 
     return sorted({*jobs(incomplete), *(each.name for each in load_all() if each.name.startswith(incomplete))})
+
+
+def clusters(incomplete: str) -> list[str]:
+    from hvdctr.settings.clusters import known
+
+    return [name for name in known() if name.startswith(incomplete)]

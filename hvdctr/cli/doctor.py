@@ -19,7 +19,7 @@ _OWN = [
     Flag("deep", "--deep", "", "Also measure the links, and run an allreduce with a known answer.", "Options"),
     Flag("json", "--json", "", "Print the result as JSON.", "Options"),
 ]
-_SHOWN = ("hosts", "hostfile", "port", "image", "runtime", "job-file", "skip-check", "help")
+_SHOWN = ("hosts", "hostfile", "cluster", "port", "image", "runtime", "job-file", "skip-check", "help")
 TABLE = [*_OWN, *(flag for flag in FLAGS if flag.key not in ("json", "dry-run", "version"))]
 _CELLS = {"ok": "ok", "warning": "warn", "refused": "FAIL"}
 

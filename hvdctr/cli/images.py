@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from hvdctr.cli import completion, options
+from hvdctr.cli import completion, on_cluster, options
 from hvdctr.core import report
 from hvdctr.settings import values
 from hvdctr.settings.flags import Use
@@ -24,7 +24,8 @@ def _image_argument(about: str, metavar: str = "IMAGE") -> Any:
 def import_image(
     source: Annotated[str, typer.Argument(metavar="SOURCE", help=_SOURCES)],
     output: Annotated[
-        Path | None, typer.Option("-o", "--output", metavar="FILE.sqsh", help="Default: enroot's name, in this folder.")
+        Path | None,
+        typer.Option("-o", "--output", metavar="FILE", help="NAME.sqsh or NAME.sif. Default: enroot's name."),
     ] = None,
     compression: options.Compression = "zstd",
     platform: Annotated[
@@ -35,7 +36,7 @@ def import_image(
     dry_run: options.DryRun = False,
     as_json: options.Json = False,
 ) -> None:
-    """Convert an image to a squashfs file for enroot and pyxis, and print its path."""
+    """Convert an image to a squashfs file for enroot and pyxis, or a SIF file for Apptainer, and print its path."""
     from hvdctr.images import importing
     from hvdctr.images.sources import reference
     from hvdctr.images.sources.manifests import Platform
@@ -75,7 +76,7 @@ def list_images(as_json: options.Json = False) -> None:
 
 @app.command()
 def inspect(
-    image: Annotated[str, _image_argument("A stored image, or any .sqsh file.")], as_json: options.Json = False
+    image: Annotated[str, _image_argument("A stored image, or any .sqsh or .sif file.")], as_json: options.Json = False
 ) -> None:
     """Show an image's source, settings and software."""
     from hvdctr.images import resolve, software
@@ -95,10 +96,11 @@ def inspect(
     options.print_result(fields | installed | {"config": config.model_dump()}, options.field_lines(shown), as_json)
 
 
-@app.command()
+@app.command(cls=on_cluster.OnCluster)
 def stage(
-    image: Annotated[str, _image_argument("A .sqsh file, a stored image, a recipe or a source.")],
+    image: Annotated[str, _image_argument("A .sqsh or .sif file, a stored image, a recipe or a source.")],
     hosts: options.Hosts = None,
+    cluster: on_cluster.Cluster = None,
     runtime: Annotated[options.ImageRuntimeName, typer.Option(help="What is to start the containers.")] = "auto",
     network_interfaces: Annotated[
         str, typer.Option(metavar="LIST", help="Between the hosts, use only these names or subnets.")
@@ -147,9 +149,10 @@ def remove(
         print(f"{'would remove' if dry_run else 'removed'} {record.name}{kept}")
 
 
-@app.command(short_help="Empty the caches. Images are kept.")
+@app.command(cls=on_cluster.OnCluster, short_help="Empty the caches. Images are kept.")
 def prune(
     hosts: options.Hosts = None,
+    cluster: on_cluster.Cluster = None,
     force: Annotated[bool, typer.Option("--force", help="Also delete jobs' results that were not collected.")] = False,
     ssh_config: options.SshConfig = None,
     dry_run: options.DryRun = False,

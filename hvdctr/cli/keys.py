@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from hvdctr.cli import options
+from hvdctr.cli import on_cluster, options
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
 
@@ -36,9 +36,10 @@ def init(ssh_dir: options.SshDir = None, dry_run: options.DryRun = False, as_jso
         _print(keys.ensure(ssh_dir), as_json)
 
 
-@app.command()
+@app.command(cls=on_cluster.OnCluster)
 def distribute(
     hosts: Annotated[str, typer.Option("-H", "--hosts", metavar="HOSTS", help="Hosts, as in a,b or gpu[01-16].")],
+    cluster: on_cluster.Cluster = None,
     force: Annotated[bool, typer.Option("--force", help="Put aside keys that a host made for itself.")] = False,
     ssh_dir: options.SshDir = None,
     ssh_config: options.SshConfig = None,

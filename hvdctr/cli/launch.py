@@ -22,7 +22,7 @@ Run = Callable[..., object]  # takes a JobSpec, and what to call once the job ha
 
 
 def launch(words: Sequence[str]) -> None:
-    """Run a command as an MPI job: on workers that are up, or with --image on workers of its own."""
+    """Run a command as an MPI job: on workers that are up, or on its own with --image or --runtime host."""
     from hvdctr.settings import mpirun_flags
 
     given = mpirun_flags.parse(words)
@@ -42,7 +42,8 @@ def carry_out(given: flags.Parsed, is_rerun: bool = False) -> None:
     from hvdctr.launch.output import supervisor
     from hvdctr.settings import launch_settings
 
-    typed, given = given, launch_settings.with_files(given)
+    typed = launch_settings.with_usual_job_file(given)
+    given = launch_settings.with_files(typed)
     job = lifecycle.located(launch_settings.read(given))
     job = replace(job, terminal=sys.stdout.isatty() and not job.detach)
     run: Run = lifecycle.launch
@@ -52,7 +53,7 @@ def carry_out(given: flags.Parsed, is_rerun: bool = False) -> None:
         run = bench.launch
     if "dry-run" in given:
         job = replace(job, hosts=tuple(lifecycle.with_primary(job, job.hosts)))
-        _print_plan(planning.for_dry_run(job), "json" in given)
+        _print_plan(planning.for_dry_run(job), given)
     elif "json" in given and not job.bench:
         raise UsageError("a job's output is not JSON", "use --json together with --dry-run")
     elif job.name is None:
@@ -108,7 +109,7 @@ def remember(verb: str, typed: flags.Parsed, name: str | None) -> None:
     history.save(history.Line(verb, values.current_folder(), settings, list(typed.command), name))
 
 
-def _print_plan(plan: "Plan", as_json: bool) -> None:
+def _print_plan(plan: "Plan", given: flags.Parsed) -> None:
     """Of the variables, only the names: their values may be secrets."""
     from hvdctr.cli import options
 
@@ -128,5 +129,10 @@ def _print_plan(plan: "Plan", as_json: bool) -> None:
     fields["added_env"] = [name for name in primary.variables if name not in job.env]
     rows = [f"{each.host}: {each.slots} slots, ranks {' '.join(map(str, each.ranks)) or 'none'}" for each in placements]
     runs = [f"{each.host.placement.host}: {shlex.join(each.start.argv)}" for each in plan.hosts if each.start]
-    lines = options.field_lines(fields | {"hosts": rows, "command": shlex.join(job.command), "runs": runs})
-    options.print_result(fields | {"argv": argv}, lines, as_json)
+    fields |= {"runtime": job.runtime}
+    shown = fields | {"hosts": rows, "command": shlex.join(job.command), "runs": runs}
+    if given.given.keys() & {"job-file", "cluster", "config-file"}:
+        shown["settings"] = [f"{key}: from {'; '.join(places)}" for key, places in given.origins().items()]
+    options.print_result(
+        fields | {"argv": argv, "origins": given.origins()}, options.field_lines(shown), "json" in given
+    )

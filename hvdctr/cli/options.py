@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 else:  # Typer takes an option's choices from its type
     RuntimeName = Literal[(runtimes.AUTO, *runtimes.RUNTIMES)]
     ImageRuntimeName = Literal[(runtimes.AUTO, *filter(runtimes.starts_image, runtimes.RUNTIMES))]
-Runtime = Annotated[RuntimeName, typer.Option(help="What starts the containers. none: we are inside one already.")]
+Runtime = Annotated[RuntimeName, typer.Option(help="What starts containers. host: nothing. none: we are in one.")]
 Compression = Annotated[CompressionName, typer.Option(help="How the squashfs is compressed.")]
 SshDir = Annotated[
     Path | None,

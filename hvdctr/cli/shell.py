@@ -24,7 +24,7 @@ _OF_A_JOB = flags.section(
     Flag("rank", "--rank", "N", "Beside this rank. Default: the first."),
     Flag("help", "-h --help", "", "Show this message and exit."),
 )
-_LAUNCHS = (*(flag.key for flag in launch_flags.OWN_WORKERS), "runtime", "workdir", "env", "ssh-config")
+_LAUNCHS = (*(flag.key for flag in launch_flags.OWN_WORKERS), "runtime", "cluster", "workdir", "env", "ssh-config")
 TABLE = [*_OF_A_JOB, *flags.section("For a new worker", *(each for each in launch_flags.FLAGS if each.key in _LAUNCHS))]
 _USAGE = """\
 Usage: hvdctr shell [NAME] [--host HOST] [--rank N]
@@ -38,13 +38,14 @@ def shell(context: typer.Context) -> None:
     given = flags.parse(TABLE, context.args)
     name = given.command[0] if given.command else None
     given = flags.parse(TABLE, given.command[1:]).over(replace(given, command=()), TABLE)
+    is_new = given.given.keys() & {"image", "cluster", "runtime"} and not name
     if "help" in given:
         print(f"{_USAGE}\n{flags.help_text(TABLE)}")
     elif given.command or (name and "image" in given):
         fix = "run a command with `hvdctr exec`, or in a new worker with `hvdctr launch --image`"
         raise UsageError("a shell takes no command, and with --image no job's name", fix)
     else:
-        raise typer.Exit(_in_new_worker(given) if "image" in given else _in_job(name, given))
+        raise typer.Exit(_in_new_worker(given) if is_new else _in_job(name, given))
 
 
 def _in_job(name: str | None, given: Parsed) -> int:
@@ -70,7 +71,10 @@ def _in_new_worker(given: Parsed) -> int:
     from hvdctr.settings import launch_settings
 
     without_mpi = {"launcher": [flags.Use("--launcher", ("torch",))]}
-    job = lifecycle.located(launch_settings.read(Parsed(given.given | without_mpi, ("cat",))))
+    settings = launch_settings.with_files(Parsed(given.given | without_mpi, ("cat",)))
+    if not launch_settings.starts_workers(settings):
+        raise UsageError("a new worker needs an image", "name one with --image")
+    job = lifecycle.located(launch_settings.read(settings.without(["max-restarts", "spare", "npernode", "min-np"])))
     if "rank" in given or ("hosts" in given and job.hosts[1:]):
         raise UsageError("a new worker is on one host, and has one rank", "name one host, and leave out --rank")
     job = replace(job, hosts=job.hosts[:1], ranks=1, stdin=True, name=new_name("shell"))

@@ -16,12 +16,18 @@ app = typer.Typer(help="Submit a job to Slurm or Kubernetes.", no_args_is_help=T
 
 def slurm(context: typer.Context) -> None:
     """Write a batch script that launches the job, and submit it."""
-    _slurm(_settings("slurm").parse(context.args))
+    _slurm(_parsed("slurm", context.args))
 
 
 def k8s(context: typer.Context) -> None:
     """Create an MPIJob or, where there is no MPI Operator, an Indexed Job."""
-    _k8s(_settings("k8s").parse(context.args))
+    _k8s(_parsed("k8s", context.args))
+
+
+def _parsed(verb: str, words: Sequence[str]) -> Parsed:
+    from hvdctr.settings.launch_settings import with_usual_job_file
+
+    return with_usual_job_file(_settings(verb).parse(words))
 
 
 def again(verb: str, words: Sequence[str], with_earlier: Callable[[Parsed, Sequence[Flag]], Parsed]) -> None:

@@ -11,6 +11,7 @@ from hvdctr.core.errors import UsageError
 from hvdctr.settings import flags
 from hvdctr.settings.flags import Flag
 
+_NAMES = {"--image": completion.images, "--cluster": completion.clusters}
 _SETTINGS = {"allow_extra_args": True, "ignore_unknown_options": True, "allow_interspersed_args": False}
 
 
@@ -28,8 +29,8 @@ class Unparsed(TyperCommand):
     def shell_complete(self, ctx: Any, incomplete: str) -> list[Any]:
         """Where nothing is offered, the shell offers files."""
         table = self.table()
-        if ctx.args[-1:] == ["--image"]:
-            return [_Offer(name) for name in completion.images(incomplete)]
+        if ctx.args and (names := _NAMES.get(ctx.args[-1])):
+            return [_Offer(name) for name in names(incomplete)]
         try:
             if not incomplete.startswith("-") or flags.parse(table, ctx.args).command:
                 return []

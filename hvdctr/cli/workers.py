@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from hvdctr import runtimes
-from hvdctr.cli import completion, options
+from hvdctr.cli import completion, on_cluster, options
 from hvdctr.core import report
 from hvdctr.core.errors import UsageError
 from hvdctr.remote.common import facts
@@ -17,13 +17,14 @@ from hvdctr.settings import values
 if TYPE_CHECKING:
     from hvdctr.cluster.workers.starter import Started
 
-_IMAGE = "A .sqsh file, a stored image, a recipe or a source. Default: the only one."
+_IMAGE = "A .sqsh or .sif file, a stored image, a recipe or a source. Default: the only one."
 
 
 def start_worker(
     port: options.Port = values.DEFAULT_PORT,
     image: Annotated[str | None, typer.Option(metavar="IMAGE", help=_IMAGE, autocompletion=completion.images)] = None,
     hosts: options.Hosts = None,
+    cluster: on_cluster.Cluster = None,
     runtime: options.Runtime = "auto",
     mount: Annotated[list[str] | None, typer.Option(metavar="SRC[:DST[:ro]]", help="Mount a path of the host.")] = None,
     env: Annotated[list[str] | None, typer.Option(metavar="NAME[=VALUE]", help="Set a variable in the worker.")] = None,
@@ -68,7 +69,7 @@ def start_worker(
     wanted = replace(wanted, cache_limit=options.cache_limit(cache_limit))
     request = package_request(pip or [], requirements or [])
     if request and not image:
-        raise UsageError("packages can only be added to an image", "install them in this container with pip")
+        raise UsageError("packages can only be added to an image", "install them with pip where the worker is to run")
     if dry_run:
         fields = {"hosts": [host.label for host in targets], "port": port, "image": image, "runtime": runtime}
         fields |= {"mounts": [str(each) for each in wanted.mounts], "env": list(wanted.env)}
@@ -109,6 +110,7 @@ def _follow(started: "Started") -> None:
 def stop_worker(
     port: options.Port = values.DEFAULT_PORT,
     hosts: options.Hosts = None,
+    cluster: on_cluster.Cluster = None,
     everything: Annotated[bool, typer.Option("--all", help="Stop all your workers, on whatever port.")] = False,
     ssh_config: options.SshConfig = None,
     dry_run: options.DryRun = False,

@@ -9,6 +9,7 @@ import re
 import shlex
 
 from hvdctr.core.errors import HvdctrError
+from hvdctr.images import apptainer
 from hvdctr.images.config import ImageConfig, ImageInfo
 from hvdctr.remote.common.shell import VARIABLE_NAME
 from hvdctr.remote.squashfs.reader import Image
@@ -48,7 +49,13 @@ exec {shlex.join(config.entrypoint)} "$@"
 
 
 def recover(image: Image) -> ImageInfo:
-    """The record of any squashfs image: ours, enroot's, or a bare tree's."""
+    """The record of any squashfs image: ours, enroot's, Apptainer's, or a bare tree's."""
+    info = _from_etc(image)
+    config = info.config.model_copy(update={"architecture": info.config.architecture or image.architecture})
+    return info.model_copy(update={"config": apptainer.with_variables(image, config)})
+
+
+def _from_etc(image: Image) -> ImageInfo:
     rc = image.text("/etc/rc") or ""
     ours = re.search(f"^{_RECORD}(.*)$", rc, re.M)
     if ours:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from pathlib import Path
 
 from hvdctr.core import report
@@ -11,6 +12,7 @@ from hvdctr.images.source import Source
 from hvdctr.images.sources import opening
 from hvdctr.images.sources.manifests import Platform
 from hvdctr.images.sources.reference import DaemonImage, Reference
+from hvdctr.images.squashfs import sif_file
 from hvdctr.images.squashfs.convert import convert
 from hvdctr.images.store import Record
 from hvdctr.remote.common.files import locked
@@ -46,7 +48,7 @@ def import_image(
     force: bool = False,
 ) -> Record:
     """Convert an image to squashfs and record it. Without `output`, the file is kept in the store."""
-    name = (output.name if output else reference.file_name).removesuffix(".sqsh")
+    name = re.sub(r"\.(sqsh|(?i:sif))$", "", output.name if output else reference.file_name)
     with caches_in_use(), opening.opened(reference, platform, plain_http) as source:
         known = _readable_record(name)
         if output is None and known and known.source != source.info.source:
@@ -67,7 +69,7 @@ def write_image(
                 return known
     elif known and known.in_store and known.path != path.absolute():
         name = str(path.absolute())  # do not replace the record of a stored image of this name
-    report.note(f"converting {source.info.source} to squashfs")
+    report.note(f"converting {source.info.source} to {'SIF' if sif_file.is_wanted(path) else 'squashfs'}")
     try:
         convert(source, path, compression, replace=force or output is None)
     except FileExistsError:  # another import was quicker

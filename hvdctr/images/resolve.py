@@ -14,6 +14,8 @@ from hvdctr.images.store import LocalImage, Record
 from hvdctr.remote.common import folders
 from hvdctr.remote.common.files import locked
 
+_FILES = (".sqsh", ".sif")
+
 
 def known_names() -> list[str]:
     from hvdctr.images.build import recipe
@@ -34,7 +36,7 @@ def default_name() -> str:
 def existing(text: str) -> LocalImage:
     """A stored image or a squashfs file. Nothing is built or fetched."""
     path = Path(os.path.expanduser(text))
-    if store.find(text) is None and (os.path.isfile(path) or text.endswith(".sqsh")):
+    if store.find(text) is None and (os.path.isfile(path) or text.endswith(_FILES)):
         return LocalImage.at(path)
     return store.named(text).open()
 
@@ -46,7 +48,7 @@ def resolve(text: str) -> LocalImage:
             with locked(folders.cache() / "builds" / f"{record.path.stem}.lock"):  # of several launches, one builds
                 record = _up_to_date(store.find(text) or record)
         return record.open()
-    if text.endswith(".sqsh") and os.path.isfile(text):
+    if text.endswith(_FILES) and os.path.isfile(text):
         return LocalImage.at(Path(text))
     return _made(text)
 

@@ -1,5 +1,6 @@
 """An image as every source presents it: a record, and layers that are read only if they are not cached."""
 
+import hashlib
 import io
 import tarfile
 from collections.abc import Callable, Iterator, Mapping
@@ -38,16 +39,21 @@ def file_chunks(path: Path) -> Iterator[bytes]:
             yield chunk
 
 
-def add_texts(tar: tarfile.TarFile, files: Mapping[str, str]) -> None:
+def add_texts(tar: tarfile.TarFile, files: Mapping[str, str], mode: int = 0o644) -> None:
     for path, text in files.items():
         content = text.encode(errors="surrogateescape")
         member = tarfile.TarInfo(path)
-        member.size = len(content)
+        member.size, member.mode = len(content), mode
         tar.addfile(member, io.BytesIO(content))
 
 
-def tar_of(files: Mapping[str, str]) -> bytes:
+def tar_of(files: Mapping[str, str], mode: int = 0o644) -> bytes:
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w") as tar:
-        add_texts(tar, files)
+        add_texts(tar, files, mode)
     return buffer.getvalue()
+
+
+def layer_of(files: Mapping[str, str], mode: int = 0o644) -> Layer:
+    tar = tar_of(files, mode)
+    return Layer(f"sha256:{hashlib.sha256(tar).hexdigest()}", len(tar), lambda: iter([tar]))

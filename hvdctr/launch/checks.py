@@ -83,14 +83,13 @@ def _programs(context: CheckContext) -> Iterator[Finding]:
             fact = f"a login on port {worker.port} finds no mpirun: that may be the host's own sshd"
             yield refusal(worker.label, fact, "give the worker's port with -p, or use an image with Open MPI")
         else:
-            yield refusal(
-                worker.label, "there is no mpirun on the container's PATH", choice.without_mpirun_fix(worker.facts)
-            )
+            fact = f"there is no mpirun on {worker.facts.place}'s PATH"
+            yield refusal(worker.label, fact, choice.without_mpirun_fix(worker.facts))
     yield from containers.command(context.checked(), job.ranks_command[0], job.script)
     version = re.match(r"0\.(\d+).*", primary.facts.packages.get("horovod", ""))
     if needs.program and not primary.facts.programs[needs.program] and primary not in without_mpi:
-        fact = f"there is no {needs.program} on the container's PATH"
-        yield refusal(primary.label, fact, f"use an image with {needs.package}")
+        fact = f"there is no {needs.program} on {primary.facts.place}'s PATH"
+        yield refusal(primary.label, fact, f"use an {choice.software(primary.facts)} with {needs.package}")
     elif version and int(version[1]) < needs.least_horovod:
         fact = f"its {needs.program} is of Horovod {version[0]}, and this job needs 0.{needs.least_horovod} or later"
         yield refusal(primary.label, fact, f"use a newer image, or leave out the options that need {needs.program}")
@@ -101,7 +100,12 @@ def _programs(context: CheckContext) -> Iterator[Finding]:
 
 def _image(context: CheckContext) -> Iterator[Finding]:
     yield from _entrypoints(context)
-    yield from containers.images(context.checked(context.workers), _SAME_IMAGE_FIX)
+    workers, own = context.checked(context.workers), context.job.own_workers
+    if all(each.facts.installed is not None for each in workers):
+        environment = own and own.options.environment
+        yield from containers.environments(workers, environment.versions if environment else None)
+    else:
+        yield from containers.images(workers, _SAME_IMAGE_FIX)
 
 
 def _entrypoints(context: CheckContext) -> Iterator[Finding]:

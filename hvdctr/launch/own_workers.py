@@ -1,4 +1,4 @@
-"""The workers of `launch --image`, which are started for one job, and what that job leaves on their hosts."""
+"""The workers that `launch` starts for one job, and what that job leaves on their hosts."""
 
 import contextlib
 import functools
@@ -53,8 +53,8 @@ class NewWorkers(Provider):
         files = sync.JobFiles(
             job.name or new_name(job.title), self._folder, own.collect, copy, code, own.options.cache_limit
         )
-        image = resolve(own.image)
-        packages = cache.resolve(own.packages, image, own.options) if own.packages else None
+        image = resolve(own.image) if own.image else None
+        packages = cache.resolve(own.packages, image, own.options) if own.packages and image else None
         self._starter = Starter(fleet, image, job_keys, own.options, True, files, packages)
         self._tracker = Tracker(_record(job, own, files), job.connect, own.collect_every)
         self._started: dict[str, Started] = {}  # the workers that run, those of spares too
@@ -66,7 +66,8 @@ class NewWorkers(Provider):
         started = self._starter.start_all(hosts, self._job.port)
         if lacking := [each.worker.host.label for each in started if not each.has_folder and not self._job.workdir]:
             fact = f"{', '.join(lacking)}: there is no folder {self._folder}"
-            report.warn(fact, "pass --sync to copy it there; without it, only files under ~ or a --mount are kept")
+            kept = "; without it, only files under ~ or a --mount are kept" if self._own.image else ""
+            report.warn(fact, f"pass --sync to copy it there{kept}")
         if any(each.files and each.files.has_copy for each in started):
             self._mention_mounts()
         self._started.update({each.worker.host.label: each for each in started})
@@ -112,7 +113,7 @@ class NewWorkers(Provider):
             started = self._started[host.label]
             self._starter.renew_agent(started)
             assert started.login
-            return survey(self._job, host, started.worker.port, started.login)
+            return survey(self._job, host, started.worker.port, started.login, started.copy)
 
         return on_each(hosts, enter)
 

@@ -4,6 +4,7 @@ import posixpath
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from hvdctr.cluster.workers.options import in_copy
 from hvdctr.launch.launchers import LAUNCHERS
 from hvdctr.launch.spec import JobSpec
 from hvdctr.launch.topology import JobHost, Topology
@@ -40,7 +41,7 @@ def plan_host(job: JobSpec, topology: Topology, host: JobHost, start: Start | No
     variables |= restarts.variables(job.attempt, job.max_restarts, list(variables))
     variables |= {**job.env, **stalls.variables(job.stall_timeout, job.progress_timeout, job.env)}
     fallbacks = {} if host.has_nccl_interface else {"NCCL_SOCKET_IFNAME": f"={host.interface}"}
-    python_path = () if "PYTHONPATH" in job.env else job.python_path
+    python_path = [in_copy(each, job.folder, host.copy) for each in job.python_path if "PYTHONPATH" not in job.env]
     needs_workloads = job.needs_workloads or setup.needs_workloads or host.hides_memory
     script = rank_script.script(
         job.ranks_command, host.workdir, setup, variables, fallbacks, needs_workloads, python_path, job.stdin

@@ -6,6 +6,7 @@ from dataclasses import replace
 from hvdctr.cluster import network
 from hvdctr.cluster.fleet import on_each
 from hvdctr.cluster.network import Interface, Network
+from hvdctr.cluster.workers.options import in_copy
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
 from hvdctr.launch import checks, findings, mpi_tcp, placement, rdma
@@ -145,6 +146,7 @@ def _job_host(
         has_other_address=next(each for each in worker.member.interfaces if each.name == interface.name) != interface,
         gpus=tuple(each.uuid or each.number for each in worker.facts.gpus),
         hides_memory=worker.facts.hides_memory,
+        copy=worker.copy,
     )
 
 
@@ -158,4 +160,7 @@ def _workdirs(job: JobSpec, used: Sequence[Worker]) -> list[str]:
     for folder in dict.fromkeys(others):
         hosts = ", ".join(worker.label for worker in blind if worker.facts.start_folder == folder)
         report.note(f"{hosts}: the worker does not see {wanted}, so its ranks run in {folder}")
-    return [wanted if wanted and worker.facts.has_workdir else worker.facts.start_folder for worker in used]
+    return [
+        in_copy(wanted, job.folder, each.copy) if wanted and each.facts.has_workdir else each.facts.start_folder
+        for each in used
+    ]

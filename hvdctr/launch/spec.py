@@ -48,7 +48,7 @@ class Bench:
 class OwnWorkers:
     """Workers that are started for one job, and removed with it."""
 
-    image: str
+    image: str | None  # None: they have the user's environment
     options: WorkerOptions
     sync: bool = False
     collect: tuple[str, ...] = ()  # patterns, relative to the current folder

@@ -22,6 +22,7 @@ class JobHost:
     ports: tuple[str, ...] = ()  # that are reserved for its ranks to listen on
     gpus: tuple[str, ...] = ()
     hides_memory: bool = False  # as in ContainerFacts
+    copy: str | None = None  # as in Worker
 
     @property
     def member(self) -> Member:

@@ -14,6 +14,7 @@ from hvdctr.cluster.keys import KeyPair
 from hvdctr.cluster.network import Member
 from hvdctr.cluster.transport.connection import Connection
 from hvdctr.cluster.workers import login
+from hvdctr.cluster.workers.options import in_copy
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
 from hvdctr.launch.launchers import LAUNCHERS
@@ -34,6 +35,7 @@ class Worker:
     member: Member
     facts: container.ContainerFacts  # its `clock` is in seconds ahead of ours
     patience: float = 0  # as in Fleet.patience_on
+    copy: str | None = None  # as in Started
 
     @property
     def label(self) -> str:
@@ -78,10 +80,10 @@ def ready_spares(spares: Sequence[Host], prepare: Callable[[Host], object]) -> l
     return list(itertools.compress(spares, on_each(spares, is_ready)))
 
 
-def survey(job: JobSpec, host: Host, port: int | None, entered: login.Login) -> Worker:
+def survey(job: JobSpec, host: Host, port: int | None, entered: login.Login, copy: str | None = None) -> Worker:
     link = entered.connection
     wanted = container.Wanted(
-        workdir=job.workdir or job.folder or "/",
+        workdir=in_copy(job.workdir or job.folder or "/", job.folder, copy),
         named=bool(job.workdir),
         programs=list(filter(None, {"mpirun", "ssh", LAUNCHERS[job.launcher].needs(job).program})),
         command=job.ranks_command,
@@ -92,7 +94,7 @@ def survey(job: JobSpec, host: Host, port: int | None, entered: login.Login) -> 
     slots = (len(facts.gpus) or host.slots_without_gpus) if host.slots is None else host.slots
     member = network.member(link.host, facts.addresses)
     facts = facts._replace(clock=facts.clock - time.time())
-    return Worker(host, link, slots, port, entered.host_keys, member, facts, entered.patience)
+    return Worker(host, link, slots, port, entered.host_keys, member, facts, entered.patience, copy)
 
 
 def survey_started(job: JobSpec, started: Sequence["Started"]) -> list[Worker]:
@@ -100,6 +102,6 @@ def survey_started(job: JobSpec, started: Sequence["Started"]) -> list[Worker]:
 
     def one(each: "Started") -> Worker:
         assert each.login
-        return survey(job, each.worker.host, each.worker.port, each.login)
+        return survey(job, each.worker.host, each.worker.port, each.login, each.copy)
 
     return on_each(started, one)

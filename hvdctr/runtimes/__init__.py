@@ -1,7 +1,7 @@
 """The container runtimes. Each turns a ContainerSpec into a command line, and touches no machine."""
 
 from hvdctr.remote.common.containers import GPUS, NETWORK, Probe
-from hvdctr.runtimes import bwrap, docker, enroot, none
+from hvdctr.runtimes import apptainer, bwrap, docker, enroot, host, none
 from hvdctr.runtimes.base import Runtime
 
 AUTO, IN_PLACE = "auto", "none"
@@ -9,13 +9,20 @@ RUNTIMES: dict[str, Runtime] = {  # --runtime auto tries them in this order
     "docker": docker.Docker(),
     "enroot": enroot.Enroot(),
     "bwrap": bwrap.Bubblewrap(),
+    "apptainer": apptainer.Apptainer(),
+    "host": host.OnHost(),
     IN_PLACE: none.InPlace(),
 }
 
 
 def starts_image(name: str) -> bool:
-    """False for a runtime that runs things in the container that we are in already."""
+    """False for a runtime that runs things on the host, or in the container that we are in already."""
     return name == AUTO or RUNTIMES[name].image_form is not None
+
+
+def takes_environment(name: str) -> bool:
+    """Whether its workers get the user's own environment in place of an image."""
+    return name != AUTO and RUNTIMES[name].takes_environment
 
 
 def probes(*names: str, gpus: bool = False, network: bool = False) -> dict[str, Probe]:

@@ -45,7 +45,7 @@ class ContainerSpec:
     home: str = "/"
     mounts: tuple[Mount, ...] = ()
     gpus: tuple[Gpu, ...] = ()
-    writable: bool = False  # a tree is then this container's own
+    writable: bool = False  # its changes are thrown away
     owned: bool = False  # a Docker image whose files are the user's, as a tree's always are
     building: bool = False  # a writable tree, a pretended root, and nothing of the site's set-up
     unlimited_memlock: bool = True
@@ -60,6 +60,8 @@ class ContainerSpec:
 class Runtime(Protocol):
     probe: Probe  # whether a host can use it
     image_form: str | None  # TREE or DOCKER_IMAGE; None if it starts no image
+    has_own_overlay: bool = False  # for a writable container; or else that is given a tree of its own
+    takes_environment: bool = False  # in place of an image, its workers get what the user has active
     failures: Mapping[str, tuple[str, str]] = {}  # by its words as it fails: what that means, and the fix
 
     def command(self, spec: ContainerSpec, node: Node) -> Command: ...

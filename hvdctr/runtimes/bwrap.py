@@ -6,10 +6,9 @@ import struct
 from hvdctr.core.errors import HvdctrError
 from hvdctr.remote.common.containers import TREE, Command, Node, Probe
 from hvdctr.remote.common.facts import USER_NAMESPACES_FIX
-from hvdctr.runtimes.base import ContainerSpec, Mount, Runtime
-from hvdctr.runtimes.common import account_files, cuda_env, etc_mounts
+from hvdctr.runtimes.base import ContainerSpec, Runtime
+from hvdctr.runtimes.common import DRIVER, account_files, driver_mounts, env_without_hook, etc_mounts
 
-_DRIVER = "/usr/local/nvidia"  # where NVIDIA's images already look
 # For seccomp: the audit architecture, then the numbers of chown, setuid, setgid, setgroups and their relatives.
 _CALLS = {
     "x86_64": (0xC000003E, (92, 93, 94, 260, 105, 106, 113, 114, 116, 117, 119)),
@@ -38,18 +37,9 @@ class Bubblewrap(Runtime):
             argv += ["--unshare-user", "--uid", "0", "--gid", "0", "--cap-add", "ALL"]
         else:
             files = account_files(node.user, node.uid, node.gid, spec.home)
-            mounts += etc_mounts(spec, *files)
-            argv += ["--tmpfs", "/tmp", "--tmpfs", "/run"]
-            if node.gpus:
-                env |= cuda_env(spec)
-            if spec.gpus:
-                argv += ["--tmpfs", _DRIVER]
-                for name, path in node.driver_files.items():
-                    mounts.append(
-                        Mount(path, f"{_DRIVER}/{'lib64' if '.so' in name else 'bin'}/{name}", read_only=True)
-                    )
-                for variable, folder in (("PATH", "bin"), ("LD_LIBRARY_PATH", "lib64")):
-                    env[variable] = ":".join(filter(None, [env.get(variable), f"{_DRIVER}/{folder}"]))
+            mounts += etc_mounts(spec, *files) + driver_mounts(spec, node)
+            argv += ["--tmpfs", "/tmp", "--tmpfs", "/run", *(["--tmpfs", DRIVER] if spec.gpus else [])]
+            env = env_without_hook(spec, node)
         for mount in mounts:
             argv += ["--ro-bind" if mount.read_only else "--bind", mount.source, mount.target]
         if not spec.building and not spec.writable:

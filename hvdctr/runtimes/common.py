@@ -1,7 +1,9 @@
 """What several runtimes set up in the same way."""
 
+from hvdctr.remote.common.containers import Node
 from hvdctr.runtimes.base import ContainerSpec, Mount
 
+DRIVER = "/usr/local/nvidia"  # where NVIDIA's images look for the driver's files
 DISABLE_REQUIRE = "NVIDIA_DISABLE_REQUIRE"  # the hook then overlooks what the image demands of the driver
 HOOK_FAILURES = {
     "requirement error": (
@@ -50,3 +52,27 @@ def nvidia_hook_env(spec: ContainerSpec) -> dict[str, str]:
 def cuda_env(spec: ContainerSpec) -> dict[str, str]:
     """Tell CUDA to use only the chosen GPUs, for runtimes that do not hide the others' devices."""
     return {"CUDA_VISIBLE_DEVICES": ",".join(gpu.uuid for gpu in spec.gpus)}
+
+
+def driver_mounts(spec: ContainerSpec, node: Node) -> list[Mount]:
+    """The NVIDIA driver's files, for a runtime that has no hook to bring them in."""
+    files = node.driver_files.items() if spec.gpus else ()
+    return [Mount(path, f"{DRIVER}/{'lib64' if '.so' in name else 'bin'}/{name}", True) for name, path in files]
+
+
+def env_without_hook(spec: ContainerSpec, node: Node) -> dict[str, str]:
+    """The image's variables, with those that choose the GPUs and lead to the `driver_mounts`."""
+    env = dict(spec.image_env) | (cuda_env(spec) if node.gpus else {})
+    for variable, folder in (("PATH", "bin"), ("LD_LIBRARY_PATH", "lib64")) if spec.gpus else ():
+        env[variable] = ":".join(filter(None, [env.get(variable), f"{DRIVER}/{folder}"]))
+    return env
+
+
+def as_mount_option(mount: Mount) -> str:
+    """The value of Docker's --mount, which Apptainer has too."""
+    fields = ["type=bind", f"source={mount.source}", f"target={mount.target}"]
+    return ",".join(map(csv_field, fields + (["readonly"] if mount.read_only else [])))
+
+
+def csv_field(field: str) -> str:
+    return '"' + field.replace('"', '""') + '"' if any(mark in field for mark in ',"\n') else field

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from hvdctr.remote.common.containers import DOCKER_IMAGE, GPUS, NETWORK, Command, Limit, Node, Probe
 from hvdctr.runtimes.base import ContainerSpec, Runtime
-from hvdctr.runtimes.common import HOOK_FAILURES, account_files, etc_mounts, nvidia_hook_env
+from hvdctr.runtimes.common import HOOK_FAILURES, account_files, as_mount_option, csv_field, etc_mounts, nvidia_hook_env
 
 _STACK_BYTES = 64 << 20  # what NGC images recommend
 _ROOTLESS = "name=rootless"
@@ -66,17 +66,13 @@ class Docker(Runtime):
             taken = [mount.target for mount in spec.mounts]
             argv += ["--read-only", *(f"--tmpfs={each}:exec" for each in ("/tmp", "/var/tmp") if each not in taken)]
         if spec.gpus:
-            devices = _csv("device=" + ",".join(gpu.uuid for gpu in spec.gpus))
+            devices = csv_field("device=" + ",".join(gpu.uuid for gpu in spec.gpus))
             argv.append("--runtime=nvidia" if spec.by_nvidia_runtime else f"--gpus={devices}")
         if node.rdma_devices:
             argv += ["--cap-add=IPC_LOCK", *(f"--device={device}" for device in node.rdma_devices)]
         argv += [f"--env={name}={value}" for name, value in {**spec.image_env, **nvidia_hook_env(spec)}.items()]
         files = account_files(node.user, uid, gid, spec.home)
-        for mount in spec.ordered_mounts + etc_mounts(spec, *files):
-            fields = ["type=bind", f"source={mount.source}", f"target={mount.target}"] + (
-                ["readonly"] if mount.read_only else []
-            )
-            argv.append("--mount=" + ",".join(map(_csv, fields)))
+        argv += [f"--mount={as_mount_option(each)}" for each in spec.ordered_mounts + etc_mounts(spec, *files)]
         argv += ["--workdir=/", f"--entrypoint={spec.command[0]}", spec.root, *spec.command[1:]]
         return Command(tuple(argv), files=files, stop=(node.program, "rm", "--force", "--volumes", spec.name))
 
@@ -90,8 +86,3 @@ class Docker(Runtime):
         if "error setting rlimit" in said and spec.unlimited_memlock:
             return replace(spec, unlimited_memlock=False)
         return None
-
-
-def _csv(field: str) -> str:
-    """Quote a field of --mount or --gpus, which Docker reads as CSV."""
-    return '"' + field.replace('"', '""') + '"' if any(mark in field for mark in ',"\n') else field

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from hvdctr.remote.common.containers import GPUS, TREE, Command, Limit, Node, Probe
 from hvdctr.remote.common.facts import USER_NAMESPACES_FIX
+from hvdctr.remote.common.shell import exports
 from hvdctr.runtimes.base import ContainerSpec, Mount, Runtime
 from hvdctr.runtimes.common import HOOK_FAILURES, account_files, cuda_env, nvidia_hook_env
 
@@ -67,7 +68,9 @@ class Enroot(Runtime):
             "ENROOT_MOUNT_HOME": "n",
         }
         env |= {f"ENROOT_UNSHARE_{kind}": "n" for kind in ("NET", "PID", "IPC", "UTS")}
-        files = {"rc": 'exec "$@"\n', "conf": ""}
+        # enroot takes an image's variables from /etc/environment, and Apptainer's images keep them elsewhere.
+        theirs = exports({name: value for name, value in spec.image_env.items() if name not in hooks})
+        files = {"rc": f'if [ -d /.singularity.d/env ]; then :\n{theirs}fi\nexec "$@"\n', "conf": ""}
         argv = [node.program, "start", "--rc", f"{spec.scratch}/rc", "--conf", f"{spec.scratch}/conf"]
         if spec.building:
             # No hooks: they would rewrite /etc/passwd, and leave other marks of this machine in the image.

@@ -4,7 +4,7 @@ an option of two values. One table of flags drives the parsing, the help and the
 import difflib
 import itertools
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -42,6 +42,7 @@ class SchedulerFlags:
     name: str
     flags: Sequence[Flag]
     other: Callable[[str], Flag | None] = lambda _: None
+    unused: Collection[str] = ()  # launch's settings that it refuses, and so does not take from a cluster
 
 
 def section(title: str, *flags: Flag) -> list[Flag]:
@@ -88,6 +89,14 @@ class Parsed:
 
     def number(self, key: str, most: int, least: int = 1) -> int | None:
         return self.last(key, lambda text: whole_number(text, most, least))
+
+    def without(self, keys: Collection[str]) -> "Parsed":
+        return replace(self, given={key: uses for key, uses in self.given.items() if key not in keys})
+
+    def origins(self) -> dict[str, list[str]]:
+        """Where each setting was given."""
+        places = {key: [use.place or "the command line" for use in uses] for key, uses in self.given.items()}
+        return {key: list(dict.fromkeys(each)) for key, each in places.items() if key not in ("dry-run", "json")}
 
     def over(self, earlier: "Parsed", table: Sequence[Flag]) -> "Parsed":
         """These settings, and those of the earlier that they do not override."""

@@ -19,8 +19,10 @@ _JOINTS = {"hosts": ":", "mount": ":", "env": "="}
 _LISTS = ("gpu-ids", "network-interfaces")
 
 
-def job_file(path: Path, scheduler: SchedulerFlags | None = None) -> Parsed:
-    root = yamlfiles.read(path, "job file", "mend the job file; docs/job-files.md describes the format")
+def job_file(
+    path: Path, scheduler: SchedulerFlags | None = None, what: str = "job file", page: str = "docs/job-files.md"
+) -> Parsed:
+    root = yamlfiles.read(path, what, f"mend the {what}; {page} describes the format")
     given = {}
     command: tuple[str, ...] = ()
     for key, value in root.entries([*_FLAGS, "version", "command", *_SCHEDULERS]).items():

@@ -26,7 +26,14 @@ PLACE = section(
     Flag("port", "-p --port --ssh-port", "PORT", f"The workers' ssh port. Default: {DEFAULT_PORT}; with --image, any."),
     Flag("workdir", "--workdir -wdir --wdir", "FOLDER", "Where ranks run. Default: the current folder."),
     Flag("env", "-x --env", "NAME[=VALUE]", "Give the ranks a variable.", adds_up=True),
-    Flag("runtime", "--runtime", "NAME", f"auto, {', '.join(RUNTIMES)}. With none, the job starts in this container."),
+    Flag(
+        "runtime",
+        "--runtime",
+        "NAME",
+        f"auto, {', '.join(RUNTIMES)}. With host, ranks run in your active environment, with no image. "
+        "With none, the job starts in this container.",
+    ),
+    Flag("cluster", "--cluster", "NAME", "Take the settings of `hvdctr clusters add NAME`, or of this YAML file."),
 )
 OWN_WORKERS = section(
     "Workers for this job alone",
@@ -153,7 +160,10 @@ COMMAND_LINE_ONLY = section(
         "Accepted: it is always so.",
     ),
     Flag(
-        "job-file", "--job-file", "FILE", "Read these settings, and the command, from a YAML file. Flags override it."
+        "job-file",
+        "--job-file",
+        "FILE",
+        "Read settings and the command from a YAML file. With no command: hvdctr.yaml.",
     ),
     Flag("dry-run", "--dry-run", "", "Print the plan, and touch no host."),
     Flag("json", "--json", "", "With --dry-run: print the plan as JSON."),
@@ -174,8 +184,13 @@ SETTINGS = [
     *HOROVODRUN,
 ]
 FLAGS = [*SETTINGS, *COMMAND_LINE_ONLY]
+# These mean nothing where a scheduler chooses the hosts.
+OF_NAMED_HOSTS = (
+    *("hosts", "hostfile", "host-discovery-script", "spare"),
+    *("port", "ssh-identity-file", "ssh-dir", "ssh-config"),
+)
 
-_COMMON = ("hosts", "np", "image", "sync", "collect", "pip", "mount", "env", "name", "detach", "dry-run")
+_COMMON = ("hosts", "cluster", "np", "image", "sync", "collect", "pip", "mount", "env", "name", "detach", "dry-run")
 _EXAMPLES = """\
 Examples:
   Four ranks on each of two hosts, in workers that are started for this job:

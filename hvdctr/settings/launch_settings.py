@@ -15,7 +15,7 @@ from hvdctr.cluster.hosts import Host
 from hvdctr.cluster.network import NetworkOptions
 from hvdctr.cluster.results import names
 from hvdctr.cluster.transport.base import ConnectOptions
-from hvdctr.cluster.workers.options import WorkerOptions
+from hvdctr.cluster.workers.options import WorkerOptions, environment_for
 from hvdctr.core import report
 from hvdctr.core.errors import UsageError
 from hvdctr.launch import bundle, checks
@@ -33,7 +33,7 @@ from hvdctr.settings import (
     values,
 )
 from hvdctr.settings.flags import Parsed, SchedulerFlags, Use, one_of, whole_number
-from hvdctr.settings.launch_flags import ELASTIC, FLAGS, OWN_WORKERS
+from hvdctr.settings.launch_flags import ELASTIC, FLAGS, OF_NAMED_HOSTS, OWN_WORKERS
 
 if TYPE_CHECKING:  # a launch on running workers does without it
     from hvdctr.cluster.packages.request import Request
@@ -50,30 +50,71 @@ _TO_GET_BACK_IN = (
     "ssh-identity-file",
     "port-range",
 )
+_NEEDS_AN_IMAGE = {
+    **dict.fromkeys(("pip", "requirements"), "install the packages in your environment"),
+    "sync-source": "clone the repository, and launch from there with --sync",
+}
+_USUAL_JOB_FILE = "hvdctr.yaml"
+_HOST_LISTS = {"hosts", "hostfile", "host-discovery-script"}
 _LEASE_SECONDS = 600
 _MOST_GRACE_SECONDS = 12 * 3600
 _MOST = 1_000_000
 _AUTO, _FOR_GLOO = "auto", "horovodrun"
 
 
-def with_files(given: Parsed, scheduler: SchedulerFlags | None = None) -> Parsed:
-    """Add the files' settings. The command line wins over the job file, and that over horovodrun's file."""
-    if "job-file" in given or "config-file" in given:
-        from hvdctr.settings import job_files  # YAML is slow to load
+def with_usual_job_file(given: Parsed) -> Parsed:
+    """A line that says nothing of what to run means the job file in the current folder."""
+    if given.command or given.given.keys() & {"job-file", "bench", "check-build", "version", "help"}:
+        return given
+    if not os.path.isfile(_USUAL_JOB_FILE):
+        return given
+    report.note(f"there is no command, so {_USUAL_JOB_FILE} is used")
+    return Parsed(given.given | {"job-file": [Use("--job-file", (_USUAL_JOB_FILE,))]})
 
-        if path := _path(given, "job-file"):
+
+def with_files(given: Parsed, scheduler: SchedulerFlags | None = None) -> Parsed:
+    """Add the files' settings. The command line beats the job file, that the cluster, and that horovodrun's file."""
+    if given.given.keys() & {"job-file", "cluster", "config-file"}:
+        from hvdctr.settings import clusters, job_files  # YAML is slow to load
+
+        table = [*FLAGS, *(scheduler.flags if scheduler else ())]
+        if path := path_of(given, "job-file"):
             given = overriding(given, job_files.job_file(path, scheduler), FLAGS)
-        if path := _path(given, "config-file"):
+        if name := given.text("cluster"):
+            cluster = without_hosts_if_allocated(clusters.load(name, scheduler))
+            given = over_cluster(given, cluster.without(scheduler.unused if scheduler else ()), table)
+        if path := path_of(given, "config-file"):
             given = given.over(job_files.horovod_config(path), FLAGS)
     return given
 
 
+def without_hosts_if_allocated(cluster: Parsed) -> Parsed:
+    """In a Slurm job, the hosts and the GPUs are that job's."""
+    return cluster.without([*OF_NAMED_HOSTS, "gpu-ids"]) if os.environ.get("SLURM_JOB_ID") else cluster
+
+
+def over_cluster(given: Parsed, cluster: Parsed, table: Sequence[flags.Flag] = FLAGS) -> Parsed:
+    """A cluster serves many kinds of job, so those of its settings that this one cannot use are left out."""
+    both, unused = overriding(given, cluster, table), []
+    if not starts_workers(both):
+        unused += [flag.key for flag in OWN_WORKERS]
+    if not both.number("max-restarts", 1000, least=0) or given.given.keys() & _HOST_LISTS:
+        unused.append("spare")
+    return overriding(given, cluster.without(unused), table)
+
+
+def without_rivals(earlier: Parsed, given: Parsed) -> Parsed:
+    """The earlier settings, less those that another way to say the same has replaced."""
+    replaced = [key for ways in (_HOST_LISTS, {"gpus", "gpu-ids"}) if ways & given.given.keys() for key in ways]
+    if not runtimes.starts_image(runtime_of(given)):
+        replaced += ["image", "mount", "writable", "pip", "requirements"]
+    if given.text("image") and runtimes.takes_environment(runtime_of(earlier)):
+        replaced.append("runtime")
+    return earlier.without(replaced)
+
+
 def overriding(given: Parsed, earlier: Parsed, table: Sequence[flags.Flag]) -> Parsed:
-    """As Parsed.over, and a setting also takes the place of another way to say the same."""
-    for ways in ({"hosts", "hostfile", "host-discovery-script"}, {"gpus", "gpu-ids"}):
-        if ways & given.given.keys():
-            earlier = replace(earlier, given={key: uses for key, uses in earlier.given.items() if key not in ways})
-    return given.over(earlier, table)
+    return given.over(without_rivals(earlier, given), table)
 
 
 def read(given: Parsed) -> JobSpec:
@@ -83,7 +124,7 @@ def read(given: Parsed) -> JobSpec:
     if job.elastic and (job.audit or job.bench):
         what = "a benchmark" if job.bench else "--audit"
         raise UsageError(f"{what} needs ranks that stay the same", "leave out the elastic options")
-    runtime = given.last("runtime", one_of(runtimes.AUTO, *runtimes.RUNTIMES)) or runtimes.AUTO
+    runtime = runtime_of(given)
     own = _own_workers(given, runtime, job)
     timeout = given.number("start-timeout", 86400) or _seconds_in("HOROVOD_START_TIMEOUT")
     if not own and given.text("gpus") == "0":
@@ -96,18 +137,18 @@ def read(given: Parsed) -> JobSpec:
         first_host_only=given.switch("check-build"),
         port=given.number("port", 65535) or (0 if own else values.DEFAULT_PORT),
         runtime=runtime,
-        in_place=not runtimes.starts_image(runtime),
+        in_place=not own and not runtimes.starts_image(runtime),
         own_workers=own,
         connect=ConnectOptions(
-            _path(given, "ssh-config"),
+            path_of(given, "ssh-config"),
             timeout or ConnectOptions.timeout,
             given.number("host-timeout", 3600, least=4) or ConnectOptions.host_timeout,
             given.number("lease", 30 * 86400, least=5) or _LEASE_SECONDS,
             grace=grace(given),
             own_logins=job.detach,
         ),
-        ssh_dir=_path(given, "ssh-dir") or (Path(usual_keys) if usual_keys else None),
-        identity_file=_path(given, "ssh-identity-file"),
+        ssh_dir=path_of(given, "ssh-dir") or (Path(usual_keys) if usual_keys else None),
+        identity_file=path_of(given, "ssh-identity-file"),
     )
 
 
@@ -129,7 +170,7 @@ def _spares(given: Parsed, job: JobSpec, named: Sequence[Host]) -> tuple[Host, .
 
 def flags_to_get_back_in(given: Parsed) -> list[str]:
     """The flags with which a later launch, as of `hvdctr tensorboard`, sees this job's files."""
-    keys = _TO_GET_BACK_IN if given.text("image") else (*_TO_GET_BACK_IN, "port")
+    keys = _TO_GET_BACK_IN if starts_workers(given) else (*_TO_GET_BACK_IN, "port")
     return [word for words in flags.written_out(given, [each for each in FLAGS if each.key in keys]) for word in words]
 
 
@@ -147,7 +188,7 @@ def job_of(given: Parsed) -> tuple[Parsed, JobSpec]:
     return given, replace(_job(replace(given, command=command), mca, passed_on), audit=False, bench=bench)
 
 
-def _path(given: Parsed, key: str) -> Path | None:
+def path_of(given: Parsed, key: str) -> Path | None:
     text = given.text(key)
     return Path(os.path.expanduser(text)) if text else None
 
@@ -181,7 +222,7 @@ def _job(given: Parsed, mca: dict[str, str], passed_on: tuple[str, ...]) -> JobS
         mca=mca,
         mpirun_options=passed_on,
         network=NetworkOptions(values.listed(names), ports, "network" not in skipped, included, excluded),
-        output_folder=_path(given, "output-filename"),
+        output_folder=path_of(given, "output-filename"),
         timestamps=given.switch("prefix-output-with-timestamp"),
         verbose=given.switch("verbose"),
         logdir=given.text("logdir") or JobSpec.logdir,
@@ -282,18 +323,29 @@ def _hosts(given: Parsed) -> Sequence[Host]:
         return []
     if "hosts" in given:
         return hosts.merged(host for each in given.each("hosts", hosts.parse) for host in each)
-    return hostfiles.read(path) if (path := _path(given, "hostfile")) else []
+    return hostfiles.read(path) if (path := path_of(given, "hostfile")) else []
+
+
+def runtime_of(given: Parsed) -> str:
+    return given.last("runtime", one_of(runtimes.AUTO, *runtimes.RUNTIMES)) or runtimes.AUTO
+
+
+def starts_workers(given: Parsed) -> bool:
+    return bool(given.text("image")) or runtimes.takes_environment(runtime_of(given))
 
 
 def _own_workers(given: Parsed, runtime: str, job: JobSpec) -> OwnWorkers | None:
-    image = given.text("image")
-    if not image:
+    image = given.text("image") or None
+    if not starts_workers(given):
         keys = [flag.key for flag in OWN_WORKERS[1:] if given.text(flag.key) not in (None, flags.OFF)]
         if keys := [key for key in keys if (key, given.text(key)) != ("gpus", "0")]:
             other_way = "" if keys[0].startswith(("sync", "collect", "pip", "req")) else ", or give it to start-worker"
             fix = f"name an image with --image{other_way}"
             raise UsageError(f"--{keys[0]} is for workers that launch starts itself", fix)
         return None
+    for key, fix in () if image else _NEEDS_AN_IMAGE.items():
+        if key in given:
+            raise UsageError(f"--{key} needs an image, and --runtime {runtime} has none", fix)
     mounts, count = given.each("mount", Mount.parse), given.number("gpus", hosts.MOST_SLOTS, least=0)
     options = worker_options(
         runtime, image, mounts, [], job.workdir, count, given.text("gpu-ids"), given.switch("writable")
@@ -334,6 +386,9 @@ def worker_options(
         raise UsageError(f"--runtime {runtime} starts no image", "leave out --image, or choose another runtime")
     if gpus is not None and gpu_ids is not None:
         raise UsageError("--gpus and --gpu-ids both choose the GPUs", "give one: --gpus 2, or --gpu-ids 0,3")
+    if (mounts or writable) and runtimes.takes_environment(runtime):
+        flag = "--mount" if mounts else "--writable"
+        raise UsageError(f"{flag} needs an image, and --runtime {runtime} has none", "ranks see the host's own files")
     if mounts and not runtimes.starts_image(runtime):
         raise UsageError("nothing can be mounted from inside a container", "mount it when you start the container")
     return WorkerOptions(
@@ -345,6 +400,7 @@ def worker_options(
         gpu_count=gpus,
         writable=writable,
         gpu_ids=None if gpu_ids is None else values.listed(gpu_ids),
+        environment=environment_for(runtime),
     )
 
 

@@ -15,6 +15,7 @@ from tests.harness.images import DATA
 from tests.harness.needs import CACHE
 
 RESULTS = ".local/share/hvdctr/results"
+IMAGES_PACKAGES = "usr/local/lib/python3.11/dist-packages"
 
 
 @pytest.fixture
@@ -43,7 +44,7 @@ def need_runtime(cluster, name):
     return name
 
 
-@pytest.fixture(params=["docker", "enroot", "bwrap"])
+@pytest.fixture(params=["docker", "enroot", "bwrap", "apptainer"])
 def runtime(request, cluster):
     return need_runtime(cluster, request.param)
 
@@ -78,6 +79,53 @@ def image(request, built):
     if request.node.get_closest_marker("tensorflow"):
         return request.getfixturevalue("unpacked")(request.getfixturevalue("cpu_image"))
     return request.getfixturevalue("tiny_image")
+
+
+@pytest.fixture(scope="session")
+def environment_like(hosts):
+    """Gives the shell lines that activate an environment which all hosts see, and which has an image's packages.
+
+    It is the image's own conda environment; or else a virtual one, with conda-forge's Python and Open MPI.
+    """
+
+    @functools.cache
+    def environment_like(image):
+        folder, login = hosts.shared / f"environment-{image.stem}", hosts["login"]
+        seen_at, tree = f"/home/shared/{folder.name}", hosts.folder / "packages"
+        wanted = ("opt/conda", IMAGES_PACKAGES, "usr/lib/*/libmpi_cxx*")  # Horovod needs the last
+        output(needs.program("unsquashfs"), "-q", "-n", "-no-xattrs", "-d", tree, image, *wanted)
+        if (tree / "opt/conda").exists():
+            (tree / "opt/conda").rename(folder)
+            lines = f"export CONDA_PREFIX={seen_at} PATH={seen_at}/bin:$PATH"
+        else:
+            mpi = needs.conda("openmpi4")
+            login.run(mpi / "bin/python", "-m", "venv", "--without-pip", seen_at)
+            (tree / IMAGES_PACKAGES).replace(folder / "lib/python3.11/site-packages")
+            output("cp", "-P", *tree.glob("usr/lib/*/libmpi_cxx*"), folder / "lib")
+            lines = f"export PATH={mpi}/bin:$PATH LD_LIBRARY_PATH={mpi}/lib:{seen_at}/lib; . {seen_at}/bin/activate"
+        shutil.rmtree(tree)
+        return lines
+
+    return environment_like
+
+
+@pytest.fixture
+def workers(pytestconfig, cluster, environment_like):
+    """Gives launch's options for an image under a runtime; by default, that of `pytest --runtime`.
+
+    For `host`, the user on `login` activates an environment that is like the image, until the test ends.
+    """
+
+    def workers(image, runtime=None):
+        runtime = need_runtime(cluster, runtime or pytestconfig.getoption("--runtime"))
+        if runtime != "host":
+            return f"--image {image} --runtime {runtime}"
+        script = f'#!/bin/sh\n{environment_like(image)}\nexec {sys.executable} -m hvdctr "$@"\n'
+        undo.enter_context(cluster["login"].having("hvdctr", script))
+        return "--runtime host"
+
+    with contextlib.ExitStack() as undo:
+        yield functools.cache(workers)
 
 
 @pytest.fixture

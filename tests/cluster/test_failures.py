@@ -8,7 +8,6 @@ import time
 
 import pytest
 
-from tests.cluster.conftest import need_runtime
 from tests.harness.cluster import UID, eventually
 from tests.harness.command import beyond_staging
 from tests.harness.images import DATA
@@ -19,10 +18,10 @@ COUNT = "for n in $(seq 140); do seq 500; sleep 0.1; done"
 
 
 @pytest.fixture
-def line(cluster, image):
+def line(cluster, image, workers):
     for host in cluster.hosts.values():
         host.run("cp", DATA / "trouble.py", "work")
-    return f"launch --image {image} --runtime {need_runtime(cluster, 'bwrap')} -x TF_CPP_MIN_LOG_LEVEL=2"
+    return f"launch {workers(image)} -x TF_CPP_MIN_LOG_LEVEL=2"
 
 
 @pytest.fixture

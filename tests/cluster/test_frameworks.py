@@ -17,13 +17,13 @@ FLAGS = {"tensorflow": "--launcher tensorflow -x TF_CPP_MIN_LOG_LEVEL=2"}  # its
 
 
 @pytest.fixture
-def run(cluster, login, built, unpacked):
+def run(cluster, login, built, unpacked, workers):
     for host in cluster.hosts.values():
         host.run("cp", DATA / "faulty.py", *DATA.glob("train_*.py"), "work")
 
-    def run(framework, line, *more, verb="launch", runtime="bwrap", **options):
+    def run(framework, line, *more, verb="launch", runtime=None, **options):
         image = unpacked(built("cpu" if framework == "tensorflow" else framework))
-        where = f"--image {image} --runtime {need_runtime(cluster, runtime)} {FLAGS.get(framework, '')}"
+        where = f"{workers(image, runtime)} {FLAGS.get(framework, '')}"
         return login.hvdctr(f"{verb} {where} {line}", *more, cwd="work", **options)
 
     return run
@@ -40,8 +40,8 @@ def test_uneven_hosts_train_as_one_process_would(run, framework, said):
     assert said in done.stderr
 
 
-@pytest.mark.thorough
-@pytest.mark.parametrize("runtime", ["docker", "enroot"])
+@pytest.mark.thorough(runtime=["docker", "enroot"])
+@pytest.mark.parametrize("runtime", ["docker", "enroot", "apptainer", "host"])
 def test_under_the_other_runtimes(run, runtime):
     assert_trained(run("pytorch", "-H a,b python train_pytorch.py", runtime=runtime), 2)
 

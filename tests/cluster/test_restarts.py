@@ -6,7 +6,6 @@ import time
 
 import pytest
 
-from tests.cluster.conftest import need_runtime
 from tests.harness import jobs
 from tests.harness.cluster import HOME, eventually
 from tests.harness.images import DATA
@@ -22,9 +21,9 @@ sleep 600
 
 
 @pytest.fixture
-def line(cluster, login, image):
+def line(login, image, workers):
     login.write("work/job/saving.py", (DATA / "saving.py").read_text())
-    return f"launch --image {image} --runtime {need_runtime(cluster, 'bwrap')} --sync"
+    return f"launch {workers(image)} --sync"
 
 
 @pytest.fixture

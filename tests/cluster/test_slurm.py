@@ -53,6 +53,28 @@ def test_ranks_without_mpi_meet(login, submit):
     assert "[0] [b'1', b'2', b'3']" in login.hvdctr("logs -f direct", **WHERE).stdout
 
 
+@pytest.mark.parametrize("runtime", ["apptainer", "host"])
+@pytest.mark.parametrize(("framework", "script"), [("cpu", "train.py --epochs 1"), ("pytorch", "train_pytorch.py")])
+@pytest.mark.thorough(runtime=["apptainer"], framework=["cpu"])
+@pytest.mark.thorough(runtime=["host"], framework=["pytorch"])
+@pytest.mark.framework
+def test_a_named_cluster_trains(cluster, login, submit, built, shared, unpacked, workers, runtime, framework, script):
+    image = built(framework)
+    where = workers(image, runtime) if runtime == "host" else workers(shared(unpacked(image)), runtime)
+    login.run("cp", REPOSITORY / "examples/train.py", DATA / "train_pytorch.py", DATA / "faulty.py", WHERE["cwd"])
+    login.run("rm", "-rf", "checkpoints", cwd=WHERE["cwd"])
+    login.hvdctr(f"clusters add campus {where} -H c --workers 2 --partition main --time 10 -x TF_CPP_MIN_LOG_LEVEL=2")
+
+    login.hvdctr(f"submit slurm --cluster campus --name mine python {script}", **WHERE)
+    login.hvdctr("clusters remove campus")
+
+    log = login.hvdctr("logs -f mine", **WHERE).stdout
+    job = jobs.described(login, "mine", **WHERE)
+    assert (job["status"], [each["node"] for each in job["instances"]]) == ("succeeded", ["a", "a", "b"]), log
+    assert "loss" in log or "[1] size=2 right=True" in log
+    eventually(lambda: not cluster.leftovers(), 15)
+
+
 def test_a_job_is_looked_into_from_the_login_node(login, submit):
     submit("--name odd --workers 2 --gpus 2 -np 3 --stdin python -c", jobs.WAITS)
 

@@ -28,6 +28,7 @@ def released(hosts):
     return env
 
 
+@pytest.mark.parametrize("runtime", ["docker", "enroot", "bwrap"], indirect=True)
 def test_a_worker_of_the_release_is_used_recognised_and_stopped(cluster, login, start, released, runtime):
     line = "-H a,b --mount /home/shared --env OWN=kept"
     assert start(line, runtime=runtime, env=released).stdout.count("worker ready") == 2

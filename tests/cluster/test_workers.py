@@ -111,6 +111,8 @@ def test_a_worker_has_the_hosts_shared_memory(cluster, login, start, runtime):
 
 @pytest.mark.fault(5)
 @pytest.mark.thorough
+# Root's Apptainer demands every capability, and root on a virtual test machine may lack one.
+@pytest.mark.parametrize("runtime", ["docker", "enroot", "bwrap"], indirect=True)
 def test_root_can_run_a_worker(cluster, login, start, runtime):
     start("-H a", runtime=runtime, root=True, cwd="/")
 

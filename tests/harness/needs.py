@@ -16,6 +16,7 @@ from hvdctr.remote.host.machine import choose_runtime
 CACHE = Path(os.environ.get("HVDCTR_TEST_CACHE") or Path.home() / ".cache/hvdctr-tests")
 _CONDA = {"python3.6": "python=3.6", "openssh10": "openssh=10", "openmpi5": "openmpi=5"}
 _CONDA |= {f"python{version}": f"python={version}" for version in ("3.10", "3.15")}
+_CONDA |= {"apptainer": "apptainer", "openmpi4": "python=3.11 openmpi=4.1"}
 _CONDA["kubernetes"] = "kubernetes-server=1.34 kubernetes-node=1.34 kubernetes-client=1.34 etcd coredns"
 
 
@@ -47,6 +48,9 @@ def has_runtime(name):
 
 
 def runtime(name):
+    if name == "apptainer":  # the test hosts have conda-forge's
+        conda(name)
+        return
     need(has_runtime(name), _problem(name) or "")
 
 

@@ -117,6 +117,7 @@ exec python3 {_WORK}/install.py {_WORK}/request.json
         write_private(folder, command.files)
         if runtime.image_form == TREE:
             mountpoints.clear_the_way(contents.root, [(each, each) for each in seen])
+            mountpoints.make_for(contents.root, command.mount_points)
         return log.run(command.argv, {**(os.environ if command.inherit_env else {}), **command.env}, command.stop)
     finally:
         remove_tree(folder)

@@ -42,6 +42,10 @@ _FAILURES = {
     "Address already in use": ("another program took the port just now", "try again, or choose another with --port"),
     "cd: ": ("the working folder does not exist in the container", "mount it with --mount, or change --workdir"),
 }
+_FAILURES_ON_HOST = _FAILURES | {
+    scripts.NO_SSHD: ("it has no sshd program, which MPI needs", "have openssh-server installed; it need not run"),
+    "cd: ": ("it lacks the working folder", "make it there, or change --workdir"),
+}
 
 
 @dataclass
@@ -53,6 +57,7 @@ class Started:
     has_folder: bool  # the host has the user's folder, or a copy of it
     files: OnHost | None
     login: Login | None  # to the worker itself
+    copy: str | None = None  # where it sees the copy of the user's folder, if not at that folder's own path
 
     def host_agent(self) -> Connection:
         """The connection to the host, once it no longer carries the worker's."""
@@ -132,7 +137,9 @@ class Starter:
         layout = workerplan.choose_layout(
             options, node, found.missing, files.path(WORK) if files and files.has_copy else None
         )
-        if self._files and files:
+        if files and options.environment:  # what is written in the job's own folder is kept
+            layout = replace(layout, workdir=layout.workdir or files.path(HOME))
+        elif self._files and files:
             code = self._files.code.place if self._files.code else None
             layout, points = workerplan.with_job_folder(layout, files.place.path, code)
             if points:
@@ -164,7 +171,7 @@ class Starter:
             contents = Contents(root, digest, env, workdir, place.lent, self._startup, owned)
         if self._added and self._packages and place.packages:
             contents = replace(contents, packages=self._added.mounts(self._packages.install(place.packages)))
-        if place.files:
+        if place.files and self._stager:
             contents = replace(contents, downloads=connection.call(results.downloads, self._startup.downloads))
         claimed = connection.call(workers.claim, port, self._options.network.port_range)
         worker = WorkerAddress(place.host, claimed.number)
@@ -182,6 +189,8 @@ class Starter:
         started = Started(
             worker, place.found.node.runtime, not claimed.running, connection, place.has_folder, place.files, login
         )
+        if self._options.environment and place.files and place.files.has_copy:
+            started.copy = place.files.path(WORK)
         if relayed:
             self.renew_agent(started)
         return started
@@ -220,7 +229,7 @@ class Starter:
                     place.settings,
                     tree,
                     mounts,
-                    spec.writable,
+                    spec.root != contents.root,
                     self._tied,
                     timeout,
                     self._fleet.patience_on(place.host) if self._tied else 0,
@@ -229,7 +238,8 @@ class Starter:
             except HvdctrError as error:
                 again = runtime.retry(spec, error.detail) or _without_kept_home(place, spec, error.detail)
                 if again is None or (again == spec and time.monotonic() > deadline):
-                    raise _explained(error, runtime.failures) from None
+                    ours = _FAILURES_ON_HOST if self._options.environment else _FAILURES
+                    raise _explained(error, {**runtime.failures, **ours}) from None
                 spec = again
                 if not place.files:  # the copy was in the worker's folder, which has gone
                     self._copy_workdir(place, folder)
@@ -280,8 +290,8 @@ def _without_kept_home(place: _Surveyed, spec: ContainerSpec, said: str) -> Cont
     return replace(spec, mounts=mounts)
 
 
-def _explained(error: HvdctrError, of_runtime: Mapping[str, tuple[str, str]]) -> HvdctrError:
-    for words, (fact, fix) in {**of_runtime, **_FAILURES}.items():
+def _explained(error: HvdctrError, failures: Mapping[str, tuple[str, str]]) -> HvdctrError:
+    for words, (fact, fix) in failures.items():
         if words in error.detail:
             return HvdctrError(fact, fix, detail=error.detail.replace(scripts.NO_SSHD, "").strip())
     error.fix = error.fix or "see the runtime's words above; another --runtime may work"

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from hvdctr import runtimes
 from hvdctr.cluster.keys import Keys, fingerprint
 from hvdctr.cluster.workers import scripts
-from hvdctr.cluster.workers.options import WorkerOptions
+from hvdctr.cluster.workers.options import WorkerOptions, in_copy
 from hvdctr.core.errors import HvdctrError
 from hvdctr.images.startup import Startup
 from hvdctr.remote.common import etc_hosts, facts
@@ -77,6 +77,10 @@ def choose_layout(options: WorkerOptions, node: Node, missing: list[str], copy: 
     """Choose the mounts and the working folder. `copy` is where a host that does not share the folder has a copy."""
     if lacking := [mount.source for mount in options.mounts if mount.source in missing]:
         raise HvdctrError(f"there is no {lacking[0]} to mount", "make it on this host, or leave that --mount out")
+    if options.environment:
+        options.environment.require(missing)
+        if copy and options.folder:  # nothing can be mounted, so the copy has a path of its own
+            return Layout((), in_copy(options.workdir or options.folder, options.folder, copy))
     if copy and options.folder:
         others = [each for each in options.mounts if each.target != options.folder]
         return Layout((*others, Mount(copy, options.folder)), options.workdir or options.folder)
@@ -122,6 +126,7 @@ def settings(options: WorkerOptions, node: Node, layout: Layout, image_digest: s
     return {
         "image": image_digest,
         "runtime": node.runtime,
+        "environment": " ".join(options.environment.needed) if options.environment else "",
         "mounts": " ".join(sorted(map(str, layout.mounts))),
         "working folder": layout.workdir or "",
         "variables": hashlib.sha256(repr(sorted(options.env.items())).encode()).hexdigest(),
@@ -148,7 +153,8 @@ def plan(
         ours.append(Mount(contents.workdir_copy, os.path.normpath(contents.workdir)))
     if contents.downloads:
         ours.append(Mount(contents.downloads, DOWNLOADS))
-    has_own_tree = options.writable and runtimes.RUNTIMES[node.runtime].image_form == TREE
+    runtime = runtimes.RUNTIMES[node.runtime]
+    has_own_tree = options.writable and runtime.image_form == TREE and not runtime.has_own_overlay
     spec = ContainerSpec(
         name=f"hvdctr-{node.uid}-{port}",
         root=f"{folder}/{writable.ROOT}" if has_own_tree else contents.root,
@@ -165,7 +171,9 @@ def plan(
     own = {"HOME": spec.home, "USER": node.user, "LOGNAME": node.user, "HVDCTR_IMAGE": contents.digest}
     own["HVDCTR_GPUS"] = str(len(spec.gpus))
     own["HVDCTR_MOUNTS"] = "\n".join(mount.target for mount in layout.mounts)
-    variables = {**({} if in_place else own), **options.env, "HVDCTR_WORKER": str(port)}
+    if options.environment:
+        own = {**options.environment.variables, "HVDCTR_GPUS": own["HVDCTR_GPUS"], facts.ON_HOST: "1"}
+    variables = {**({} if in_place and not options.environment else own), **options.env, "HVDCTR_WORKER": str(port)}
     workdir = layout.workdir or contents.workdir or "/"
     programs = f"{PACKAGES}/bin" if contents.packages else ""
     files = {

@@ -17,9 +17,8 @@ from hvdctr.images.importing import caches_in_use, check_output, write_image
 from hvdctr.images.layers import layercache
 from hvdctr.images.layers.compress import COMPRESSORS
 from hvdctr.images.origins import Origin, state_of
-from hvdctr.images.source import Layer, Source, tar_of
+from hvdctr.images.source import Layer, Source, layer_of
 from hvdctr.images.sources import daemon, opening, reference
-from hvdctr.images.sources.manifests import digest_of
 from hvdctr.images.sources.reference import DaemonImage, FileImage, Reference, RegistryImage
 from hvdctr.images.store import Record
 from hvdctr.remote.common.containers import Node
@@ -201,5 +200,5 @@ def _from_daemon(image: str, label: str, name: str, options: BuildOptions, layer
 def _without_host_keys(source: Source) -> Source:
     """A recipe's steps remove ssh host keys as they go. This removes those of a Dockerfile, or of an untouched base."""
     kinds = ("dsa", "ecdsa", "ed25519", "rsa")
-    tar = tar_of({f"etc/ssh/.wh.ssh_host_{kind}_key{end}": "" for kind in kinds for end in ("", ".pub")})
-    return Source(source.info, (*source.layers, Layer(digest_of(tar), len(tar), lambda: iter([tar]))))
+    whiteouts = {f"etc/ssh/.wh.ssh_host_{kind}_key{end}": "" for kind in kinds for end in ("", ".pub")}
+    return Source(source.info, (*source.layers, layer_of(whiteouts)))

@@ -4,12 +4,12 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from hvdctr.images import etcfiles
-from hvdctr.images.source import Layer, Source
+from hvdctr.images import apptainer, etcfiles
+from hvdctr.images.source import Layer, Source, layer_of
 from hvdctr.images.sources.manifests import Platform
 from hvdctr.images.sources.reference import DaemonImage, Reference, RegistryImage
 from hvdctr.remote.host.images import digest_of
-from hvdctr.remote.squashfs import sqshformat, unpack
+from hvdctr.remote.squashfs import sif, sqshformat, unpack
 from hvdctr.remote.squashfs.reader import Image
 
 
@@ -37,7 +37,8 @@ def is_squashfs(path: Path) -> bool:
     if not path.is_file():
         return False
     with path.open("rb") as stream:
-        return path.suffix == ".sqsh" or stream.read(4) == sqshformat.MAGIC
+        head = stream.read(sif.HEADER.size)
+    return path.suffix.lower() in (".sqsh", ".sif") or head.startswith(sqshformat.MAGIC) or sif.is_sif(head)
 
 
 def _from_squashfs(path: Path) -> Source:
@@ -47,6 +48,11 @@ def _from_squashfs(path: Path) -> Source:
 
     with Image(str(path)) as image:
         info, ready = etcfiles.recover(image), image.find("/etc/rc") is not None
+        scripts = apptainer.scripts(image, info.config.environment)
     digest = "sha256:" + digest_of(str(path))
     info = info.model_copy(update={"source": info.source or path.name, "digest": info.digest or digest})
-    return Source(info, (Layer(digest, path.stat().st_size, read),), ready)
+    layer = Layer(digest, path.stat().st_size, read)
+    if not scripts.read and not scripts.to_run:
+        return Source(info, (layer,), ready)
+    # Apptainer's variables are in the record now. Left in its scripts too, they would undo a recipe's changes to them.
+    return Source(info, (layer, layer_of({each[1:]: "" for each in scripts.read})))

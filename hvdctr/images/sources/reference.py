@@ -11,7 +11,7 @@ DOCKER_HUB = "registry-1.docker.io"
 NGC = "nvcr.io"
 _FORMS = (
     "write REGISTRY/NAME:TAG, docker://REGISTRY#NAME:TAG, ngc:23.03-tf1, dockerd://NAME:TAG, "
-    "or the path of an archive or an OCI folder"
+    "or the path of a SIF file, an archive or an OCI folder"
 )
 _LONGEST = 4096
 _IN_NO_PATH = re.compile(r"[\0\ud800-\udc7f\udd00-\udfff]")  # the surrogates between these stand for raw bytes
@@ -19,7 +19,7 @@ _HOST = re.compile(r"(?:[a-z0-9](?:[a-z0-9.-]*[a-z0-9])?|\[[0-9a-f:]+\])(?::(?P<
 _COMPONENT = re.compile(r"[a-z0-9]+(?:(?:\.|__?|-+)[a-z0-9]+)*")
 _TAG = re.compile(r"\w[\w.-]{0,127}", re.ASCII)
 DIGEST = re.compile(r"sha256:[0-9a-f]{64}|sha512:[0-9a-f]{128}")
-_FILE_ENDING = re.compile(r"\.(sqsh|squashfs|tar|tgz|tzst|txz|gz|zst|xz|bz2)$", re.IGNORECASE)
+_FILE_ENDING = re.compile(r"\.(sqsh|squashfs|sif|simg|tar|tgz|tzst|txz|gz|zst|xz|bz2)$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class DaemonImage:
 
 @dataclass(frozen=True)
 class FileImage:
-    """An archive, an OCI folder or a squashfs file. `name` chooses among several images in it."""
+    """An archive, an OCI folder, a squashfs file or a SIF file. `name` chooses among several images in it."""
 
     path: Path
     name: str | None = None

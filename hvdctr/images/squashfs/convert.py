@@ -1,23 +1,24 @@
-"""From a source's layers to a squashfs file."""
+"""From a source's layers to a squashfs file, or to a SIF file that holds one."""
 
 import contextlib
 import gc
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import BinaryIO
 
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
-from hvdctr.images import etcfiles, limits
+from hvdctr.images import apptainer, etcfiles, limits
 from hvdctr.images.layers import layercache, segment
 from hvdctr.images.layers.compress import COMPRESSORS, Compressor
 from hvdctr.images.layers.layercache import LayerCache, blamed_on
 from hvdctr.images.layers.merge import Tree
 from hvdctr.images.layers.segment import DamagedSegment, Segment
-from hvdctr.images.source import Layer, Source, tar_of
-from hvdctr.images.squashfs import writer
+from hvdctr.images.source import Layer, Source, layer_of, tar_of
+from hvdctr.images.squashfs import sif_file, writer
 from hvdctr.remote.common.files import atomic_file, require_space
 
 _TYPICAL_RATIO = 3  # of a layer's tar stream to its compressed form
@@ -27,6 +28,8 @@ def convert(source: Source, output: Path, compression: str = "zstd", replace: bo
     """Write the image. Without `replace`, a file that is there by the end raises FileExistsError."""
     if len(source.layers) > limits.LAYERS:
         raise limits.exceeded(f"the image, with {len(source.layers):,} layers,", limits.LAYERS, "layers")
+    if sif_file.is_wanted(output):
+        source = Source(source.info, (*source.layers, layer_of(apptainer.render(source.info), 0o755)), source.as_is)
     compressor = COMPRESSORS[compression]
     with contextlib.ExitStack() as opened:
         if gc.isenabled():  # it would search the many objects of indexes and trees again and again, and find no cycle
@@ -48,7 +51,7 @@ def convert(source: Source, output: Path, compression: str = "zstd", replace: bo
 def _check_space(missing: Sequence[Layer], cached: Sequence[Segment], output: Path, compression: str) -> None:
     packed = sum(layer.size if layer.compressed else layer.size // _TYPICAL_RATIO for layer in missing)
     packed *= _TYPICAL_RATIO if compression == "none" else 1
-    image = packed + sum(each.size for each in cached)
+    image = (packed + sum(each.size for each in cached)) * (2 if sif_file.is_wanted(output) else 1)
     if output.parent.stat().st_dev == layercache.folder().stat().st_dev:
         require_space(output.parent, image + packed, "the image with its cached layers")
     else:
@@ -72,7 +75,20 @@ def _assemble(source: Source, cache: LayerCache, output: Path, compressor: Compr
                 tree.apply(segments[-1].load_index(), segments[-1])
         total = sum(each.size for each in set(segments))
         with (
-            atomic_file(output, replace=replace) as stream,
+            _squashfs_in(output, replace, source) as stream,
             report.progress(f"writing {output.name}", total) as advance,
         ):
             writer.write(tree.root, segments, stream, compressor, advance)
+
+
+@contextlib.contextmanager
+def _squashfs_in(output: Path, replace: bool, source: Source) -> Iterator[BinaryIO]:
+    """A stream for the squashfs, which becomes the file or is put into it."""
+    if not sif_file.is_wanted(output):
+        with atomic_file(output, replace=replace) as stream:
+            yield stream
+        return
+    with tempfile.TemporaryFile(dir=output.parent) as squashfs:
+        yield squashfs
+        with atomic_file(output, 0o777, replace) as stream:  # a SIF file can be run
+            sif_file.write(squashfs, stream, source.info)

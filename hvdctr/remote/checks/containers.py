@@ -1,6 +1,7 @@
 """Whether the containers are alike, and have the job's command, shared memory and working RDMA."""
 
 import collections
+import re
 from typing import Iterator, Mapping, Optional, Sequence, Set, Tuple
 
 from ..messages import size_text
@@ -8,6 +9,7 @@ from .findings import Checked, Finding, refusal, warning
 
 _LEAST_SHARED_MEMORY = 256_000_000
 _LEAST_MEMLOCK = 1 << 30
+_VITAL = re.compile(r"Python|(tensorflow|horovod|keras|torch|jax|jaxlib|mpi4py)(_[cg]pu)?")
 _OR_TCP = "--tcp does without RDMA"
 
 
@@ -24,6 +26,8 @@ def command(workers: Sequence[Checked], program: str, script: Optional[str]) -> 
         left_to_script_check = program == script and not worker.facts.script
         if not worker.facts.runnable and not left_to_script_check:
             fix = "check its spelling; it must be in the image, or in a folder that the worker has mounted"
+            if worker.facts.installed is not None:
+                fix = "check its spelling, and activate the environment or load the module that has it"
             if worker.facts.program_is_file:
                 fix = f"put its interpreter first (python {program}), or make it executable and write ./{program}"
             yield refusal(worker.label, f"the worker cannot run {program!r}", fix)
@@ -48,18 +52,51 @@ def images(workers: Sequence[Checked], fix: str) -> Iterator[Finding]:
             told.add(host)
 
 
+def environments(workers: Sequence[Checked], ours: Optional[Mapping[str, str]]) -> Iterator[Finding]:
+    """Compare hosts that have no containers: with `ours`, the user's own environment, or else with each other.
+
+    Another Python, framework or Open MPI is refused. Other packages get a warning.
+    """
+    fix = "install the same versions on every host, or keep the environment in a folder that they share"
+    first = workers[0]
+    whose, wanted = ("yours", ours) if ours else (f"{first.label}'s", first.facts.installed or {})
+    for worker in workers:
+        found = worker.facts.installed or {}
+        differing = {
+            name: f"{name} {found[name]}" if name in found else f"no {name}"
+            for name, version in wanted.items()
+            if _release(name, found.get(name, "")) != _release(name, version)
+        }
+        vital = [name for name in differing if _VITAL.fullmatch(name)]
+        if differing:
+            name, more = (vital or list(differing))[0], len(differing) - 1
+            fact = f"its environment has {differing[name]}, and {whose} has {name} {wanted[name]}"
+            yield (refusal if vital else warning)(worker.label, fact + (f"; {more} more differ" if more else ""), fix)
+        if worker.facts.open_mpi != first.facts.open_mpi and all(x.facts.programs["mpirun"] for x in (worker, first)):
+            fact = f"it has Open MPI {worker.facts.open_mpi}, and {first.label} has {first.facts.open_mpi}"
+            yield refusal(worker.label, fact, fix)
+
+
+def _release(name: str, version: str) -> str:
+    """Pythons that differ only in their last number work together."""
+    return version.rpartition(".")[0] if name == "Python" else version
+
+
 def scripts(workers: Sequence[Checked], script: Optional[str], folder: Optional[str]) -> Iterator[Finding]:
     for worker in workers:
         if not script or worker.facts.script:
             continue
+        place, is_host = worker.facts.place, worker.facts.installed is not None
         if script.startswith("/"):
-            yield refusal(worker.label, f"the container cannot read {script}", "put it on that host, and --mount it")
+            fix = "put it on that host" + ("" if is_host else ", and --mount it")
+            yield refusal(worker.label, f"{place} cannot read {script}", fix)
         elif worker.facts.has_workdir:
             fix = "check its spelling and its mode, or copy it to that host"
-            yield refusal(worker.label, f"the container cannot read {script} in {folder}", fix)
+            yield refusal(worker.label, f"{place} cannot read {script} in {folder}", fix)
         else:
-            fact = f"there is no {script}, since the container does not see {folder}"
-            yield refusal(worker.label, fact, "use --image with --sync, or start the worker from that folder")
+            fact = f"there is no {script}, since {place} does not see {folder}"
+            fix = "pass --sync" if is_host else "use --image with --sync, or start the worker from that folder"
+            yield refusal(worker.label, fact, fix)
     for host, _, other, _ in _odd_ones({worker.label: worker.facts.script for worker in workers}):
         yield warning(host, f"its {script} differs from {other}'s", "copy the same version to all hosts")
 

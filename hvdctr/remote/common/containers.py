@@ -30,6 +30,7 @@ class Probe(NamedTuple):
     info: Tuple[str, ...] = ()  # a command whose output the runtime needs, as Node.runtime_info
     helpers: Tuple[str, ...] = ()  # programs to look for, for the limits
     limits: Tuple[Limit, ...] = ()
+    other_name: str = ""  # that the program has on some hosts
 
 
 class Node(NamedTuple):
@@ -59,3 +60,4 @@ class Command(NamedTuple):
     inherit_env: bool = True
     files: Mapping[str, str] = {}  # to be written into the worker's folder
     stop: Tuple[str, ...] = ()  # ends the container, where killing the command's descendants does not
+    mount_points: Tuple[Tuple[str, str], ...] = ()  # mounts whose targets must be there first: source and target

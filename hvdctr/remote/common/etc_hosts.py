@@ -10,6 +10,7 @@ import socket
 from typing import Optional
 
 from .errors import HvdctrError
+from .facts import ON_HOST
 from .folders import SHARED
 from .session import Session
 
@@ -38,10 +39,10 @@ def point_at(session: Session, address: str, must: bool) -> None:
         return
     found = _resolved(name)
     if not found or (found.startswith(("127.", "::1", "fe80:")) and not address.startswith("127.")):
-        raise HvdctrError(
-            f"Gloo listens where the host's name leads, and {name} leads to {found or 'no address'}",
-            f"start the container with --add-host {name}:{address}, or let --image or start-worker start it",
-        )
+        fix = f"start the container with --add-host {name}:{address}, or let --image or start-worker start it"
+        if ON_HOST in os.environ:
+            fix = f"have /etc/hosts lead it to {address}; or use MPI, or an --image"
+        raise HvdctrError(f"Gloo listens where the host's name leads, and {name} leads to {found or 'no address'}", fix)
 
 
 def _rewrite(path: str, name: str, address: str) -> None:

@@ -16,6 +16,7 @@ from .errors import HvdctrError
 _PROBE_SECONDS = 20
 NVIDIA_SMI_SECONDS = 120  # without nvidia-persistenced, each GPU takes seconds to start
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+ON_HOST = "HVDCTR_ON_HOST"  # is set in a worker that has no container
 USER_NAMESPACES_FIX = (
     "ask an administrator to allow unprivileged user namespaces "
     "(sysctl user.max_user_namespaces; on Ubuntu, kernel.apparmor_restrict_unprivileged_userns=0)"

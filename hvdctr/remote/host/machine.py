@@ -15,7 +15,10 @@ from ..common.facts import find_program
 from ..common.session import Session
 
 NOT_INSTALLED = "not installed"
-INSTALL_FIX = "install Docker, enroot or bubblewrap (apt install bubblewrap), and choose among them with --runtime"
+INSTALL_FIX = (
+    "install Docker, enroot, bubblewrap (apt install bubblewrap) or Apptainer, and choose among them with --runtime; "
+    "--runtime host needs none"
+)
 _DRIVER_LIBRARY = re.compile(
     r"(?m)^\s*(lib(?:cuda|cudadebugger|nvcuvid|nvoptix|nvidia-[\w-]+|\w+_nvidia)\.so[.\d]*) \(.*64.*\) => (.+)$"
 )
@@ -50,8 +53,12 @@ class _Verdict(NamedTuple):
     info: str = ""
 
 
+def _program(probe: Probe) -> str:
+    return find_program(probe.program) or find_program(probe.other_name) or ""
+
+
 def _try(probe: Probe, has_gpus: bool) -> _Verdict:
-    if probe.program and not find_program(probe.program):
+    if probe.program and not _program(probe):
         return _Verdict(NOT_INSTALLED)
     if probe.test and find_program(probe.test[0]) and not (probe.skipped_by_root and os.getuid() == 0):
         works, said = facts.probe(*probe.test)
@@ -92,7 +99,7 @@ def node(probes: Dict[str, Probe]) -> Node:
             facts.probe("nvidia-modprobe", "-u", "-c=0")
     return Node(
         runtime=runtime,
-        program=find_program(probes[runtime].program) or "",
+        program=_program(probes[runtime]),
         user=facts.user_name(),
         uid=os.getuid(),
         gid=os.getgid(),

@@ -3,10 +3,12 @@
 import contextlib
 import os
 from pathlib import Path
-from typing import List, Tuple
+from typing import List, Sequence, Tuple
 
 from ..common.files import is_within
 from ..common.session import Session
+
+_MOST_LINKS = 40
 
 
 def make(session: Session, paths: List[str]) -> None:
@@ -35,6 +37,31 @@ def clear_the_way(tree: str, mounts: List[Tuple[str, str]]) -> None:
                     path.rmdir()
                 elif path.is_file() and os.path.isdir(source) and not path.stat().st_size:
                     path.unlink()
+
+
+def make_for(root: str, mounts: Sequence[Tuple[str, str]]) -> None:
+    """Make the mount points that a runtime will not, in the tree or in an outer mount. Outer mounts come first."""
+    places = {"/": root}  # by their paths in the container
+
+    def on_host(path: str) -> str:
+        outer = max((each for each in places if is_within(path, each)), key=len)
+        return os.path.join(places[outer], os.path.relpath(path, outer))
+
+    for source, target in mounts:
+        path, names, links = "/", target.split("/"), 0
+        while names and links < _MOST_LINKS:  # a link is followed as the container would see it
+            step = os.path.normpath(os.path.join(path, names.pop(0)))
+            if os.path.islink(on_host(step)):
+                link = os.readlink(on_host(step))
+                path, names, links = "/" if link.startswith("/") else path, link.split("/") + names, links + 1
+            else:
+                path = step
+        point = Path(on_host(path))
+        with contextlib.suppress(OSError):  # the runtime then says what it lacks
+            if not point.exists():
+                point.parent.mkdir(parents=True, exist_ok=True)
+                point.mkdir() if os.path.isdir(source) else point.touch()
+        places[path] = source
 
 
 def is_usable(folder: str, named: bool) -> bool:

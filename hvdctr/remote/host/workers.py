@@ -147,6 +147,7 @@ def start(
         write_private(folder, command.files)
         if tree:
             mountpoints.clear_the_way(tree, mounts)
+            mountpoints.make_for(tree, command.mount_points)
         if tree and own_tree:
             command = command._replace(argv=(*writable.prepare(tree, folder), *command.argv))
         lifeline = undo.enter_context(hold_lifeline(folder / "lifeline")) if tied else None

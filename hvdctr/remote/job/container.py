@@ -27,6 +27,7 @@ _TELLING = re.compile(
 _PACKAGE = re.compile(
     r"(?:nvidia_)?(tensorflow|horovod|keras|torch|jax)(?:_[cg]pu)?-(\d[^-]*)(?:-py.*)?\.(?:dist|egg)-info"
 )
+_DISTRIBUTION = re.compile(r"([^-]+)-(\d[^-]*)(?:-py.*)?\.(?:dist|egg)-info")
 _AFFECTING = re.compile(r"PATH|PYTHONPATH|LD_LIBRARY_PATH|LD_PRELOAD|CUDA_\w+|NCCL_CONF_FILE")
 _CAP_IPC_LOCK = 14
 _HASHED_BYTES = 1 << 20
@@ -73,6 +74,11 @@ class ContainerFacts(NamedTuple):
     allowed_cpus: Optional[int] = None  # if that is not all of the host's
     uses: Sequence[str] = ()  # what the job's code does, by the names in sources.py
     hides_memory: bool = False  # so the ranks must hand theirs over, if their stacks are to be read
+    installed: Optional[Mapping[str, str]] = None  # only on a host, with no container: see `installed`
+
+    @property
+    def place(self) -> str:
+        return "the container" if self.installed is None else "the host"
 
     @property
     def has_rdma(self) -> bool:
@@ -154,6 +160,7 @@ def survey(session: Optional[Session], in_place: bool, wanted: Wanted) -> Contai
         uses=sources.uses(command, folder, list(filter(None, of_a_rank.get("PYTHONPATH", "").split(":")))),
         lacks_uvm=facts.lacks_uvm(),
         hides_memory=facts.hides_memory(),
+        installed=installed(of_a_rank) if facts.ON_HOST in environment else None,
         allowed_cpus=allowed_cpus if allowed_cpus != os.cpu_count() else None,
         rdma_devices=bool(facts.rdma_devices()),
         rdma_ports=list(ports),
@@ -163,6 +170,17 @@ def survey(session: Optional[Session], in_place: bool, wanted: Wanted) -> Contai
         addresses=network.addresses(),
         clock=time.time(),
     )
+
+
+def installed(environment: Mapping[str, str]) -> Dict[str, str]:
+    """The versions of the Python on this PATH, and of all packages beside it."""
+    python = shutil.which("python3", path=environment.get("PATH")) or sys.executable
+    found = {"Python": (facts.probe(python, "-V")[1].split() or [""])[-1]}
+    prefix = glob.escape(os.path.dirname(os.path.dirname(python)))
+    for path in sorted(glob.glob(f"{prefix}/lib*/python3*/*-packages/*-info")):
+        name = _DISTRIBUTION.fullmatch(os.path.basename(path))
+        found.update({name.group(1).lower(): name.group(2)} if name else {})
+    return found
 
 
 def _package_folders(environment: Mapping[str, str]) -> List[str]:

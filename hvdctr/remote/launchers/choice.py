@@ -28,7 +28,7 @@ def choose(workers: Sequence[ContainerFacts]) -> str:
     fitting = distributing or [name for name in present if name in first.uses] or present
     if len(fitting) != 1:
         return MPIRUN
-    why = "the image has" if fitting == present else "the script uses"
+    why = f"the {software(first)} has" if fitting == present else "the script uses"
     messages.note(f"there is no mpirun, and {why} {NAMES[fitting[0]]}, so the launcher is {fitting[0]}")
     return fitting[0]
 
@@ -37,9 +37,16 @@ def is_for_horovod(facts: ContainerFacts) -> bool:
     return "horovod" in facts.packages and ("horovod" in facts.uses or not facts.uses)
 
 
+def software(facts: ContainerFacts) -> str:
+    """What a worker's programs come from."""
+    return "image" if facts.installed is None else "environment"
+
+
 def without_mpirun_fix(facts: ContainerFacts) -> str:
     if is_for_horovod(facts):
-        return "use an image with Open MPI, or pass --gloo"
+        return f"use an {software(facts)} with Open MPI, or pass --gloo"
     if installed(facts):
         return f"name the script's framework: --launcher {' or '.join(installed(facts))}"
-    return "use an image with Open MPI, or start the ranks without MPI: --launcher torch, jax or tensorflow"
+    return (
+        f"use an {software(facts)} with Open MPI, or start the ranks without MPI: --launcher torch, jax or tensorflow"
+    )

@@ -1,4 +1,4 @@
-"""Reads a squashfs image without mounting it. The image is not trusted: no name in it can lead outside a tree."""
+"""Reads a squashfs image, bare or in a SIF file. The image is not trusted: no name in it can lead outside a tree."""
 
 import contextlib
 import functools
@@ -8,6 +8,7 @@ import struct
 from typing import Any, Dict, Iterator, List, Optional, Tuple
 
 from ..common.errors import HvdctrError
+from . import sif
 from . import sqshformat as fmt
 from .decompress import decompressor
 
@@ -74,6 +75,7 @@ class Image:
 
     def __init__(self, path: str) -> None:
         self.path = path
+        self._start, self.architecture = 0, ""  # a SIF file tells both
         self._fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         self.metadata_block = functools.lru_cache(1024)(self._metadata_block)
         self._fragment = functools.lru_cache(32)(self._read_fragment)
@@ -100,13 +102,17 @@ class Image:
     def _read_superblock(self) -> fmt.Superblock:
         found = os.fstat(self._fd)
         head = os.pread(self._fd, fmt.SUPERBLOCK.size, 0) if stat.S_ISREG(found.st_mode) else b""
+        if sif.is_sif(head):
+            root = sif.root_partition(self._fd, self.path)
+            self._start, self.architecture = root.offset, sif.ARCHITECTURES.get(root.architecture, "")
+            head = os.pread(self._fd, fmt.SUPERBLOCK.size, self._start)
         if not head.startswith(fmt.MAGIC):
             raise HvdctrError(f"{self.path} is not a squashfs image", _FORMS)
         block = fmt.Superblock(*fmt.SUPERBLOCK.unpack(head))
         if block.major != 4:
             raise HvdctrError(f"{self.path} is in squashfs format {block.major}, not 4", _FORMS)
-        if block.bytes_used > found.st_size:
-            raise ValueError(f"it is cut short, at {found.st_size:,} of {block.bytes_used:,} bytes")
+        if self._start + block.bytes_used > found.st_size:
+            raise ValueError(f"it is cut short, at {found.st_size:,} of {self._start + block.bytes_used:,} bytes")
         if block.block_size != 1 << block.block_log or not 12 <= block.block_log <= 20:
             raise ValueError("its block size is impossible")
         if block.compressor not in fmt.COMPRESSORS:
@@ -116,7 +122,7 @@ class Image:
     def _bytes(self, position: int, size: int) -> bytes:
         if position + size > self.superblock.bytes_used:
             raise ValueError("it points past its end")
-        return os.pread(self._fd, size, position)
+        return os.pread(self._fd, size, self._start + position)
 
     def _metadata_block(self, position: int) -> Tuple[bytes, int]:
         (word,) = fmt.U16.unpack(self._bytes(position, 2))

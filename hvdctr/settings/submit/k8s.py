@@ -33,7 +33,7 @@ def _flags(section: str, *rows: tuple[str, str, str]) -> list[Flag]:
     ]
 
 
-_OWN = [
+OWN = [
     submit_line.WORKERS,
     *_flags(
         "The job",
@@ -93,8 +93,8 @@ _WHY_NOT = {  # launch's flags that are about hosts that we reach ourselves
     "gloo min-np max-np slots-per-host elastic-timeout reset-limit blacklist-cooldown-range": (_NO_HOROVODRUN),
 }
 _NOT_HERE = {key: fix for keys, fix in _WHY_NOT.items() for key in keys.split()}
-_SHOWN = "name image np env sync-source sync-branch tensorboard job-file dry-run grace max-restarts"
-TABLE = [*_OWN, *_IGNORED, *submit_line.launch_flags(without=[*(flag.key for flag in _OWN), *_NOT_HERE])]
+_SHOWN = "name cluster image np env sync-source sync-branch tensorboard job-file dry-run grace max-restarts"
+TABLE = [*OWN, *_IGNORED, *submit_line.launch_flags(without=[*(flag.key for flag in OWN), *_NOT_HERE])]
 
 
 def _other_flag(spelling: str) -> Flag | None:
@@ -117,11 +117,13 @@ def _with_files(given: Parsed) -> Parsed:
     files = [use for use in given.given.get("config-file", []) if ":/" in use.values[0]]  # Arena's, not horovodrun's
     others = [use for use in given.given.get("config-file", []) if use not in files]
     rest = {key: uses for key, uses in (given.given | {"config-file": others, "file": files}).items() if uses}
-    return submit_line.with_files(submit_line.unwrapped(replace(given, given=rest)), SchedulerFlags("k8s", _OWN))
+    return submit_line.with_files(
+        submit_line.unwrapped(replace(given, given=rest)), SchedulerFlags("k8s", OWN, unused=_NOT_HERE)
+    )
 
 
 def help_text() -> str:
-    return submit_line.help_text("k8s", _OWN, _SHOWN.split(), "launch's options for mpirun and for Horovod apply too.")
+    return submit_line.help_text("k8s", OWN, _SHOWN.split(), "launch's options for mpirun and for Horovod apply too.")
 
 
 def request(typed: Parsed) -> Request:

@@ -7,14 +7,14 @@ import shlex
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
+from hvdctr.core import report
 from hvdctr.core.errors import UsageError
 from hvdctr.settings import bench_flags, flags, launch_settings, mpirun_flags, shell_lines
 from hvdctr.settings.flags import Flag, Parsed, SchedulerFlags, Use
-from hvdctr.settings.launch_flags import FLAGS
+from hvdctr.settings.launch_flags import FLAGS, OF_NAMED_HOSTS
 
-_PLACE = ("hosts", "hostfile", "port", "ssh-identity-file", "ssh-dir", "ssh-config", "host-discovery-script")
 _INSTEAD = {  # launch's flags that a submitted job cannot have
-    **dict.fromkeys(_PLACE, "leave it out: the scheduler chooses the hosts, and --workers says how many"),
+    **dict.fromkeys(OF_NAMED_HOSTS, "leave it out: the scheduler chooses the hosts, and --workers says how many"),
     "spare": "leave it out: the scheduler finds another node when it starts the job again",
     "check-build": "run `hvdctr launch --image IMAGE --check-build`",
     "jsrun": "leave it out",
@@ -103,7 +103,7 @@ def is_no_path(word: str) -> bool:
 
 def _as_ours(inner: Parsed) -> dict[str, list[Use]]:
     """Our settings for those on an inner mpirun line. A bare -x is dropped: ranks have the container's variables."""
-    found = {key: uses for key, uses in inner.given.items() if key not in _PLACE}
+    found = {key: uses for key, uses in inner.given.items() if key not in OF_NAMED_HOSTS}
     found["env"] = [use for use in found.get("env", []) if "=" in use.values[0]]
     return {key: uses for key, uses in found.items() if uses}
 
@@ -117,10 +117,13 @@ def _after_words(text: str, count: int) -> str:
     return stream.read().strip()
 
 
-def with_files(given: Parsed, scheduler: SchedulerFlags | None = None) -> Parsed:
-    given = launch_settings.with_files(given, scheduler)
-    if "image" not in given:
-        raise UsageError("a submitted job needs an image", "name one with --image")
+def with_files(given: Parsed, scheduler: SchedulerFlags) -> Parsed:
+    given = launch_settings.with_files(given, replace(scheduler, unused=[*scheduler.unused, *_INSTEAD]))
+    if "dry-run" in given and given.given.keys() & {"job-file", "cluster"}:
+        for key, places in given.origins().items():
+            report.note(f"{key}: from {'; '.join(places)}")
+    if not launch_settings.starts_workers(given):
+        raise UsageError("a submitted job needs an image", "name one with --image; on Slurm, --runtime host needs none")
     if keys := [key for key in _INSTEAD if key in given and key != "json" and given.text(key) != flags.OFF]:
         use = given.given[keys[0]][0]
         raise UsageError(f"{use.place or use.name}: a submitted job cannot have {keys[0]}", _INSTEAD[keys[0]])

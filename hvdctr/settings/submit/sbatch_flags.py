@@ -39,7 +39,6 @@ _REFUSED = {
     "array": "submit one job for each index, in a shell loop",
     "autocomplete": "see `hvdctr --install-completion`",
     "chdir": "cd to that folder first, or use --workdir",
-    "cluster": "submit on a login node of that cluster",
     "clusters": "submit on a login node of that cluster",
     **dict.fromkeys(("container", "container-id", "container-image"), "name the image with --image"),
     "error": "both streams go to the job's log; --output-filename FOLDER also keeps them apart",

@@ -4,8 +4,8 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
+from hvdctr import runtimes
 from hvdctr.cluster.hosts import MOST_HOSTS, Host
 from hvdctr.cluster.workers.workerplan import SYSTEM_FOLDER
 from hvdctr.core import report
@@ -18,7 +18,7 @@ from hvdctr.launch.spec import JobSpec, OwnWorkers
 from hvdctr.remote.common.files import is_within
 from hvdctr.remote.common.folders import TEMPORARY
 from hvdctr.remote.common.shell import VARIABLE_NAME
-from hvdctr.settings import bench_flags, flags, launch_settings
+from hvdctr.settings import bench_flags, clusters, flags, launch_settings
 from hvdctr.settings.flags import OFF, ON, Flag, Parsed, SchedulerFlags, Use
 from hvdctr.settings.submit import line as submit_line
 from hvdctr.settings.submit import sbatch_flags
@@ -37,7 +37,7 @@ _NOT_WRITTEN = ("name", "detach", "dry-run", "always")
 _NO_NAMES = ("ALL", "NONE", "NIL")  # in --export
 # With one of these, Slurm works out the number of nodes.
 _SIZES = ("nodes", "ntasks", "gpus", "nodelist", "nodefile")
-_SHOWN = "name image env mount sync-source sync-branch tensorboard logdir job-file dry-run grace max-restarts"
+_SHOWN = "name cluster image env mount sync-source sync-branch tensorboard logdir job-file dry-run grace max-restarts"
 
 
 def _other_flag(spelling: str) -> Flag | None:
@@ -93,6 +93,11 @@ def _sbatch_options(given: Parsed, job: JobSpec, gpus: int) -> list[str]:
     if not any(each.startswith(("--ntasks", "--tasks-per")) for each in theirs):  # a processor for each rank
         tasks = given.number("npernode", 1_000_000) or _gpus_of_a_node(given, gpus)
         ours.append(f"--ntasks-per-node={tasks or -(-(job.ranks or 1) // (nodes or 1))}")
+    if runtimes.takes_environment(job.runtime):
+        if "ALL" not in (given.text(f"{PREFIX}export") or "ALL").upper().split(","):
+            fact = f"--runtime {job.runtime} needs your environment in the job, and --export leaves it out"
+            raise UsageError(fact, "leave that out, or write --export=ALL")
+        ours += [] if f"{PREFIX}export" in given else ["--export=ALL"]  # at some sites the default is NONE
     return ours + _with_warning(given, job, theirs)
 
 
@@ -176,19 +181,23 @@ def _has_lasting_place(own: OwnWorkers) -> bool:
 
 
 def request(typed: Parsed) -> Request:
-    given = _sorted_out(submit_line.with_files(typed, SchedulerFlags("slurm", _OWN, _in_a_file)))
+    given = _sorted_out(submit_line.with_files(typed, SchedulerFlags("slurm", _OWN, _in_a_file, ["gpu-ids"])))
     job = launch_settings.read(given)  # so that a mistake shows now, and not after hours in the queue
     assert job.own_workers
     gpus = job.own_workers.options.gpu_count
     _check_size(given, job, gpus or 0)
-    if not job.bench and not _has_lasting_place(job.own_workers):
+    if not job.bench and job.own_workers.image and not _has_lasting_place(job.own_workers):
         fact = f"the job has nowhere lasting to write: {job.folder} is not a folder that the nodes keep for you"
         report.warn(fact, "submit from a shared folder that you can write to, --mount one, or pass --sync")
     written = flags.written_out(typed, [flag for flag in _LAUNCHS if flag.key not in _NOT_WRITTEN])
     exported = (each.partition("=")[0] for each in (given.text(f"{PREFIX}export") or "").split(","))
     written += [[f"--env={name}"] for name in exported if VARIABLE_NAME.fullmatch(name) and name not in _NO_NAMES]
-    if "job-file" in typed and "gpus" in typed:  # or the file's count would hold in the allocation
+    if (
+        given.given.keys() & {"job-file", "cluster"} and "gpus" in typed
+    ):  # or a file's count would hold in the allocation
         written.append([f"--gpus={gpus}"])
+    files = {key: path for key in ("job-file", "config-file") if (path := launch_settings.path_of(given, key))}
+    files |= {"cluster": clusters.file_of(name)} if (name := given.text("cluster")) else {}
     return Request(
         record=supervised.new_record(job, "slurm", launch_settings.flags_to_get_back_in(given)),
         sbatch=_sbatch_options(given, job, gpus or 0),
@@ -196,6 +205,6 @@ def request(typed: Parsed) -> Request:
         flags=written + (flags.written_out(typed, bench_flags.own(job.bench.name)) if job.bench else []),
         arguments=bench_flags.parameters(typed) if job.bench else job.command,
         source=job.own_workers.source,
-        files={key: Path(given.text(key) or "").expanduser() for key in ("job-file", "config-file") if key in given},
+        files=files,
         packages=(job.own_workers.packages, job.own_workers.options) if job.own_workers.packages else None,
     )

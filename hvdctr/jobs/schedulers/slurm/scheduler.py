@@ -45,9 +45,10 @@ class Slurm(supervised.Supervised[Request]):
         from hvdctr.images.resolve import resolve
 
         # These are fixed now: the nodes may have no network, and the files may be edited while the job waits.
-        record, image = request.record, resolve(request.record.image or "")
-        packages = request.packages and cache.resolve(request.packages[0], image, request.packages[1])
-        pinned = {"image": str(image.path)} | ({"pip": str(record.folder / _PACKAGES)} if packages else {})
+        record, image = request.record, resolve(request.record.image) if request.record.image else None
+        packages = image and request.packages and cache.resolve(request.packages[0], image, request.packages[1])
+        pinned = {"image": str(image.path)} if image else {}
+        pinned |= {"pip": str(record.folder / _PACKAGES)} if packages else {}
         pinned |= {"sync-branch": request.source.pinned().ref} if request.source else {}
         pinned |= {key: str(record.folder / f"{key}.yaml") for key in request.files}
         files = {f"{key}.yaml": path.read_bytes() for key, path in request.files.items()}
@@ -55,7 +56,7 @@ class Slurm(supervised.Supervised[Request]):
         record = records.create(replace(record, state="pending"))
         if packages:
             shutil.copyfile(packages.image.path, record.folder / _PACKAGES)
-        if image.path.parent == store.folder():  # where the next build replaces it
+        if image and image.path.parent == store.folder():  # where the next build replaces it
             with contextlib.suppress(OSError):
                 os.link(image.path, record.folder / _IMAGE)
                 pinned["image"] = str(record.folder / _IMAGE)
