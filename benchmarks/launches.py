@@ -47,7 +47,8 @@ def hosts(names, image, docker=False):
     ):
         made.add("login", exposed=[image.parent])
         for name in names:
-            made.add(name, docker)
+            made.add(name, docker, exposed=needs.conda_prefixes())
+            made[name].give_apptainer()
         yield made
 
 
@@ -89,7 +90,7 @@ def three_hosts(runs):
             "bare mpirun": lambda: in_primary(login, f"{MPIRUN} {HOSTS} true")[1],
             "hvdctr launch": lambda: timed(login, f"{on_workers} true"),
         }
-        for name in runtimes:
+        for name in runtimes + ["apptainer"] * bool(needs.apptainer()):
             line = f"launch {HOSTS} --image {image} --runtime {name} true"
             contenders[f"hvdctr launch --image, {name}"] = lambda line=line: timed(login, line)
         seconds = in_turn(contenders, runs)

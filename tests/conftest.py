@@ -130,9 +130,7 @@ def hosts(tmp_path_factory, built):
         made.add("login", exposed=[images.STORE, *needs.conda_prefixes()])
         for name in "abc":
             made.add(name, docker, python=needs.python36() if name == "b" else None, exposed=needs.conda_prefixes())
-            if (prefix := needs.CACHE / "apptainer") in needs.conda_prefixes():
-                program = "singularity" if name == "b" else "apptainer"
-                (made[name].folder / "bin" / program).symlink_to(prefix / "bin" / program)
+            made[name].give_apptainer("singularity" if name == "b" else "apptainer")
         yield made
 
 

@@ -78,6 +78,11 @@ class Host:
         (self.folder / "bin" / name).write_text(script)
         (self.folder / "bin" / name).chmod(0o755)
 
+    def give_apptainer(self, name="apptainer"):
+        """Put conda-forge's on the PATH, if this machine has it."""
+        if prefix := needs.apptainer():
+            (self.folder / "bin" / name).symlink_to(prefix / "bin" / name)
+
     @contextlib.contextmanager
     def having(self, name, script):
         """While this lasts, a program is first on the PATH."""

@@ -83,6 +83,10 @@ def python36():
     return CACHE / "python3.6/bin/python3.6" if CACHE / "python3.6" in conda_prefixes() else None
 
 
+def apptainer():
+    return CACHE / "apptainer" if CACHE / "apptainer" in conda_prefixes() else None
+
+
 def checkout(repository):
     """Somebody else's repository, which the tests do not fetch themselves."""
     folder = CACHE / "checkouts" / repository.partition("/")[2]

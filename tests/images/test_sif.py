@@ -61,7 +61,7 @@ def test_what_is_read_of_a_script_is_what_a_shell_makes_of_it():
         if (found := apptainer.assigned(script, {"B": "given"})) is not None and compared < 300:
             done = subprocess.run(["/bin/sh", "-c", f"{script}\n\nenv -0"], env={"B": "given"}, capture_output=True)
             made = dict(each.split("=", 1) for each in done.stdout.decode().split("\0") if each[:2] in ("A=", "B="))
-            assert {name: found[name] for name in found if name in "AB"} == made or b'";' in done.stderr, script
+            assert {name: found[name] for name in found if name in ("A", "B")} == made or b'";' in done.stderr, script
             compared += 1
     assert compared == 300
 
