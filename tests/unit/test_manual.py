@@ -8,6 +8,8 @@ from typer.testing import CliRunner
 
 from hvdctr.cli.app import app
 from hvdctr.jobs import history, records
+from hvdctr.remote.common.files import write_file
+from hvdctr.settings import clusters
 from tests.harness import manual, needs, promises
 from tests.harness.cluster import REPOSITORY
 from tests.harness.command import hvdctr
@@ -42,6 +44,10 @@ def test_a_documented_command_is_taken(tmp_path, page, words):
         (tmp_path / "hvdctr/state/jobs/mine").mkdir(parents=True)
     if name == "stop":
         records.create(records.Record("mine", "ssh", ["true"]))
+    if name == "clusters add":
+        rest, name = rest[1:], f"{name} {rest[0]}"
+    for each in ("lab", "campus"):
+        write_file(clusters.own_file(each), b"image: ngc-tf2")
     if name == "rerun":
         history.save(history.Line("launch", str(tmp_path), {"image": [["--image", "app"]]}, ["true"], "mine"))
         rest, name = (rest[1:], "rerun mine") if rest[:1] == ["mine"] else (rest, name)
