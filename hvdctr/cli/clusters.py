@@ -43,6 +43,7 @@ def add(context: typer.Context) -> None:
         print(f"{_USAGE}\n{flags.help_text(cluster_line.OWN)}")
         return
     path, text = clusters.own_file(name), cluster_line.text(given)
+    path = next((each for each in (path, path.with_suffix(".yml")) if each.exists()), path)
     if "dry-run" in given:
         print(text, end="")
         return

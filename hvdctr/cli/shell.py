@@ -74,7 +74,8 @@ def _in_new_worker(given: Parsed) -> int:
     settings = launch_settings.with_files(Parsed(given.given | without_mpi, ("cat",)))
     if not launch_settings.starts_workers(settings):
         raise UsageError("a new worker needs an image", "name one with --image")
-    job = lifecycle.located(launch_settings.read(settings.without(["max-restarts", "spare", "npernode", "min-np"])))
+    of_a_job = [key for key in settings.given if key not in (*_LAUNCHS, "hosts", "hostfile", "launcher")]
+    job = lifecycle.located(launch_settings.read(settings.without(of_a_job)))
     if "rank" in given or ("hosts" in given and job.hosts[1:]):
         raise UsageError("a new worker is on one host, and has one rank", "name one host, and leave out --rank")
     job = replace(job, hosts=job.hosts[:1], ranks=1, stdin=True, name=new_name("shell"))

@@ -131,9 +131,10 @@ def _reference(script: str, at: int, known: Mapping[str, str], quoted: bool, dep
         raise _NotStatic
     name = found[1] or found[2]
     value = known.get(name, "")
+    # Apptainer writes each of a Docker image's variables as NAME="${NAME:-VALUE}".
+    if _OF_THE_RUN.fullmatch(name) and not script.endswith(f'{name}="', 0, at):
+        raise _NotStatic
     if found[3] in (None, "}"):
-        if _OF_THE_RUN.fullmatch(name):
-            raise _NotStatic
         return value, found.end()
     other, at = _enclosed(script, found.end(), known, "}", quoted, depth)
     return (value or other) if found[3] == ":-" else (value and other), at

@@ -55,6 +55,7 @@ _NEEDS_AN_IMAGE = {
     "sync-source": "clone the repository, and launch from there with --sync",
 }
 _USUAL_JOB_FILE = "hvdctr.yaml"
+_OF_AN_IMAGE = ("image", "mount", "writable", "pip", "requirements", "sync-source", "sync-branch")
 _HOST_LISTS = {"hosts", "hostfile", "host-discovery-script"}
 _LEASE_SECONDS = 600
 _MOST_GRACE_SECONDS = 12 * 3600
@@ -73,33 +74,38 @@ def with_usual_job_file(given: Parsed) -> Parsed:
 
 
 def with_files(given: Parsed, scheduler: SchedulerFlags | None = None) -> Parsed:
-    """Add the files' settings. The command line beats the job file, that the cluster, and that horovodrun's file."""
+    """Add the files' settings. The command line beats the job file, that horovodrun's file, and that the cluster."""
     if given.given.keys() & {"job-file", "cluster", "config-file"}:
         from hvdctr.settings import clusters, job_files  # YAML is slow to load
 
-        table = [*FLAGS, *(scheduler.flags if scheduler else ())]
         if path := path_of(given, "job-file"):
-            given = overriding(given, job_files.job_file(path, scheduler), FLAGS)
-        if name := given.text("cluster"):
-            cluster = without_hosts_if_allocated(clusters.load(name, scheduler))
-            given = over_cluster(given, cluster.without(scheduler.unused if scheduler else ()), table)
-        if path := path_of(given, "config-file"):
-            given = given.over(job_files.horovod_config(path), FLAGS)
+            file = job_files.job_file(path, scheduler)
+            if unused := [key for key in _OF_AN_IMAGE if key in file and key not in without_rivals(file, given)]:
+                report.note(f"--runtime {runtime_of(given)} has no image, so {path}'s {', '.join(unused)} go unused")
+            given = overriding(given, file, FLAGS)
+        cluster = clusters.load(name, scheduler) if (name := given.text("cluster")) else Parsed({})
+        if path := path_of(given, "config-file") or path_of(cluster, "config-file"):
+            tuning = job_files.horovod_config(path)
+            if "config-file" in given:
+                given = given.over(tuning, FLAGS)
+            else:
+                cluster = cluster.over(tuning, FLAGS)
+        if os.environ.get("SLURM_JOB_ID") and not scheduler:  # the hosts and the GPUs are that job's
+            cluster = cluster.without([*OF_NAMED_HOSTS, "gpus", "gpu-ids"])
+        cluster = cluster.without(scheduler.unused if scheduler else ())
+        given = _over_cluster(given, cluster, [*FLAGS, *(scheduler.flags if scheduler else ())])
     return given
 
 
-def without_hosts_if_allocated(cluster: Parsed) -> Parsed:
-    """In a Slurm job, the hosts and the GPUs are that job's."""
-    return cluster.without([*OF_NAMED_HOSTS, "gpu-ids"]) if os.environ.get("SLURM_JOB_ID") else cluster
-
-
-def over_cluster(given: Parsed, cluster: Parsed, table: Sequence[flags.Flag] = FLAGS) -> Parsed:
+def _over_cluster(given: Parsed, cluster: Parsed, table: Sequence[flags.Flag]) -> Parsed:
     """A cluster serves many kinds of job, so those of its settings that this one cannot use are left out."""
     both, unused = overriding(given, cluster, table), []
     if not starts_workers(both):
         unused += [flag.key for flag in OWN_WORKERS]
     if not both.number("max-restarts", 1000, least=0) or given.given.keys() & _HOST_LISTS:
         unused.append("spare")
+    if given.given.keys() & {"launcher", "gloo", "min-np", "host-discovery-script"}:
+        unused += ["launcher", "gloo"]
     return overriding(given, cluster.without(unused), table)
 
 
@@ -107,7 +113,7 @@ def without_rivals(earlier: Parsed, given: Parsed) -> Parsed:
     """The earlier settings, less those that another way to say the same has replaced."""
     replaced = [key for ways in (_HOST_LISTS, {"gpus", "gpu-ids"}) if ways & given.given.keys() for key in ways]
     if not runtimes.starts_image(runtime_of(given)):
-        replaced += ["image", "mount", "writable", "pip", "requirements"]
+        replaced += _OF_AN_IMAGE
     if given.text("image") and runtimes.takes_environment(runtime_of(earlier)):
         replaced.append("runtime")
     return earlier.without(replaced)

@@ -54,6 +54,11 @@ def test_variables_are_read_up_to_the_first_script_that_needs_a_shell(tmp_path):
         assert config["entrypoint"] == ["/bin/sh", "-c", f'. /{ENV}/91-environment.sh; . /{ENV}/92.sh; exec "$@"', "sh"]
 
 
+def test_a_variable_of_the_run_is_left_to_a_shell():
+    assert apptainer.assigned('export A="${HOME:-/tmp}/x"', {}) is None
+    assert apptainer.assigned('export HOME="${HOME:-"/root"}"', {}) == {"HOME": "/root"}
+
+
 def test_what_is_read_of_a_script_is_what_a_shell_makes_of_it():
     seeded, compared = random.Random(21), 0
     for _ in range(6000):

@@ -58,6 +58,7 @@ def test_add_list_show_and_remove(run, home):
         ("-H a", "has no name"),
         ("../lab -H a", "cannot name a cluster"),
         ("lab -H a python train.py", "has no command"),
+        ("lab -N 2 --partition gpu", "could be sbatch's"),
         ("lab --name x", "cannot have --name"),
         ("lab --runtime podman", "one of: auto"),
         ("lab --runtime host --image x", "starts no image"),
@@ -89,7 +90,8 @@ def test_a_job_takes_only_what_it_can_use(run, planned, monkeypatch):
     assert (on_hosts["image"], on_hosts["mounts"], on_hosts["spares"]) == (None, [], [])
     assert planned("launch", "--image= true")["port"] == 12345
     assert planned("launch", "--max-restarts 1 --gpu-ids 3 true")["spares"] == ["c"]
-    run("clusters add bare --runtime host")
+    run("clusters add bare --runtime host --launcher torch")
+    assert keywords.job_spec(["true"], {"cluster": "bare", "gloo": True}).launcher == "horovodrun"
     assert keywords.job_spec(["true"], {"cluster": "bare", "image": "x"}).runtime == "auto"
 
     monkeypatch.setenv("SLURM_JOB_ID", "7")
@@ -110,6 +112,33 @@ def test_a_worker_adds_its_mounts_to_the_clusters(planned):
     plan = planned("start-worker", "--mount /more --gpu-ids 0")
 
     assert (plan["mounts"], plan["env"], plan["image"]) == (["/data:/data:ro", "/more:/more"], ["A"], "ngc-tf2")
+
+
+def test_a_workers_variables_and_paths_are_read_as_a_jobs_are(run, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    run("clusters add lab -H a --image x -x QUIET=false -x 'WANDB_*' -x UNSET_TOKEN --ssh-dir '~/keys'")
+    run("clusters add campus --partition gpu")
+
+    assert json.loads(run("start-worker --cluster lab --dry-run --json").out)["env"] == ["QUIET", "WANDB_MODE"]
+    assert "~" not in run("keys distribute --cluster lab --dry-run").out
+    assert "names no hosts" in run("images prune --cluster campus --force", status=2).err
+
+
+@pytest.mark.parametrize(
+    ("kept", "typed", "gone"),
+    [
+        ("--gpus 4", "--gres gpu:a100:2", "gpu:4"),
+        ("--gpus a100:4", "--gpus 2", "a100"),
+        ("--mem 64G", "--mem-per-cpu 4G", "64G"),
+        ("--nodes 2", "--nodes 3-4", "nodes=2"),
+    ],
+)
+def test_a_flag_beats_the_clusters_other_way_to_ask_slurm(run, kept, typed, gone):
+    run(f"clusters add campus --image x {kept}")
+
+    assert gone in run("submit slurm --cluster campus --dry-run true").out
+    assert gone not in run(f"submit slurm --cluster campus {typed} --dry-run true").out
 
 
 def test_each_scheduler_takes_its_own_settings(run, planned):

@@ -13,7 +13,7 @@ from hvdctr.runtimes.base import Mount
 from hvdctr.settings import clusters, flags, launch_settings
 from hvdctr.settings.flags import OFF, ON, Flag, Parsed, Use
 from hvdctr.settings.launch_flags import SETTINGS
-from hvdctr.settings.submit import k8s, sbatch_flags
+from hvdctr.settings.submit import k8s, sbatch_flags, slurm
 from hvdctr.settings.submit.line import WORKERS
 
 OWN = [
@@ -26,7 +26,7 @@ _PODS = {flag.key: flag for flag in k8s.OWN if flag.key not in (*_LAUNCHS, WORKE
 TABLE = [*_PODS.values(), WORKERS, *_LAUNCHS.values(), *OWN]  # of two with one spelling, the later has it
 _PATHS = (
     *("hostfile", "ssh-config", "ssh-dir", "ssh-identity-file", "config-file", "host-discovery-script"),
-    *("image", "requirements", "kubeconfig"),
+    *("image", "pip", "requirements", "kubeconfig"),
 )
 
 
@@ -38,7 +38,11 @@ def _of_sbatch(spelling: str) -> Flag | None:
 
 
 def parse(words: Sequence[str]) -> Parsed:
-    given = flags.parse(TABLE, words, _of_sbatch)
+    given = slurm.sorted_out(flags.parse(TABLE, words, _of_sbatch))
+    for_slurm = any(key.startswith(sbatch_flags.PREFIX) for key in given.given)
+    names = (use.name for uses in given.given.values() for use in uses)
+    if for_slurm and (letter := next((each for each in names if each in ("-N", "-n", "-p")), None)):
+        raise UsageError(f"{letter} could be sbatch's option or mpirun's", "write its long name")
     if given.command:
         raise UsageError(f"a cluster has no command, such as {given.command[0]!r}", "put that in a job file")
     return given
@@ -57,7 +61,8 @@ def _anywhere(key: str, text: str) -> str:
     """A value that means the same in every folder."""
     if key == "mount" and not text.startswith(("/", "~")):
         return str(Mount.parse(text))
-    is_path = key in _PATHS and (key not in ("image", "host-discovery-script") or os.path.isfile(text))
+    is_plainly_one = os.path.isfile(text) or (text.startswith(".") and os.path.exists(text))
+    is_path = key in _PATHS and (key not in ("image", "pip", "host-discovery-script") or is_plainly_one)
     return os.path.abspath(text) if is_path and not text.startswith("~") else text
 
 
@@ -65,7 +70,7 @@ def _value(key: str, uses: Sequence[Use]) -> object:
     flag = _LAUNCHS.get(key) or _PODS.get(key)
     if key == "mca":
         return {use.values[0]: use.values[1] for use in uses}
-    if flag and (flag.adds_up or key == "hosts"):
+    if flag and (flag.adds_up or key in ("hosts", "network-interfaces")):
         return [_anywhere(key, use.values[0]) for use in uses]
     first, *more = uses[-1].values
     return [first, *more] if more else {ON: True, OFF: False}.get(first, _anywhere(key, first))

@@ -37,6 +37,7 @@ _NOT_WRITTEN = ("name", "detach", "dry-run", "always")
 _NO_NAMES = ("ALL", "NONE", "NIL")  # in --export
 # With one of these, Slurm works out the number of nodes.
 _SIZES = ("nodes", "ntasks", "gpus", "nodelist", "nodefile")
+_RIVALS = [re.compile(each) for each in ("gres|gpus(-per-.*)?", "mem(-per-.*)?", "workers|nodes")]
 _SHOWN = "name cluster image env mount sync-source sync-branch tensorboard logdir job-file dry-run grace max-restarts"
 
 
@@ -53,7 +54,7 @@ def _in_a_file(spelling: str) -> Flag | None:
     return found and replace(found, values="VALUE" if spelling.endswith("=") else "")
 
 
-def _sorted_out(given: Parsed) -> Parsed:
+def sorted_out(given: Parsed) -> Parsed:
     """Tell ours from sbatch's by its value, where both have an option of the same name."""
     found: dict[str, list[Use]] = {}
     for key, use in ((key, use) for key, uses in given.given.items() for use in uses):
@@ -160,7 +161,7 @@ def _check_size(given: Parsed, job: JobSpec, gpus: int) -> None:
 
 
 def parse(words: Sequence[str]) -> Parsed:
-    typed = _sorted_out(flags.parse(TABLE, words, _other_flag, getopt=True))
+    typed = sorted_out(flags.parse(TABLE, words, _other_flag, getopt=True))
     if line := typed.text("wrap"):
         if typed.command:
             raise UsageError("both --wrap and the last words are a command", "give one of them")
@@ -180,8 +181,22 @@ def _has_lasting_place(own: OwnWorkers) -> bool:
     return own.sync or any(not is_within(os.path.realpath(each), *TEMPORARY) for each in places)
 
 
+def _without_the_clusters_rivals(given: Parsed) -> Parsed:
+    """A job that asks for GPUs, memory or nodes in any of sbatch's ways does not also get the cluster's way."""
+    place = f"{clusters.file_of(name)}, line " if (name := given.text("cluster")) else None
+    asking = {
+        key: uses[-1] for key, uses in given.given.items() if key != f"{PREFIX}gres" or "gpu" in uses[-1].values[0]
+    }
+    for ways in _RIVALS:
+        used = [key for key in asking if ways.fullmatch(key.removeprefix(PREFIX))]
+        theirs = [key for key in used if place and asking[key].place.startswith(place)]
+        given = given.without(theirs if len(theirs) < len(used) else ())
+    return given
+
+
 def request(typed: Parsed) -> Request:
-    given = _sorted_out(submit_line.with_files(typed, SchedulerFlags("slurm", _OWN, _in_a_file, ["gpu-ids"])))
+    given = sorted_out(submit_line.with_files(typed, SchedulerFlags("slurm", _OWN, _in_a_file, ["gpu-ids"])))
+    given = _without_the_clusters_rivals(given)
     job = launch_settings.read(given)  # so that a mistake shows now, and not after hours in the queue
     assert job.own_workers
     gpus = job.own_workers.options.gpu_count
