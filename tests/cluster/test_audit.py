@@ -5,16 +5,9 @@ import re
 import pytest
 
 from tests.harness import needs
+from tests.harness.audits import ALL_CHECKED, named, said, weights
 from tests.harness.cluster import REPOSITORY
 from tests.harness.images import DATA
-
-FAULTS = {
-    "no-broadcast": "the ranks start from different weights",
-    "drift": "the weights drift apart",
-    "unsharded": "the data is not sharded",
-    "summed": "the gradients are summed, not averaged",
-    "no-init": "the script never calls hvd.init()",
-}
 
 
 @pytest.fixture
@@ -29,20 +22,8 @@ def train(login, start):
     return train
 
 
-def named(done):
-    """The faults that were named. Any other warning is an error."""
-    warnings = re.findall(r"(?m)^warning: audit: (.*)", done.stderr)
-    return [next(fault for fault, words in FAULTS.items() if each.startswith(words)) for each in warnings]
-
-
-def weights(done):
-    found = sorted(line for line in done.stdout.splitlines() if " weights " in line)
-    assert len(found) == 2
-    return found
-
-
 @pytest.mark.parametrize("style", ["keras", "tape"])
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("fault", ["no-broadcast", "drift", "unsharded", "summed", "no-init"])
 @pytest.mark.thorough(style=["tape"], fault=["no-broadcast", "drift"])
 @pytest.mark.thorough(style=["keras"], fault=["unsharded", "summed", "no-init"])
 @pytest.mark.tensorflow
@@ -60,7 +41,8 @@ def test_a_right_script_trains_bit_for_bit_as_without(train, line):
     audited, plain = train(line), train(line, flags="")
 
     assert (named(audited), weights(audited)) == ([], weights(plain))
-    assert "audit: no fault found in the first 8 steps\naudit: 2 ranks, learning rate 0.01. The usual" in audited.stderr
+    assert said(audited).startswith(f"audit: no fault found in the first 8 steps\n{ALL_CHECKED}"), said(audited)
+    assert re.search(r"a global batch of 32; \w+ with learning rate 0.01, on the mean gradient", said(audited))
     assert "audit" not in plain.stderr
 
 
@@ -77,6 +59,7 @@ def test_a_right_script_trains_bit_for_bit_as_without(train, line):
         ("keras mixed summed", ["summed"], "2 times as large"),
         ("tape embedding", [], "no fault found"),
         ("tape embedding densified summed", ["summed"], "2 times as large"),
+        ("keras xla no-broadcast", ["no-broadcast"], "summed, since its step is compiled by XLA"),
         ("tape helper", [], "cannot tell anything of an optimizer"),
     ],
 )
@@ -126,10 +109,7 @@ def test_horovods_own_benchmark_has_no_fault(login, start, shared):
 
     done = login.hvdctr(f"launch -H a,b --audit python {script} {options}", cwd="work")
 
-    assert [line[:50] for line in done.stderr.splitlines() if "audit:" in line] == [
-        "audit: no fault found in the first 8 steps",
-        "audit: 2 ranks, learning rate 0.01. The usual advi",
-    ]
+    assert (named(done), ALL_CHECKED in said(done)) == ([], True), said(done)
 
 
 @pytest.mark.thorough

@@ -148,6 +148,6 @@ def test_on_an_older_tensorflow(login, start, shared, image, release):
         (True, release, 2)
     }
     assert len(results[2]["links"]) == 2
-    for style in ("keras", "tape") if release != "1.15" else ():
+    for style in ("keras", "tape") if release != "1.15" else ():  # test_audit_of_public_programs.py has that
         done = login.hvdctr(f"launch {where} --audit python3 /home/shared/training.py {style} summed", cwd="work")
         assert "warning: audit: the gradients are summed" in done.stderr

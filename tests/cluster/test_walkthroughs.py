@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tests.cluster.conftest import need_runtime
-from tests.harness import manual, promises
+from tests.harness import manual, needs, promises
 from tests.harness.cluster import REPOSITORY
 from tests.harness.command import hvdctr
 
@@ -49,16 +49,18 @@ def test_two_enroot_hosts(cluster, follow, ngc, tmp_path):
 
 @pytest.mark.thorough
 @pytest.mark.tensorflow
-def test_a_job_that_converges_on_one_host_only(cluster, follow, image):
-    spoil = "sed -i s/hvd_keras.DistributedOptimizer// train.py\n"
-    with_runtime = f"{image} --runtime {need_runtime(cluster, 'bwrap')}"
+def test_a_job_that_converges_on_one_host_only(cluster, follow, image, shared):
+    ours = {
+        "ngc-tf2": f"{image} --runtime {need_runtime(cluster, 'bwrap')}",
+        "https://github.com/tensorflow/benchmarks.git": shared(needs.checkout("tensorflow/benchmarks")),
+        "--model=resnet50": "--model=trivial --device=cpu --data_format=NHWC",
+    }
+    shown = (REPOSITORY / "docs/walkthroughs.md").read_text().split("```\n")[-2]
 
-    done = follow(spoil, *manual.walk("A job that converges", {"ngc-tf2": with_runtime}))
+    done = follow(*manual.walk("A job that converges", ours))
 
     assert "This cluster trains correctly" in done.stdout
-    assert [line[:39] for line in done.stderr.splitlines() if "warning: " in line] == [
-        "warning: audit: the weights drift apart"
-    ]
+    assert all(line in done.stderr for line in shown.splitlines()), done.stderr
 
 
 def test_the_python_example(cluster, login, image):

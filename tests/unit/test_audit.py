@@ -1,13 +1,14 @@
 """The audit's sampling and verdict, on the steps of a simulated SGD."""
 
 import json
+import math
 import multiprocessing
 import random
 
 import pytest
 
 from hvdctr.workloads import notes
-from hvdctr.workloads.audit.samples import STEPS, Samples
+from hvdctr.workloads.audit.samples import STEPS, Samples, Update
 from hvdctr.workloads.reports.audit import Audit
 
 SIZE = 16
@@ -27,7 +28,8 @@ def train(
         everyones = [values(shard(each), step) for each in range(SIZE)]
         applied = [sum(each) / divisor for each in zip(*everyones, strict=True)] if averaging else everyones[rank]
         samples.take_gradients([1], [everyones[rank]])
-        samples.take_step(0, [{"key": 1, "label": label(step), "name": "w"}], rate, [weights], [applied])
+        about = {"key": 1, "label": label(step), "name": "w"}
+        samples.take_step(0, Update("horovod", "SGD", rate), [about], [weights], [applied])
         weights = [weight - rate * each for weight, each in zip(weights, applied, strict=True)]
 
 
@@ -43,7 +45,7 @@ def verdict(tmp_path, monkeypatch):
         for rank in range(SIZE):
             monkeypatch.setenv("OMPI_COMM_WORLD_RANK", str(rank))
             samples = Samples()
-            samples.uses_tensorflow = True
+            samples.has_framework = True
             script(samples, rank)
             samples.at_exit()
         for line in path.read_text().split("\n"):
@@ -57,12 +59,15 @@ def verdict(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("how", "faults", "words"),
     [
-        (lambda rank: {}, [], "16 ranks, learning rate 0.01"),
+        (lambda rank: {}, [], "16 ranks; the batch size could not be read; SGD with learning rate 0.01, on the mean"),
         (lambda rank: {"start": rank == 9}, ["no-broadcast"], "w on rank 9 is not rank 0's"),
         (lambda rank: {"averaging": False, "rate": 1e-7}, ["drift"], "the ranks apply different gradients"),
         (lambda rank: {"rate": 0.02 if rank else 0.01}, ["drift"], "they have 0.02 and 0.01"),
         (lambda rank: {"shard": lambda rank: rank % 8}, ["unsharded"], "ranks 0-15 compute the same"),
         (lambda rank: {"divisor": 1}, ["summed"], "16 times as large"),
+        (lambda rank: {"divisor": 1}, ["summed"], "0.01, which is in effect 0.16 on the mean gradient"),
+        (lambda rank: {"rate": 0.0}, [], "cannot tell whether the weights stay together, since they have not moved"),
+        (lambda rank: {"rate": math.nan}, [], "cannot tell whether the weights agree"),
         (lambda rank: {"divisor": 100}, [], "cannot tell whether gradients are summed"),
     ],
 )

@@ -207,9 +207,7 @@ def request(typed: Parsed) -> Request:
     written = flags.written_out(typed, [flag for flag in _LAUNCHS if flag.key not in _NOT_WRITTEN])
     exported = (each.partition("=")[0] for each in (given.text(f"{PREFIX}export") or "").split(","))
     written += [[f"--env={name}"] for name in exported if VARIABLE_NAME.fullmatch(name) and name not in _NO_NAMES]
-    if (
-        given.given.keys() & {"job-file", "cluster"} and "gpus" in typed
-    ):  # or a file's count would hold in the allocation
+    if "job-file" in typed and "gpus" in typed:  # or the file's count would hold in the allocation
         written.append([f"--gpus={gpus}"])
     files = {key: path for key in ("job-file", "config-file") if (path := launch_settings.path_of(given, key))}
     files |= {"cluster": clusters.file_of(name)} if (name := given.text("cluster")) else {}
