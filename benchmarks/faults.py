@@ -146,6 +146,8 @@ def random_faults(made, image, given):
                     flush=True,
                 )
             login.run("rm", "-rf", ".local/state/hvdctr/results")
+            for host in made.hosts.values() if left else ():  # or the next launch would be blamed for it
+                host.run("rm", "-rf", ".local/share/hvdctr/results")
             results[name].append((job.returncode == 0, ended - began, time.monotonic() - ended, hung, bool(left)))
     rows = []
     for name, each in sorted(results.items()):

@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from hvdctr.cluster import copies
@@ -41,9 +41,11 @@ class JobFiles:
     copy: Copy | None = None
     code: Copy | None = None
     cache_limit: int | None = None
+    made: list[tuple[Host, Connection, results.Place]] = field(default_factory=list)  # its folders so far
 
     def put_on(self, host: Host, connection: Connection, has_folder: bool) -> OnHost:
         place = connection.call(results.create, self.name)
+        self.made.append((host, connection, place))
         shares = has_folder and (not (self.copy or self.collect) or self._is_shared(host, connection))
         has_copy = bool(self.copy and not shares) or bool(self.code and not has_folder)
         elsewhere = [HOME_FOLDER, *([self.code.place] if self.code else [])]

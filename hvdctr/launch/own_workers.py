@@ -27,8 +27,10 @@ from hvdctr.launch.spec import JobSpec, OwnWorkers
 from hvdctr.launch.workers import Provider, Worker, ready_spares, survey, survey_started
 from hvdctr.remote.common import patterns
 from hvdctr.remote.common.files import is_within
-from hvdctr.remote.host import workers
+from hvdctr.remote.host import results, workers
 from hvdctr.remote.host.jobfolder import CODE, HOME, WORK
+
+_WORKERS_END_SECONDS = 10
 
 
 class NewWorkers(Provider):
@@ -61,6 +63,16 @@ class NewWorkers(Provider):
         self._current: list[str] = []  # the hosts of the attempt
         self._folders: dict[int, str] = {}  # the job's own, in the attempt that ran last, by their hosts' positions
         self._lost: dict[str, HostResults] = {}
+        fleet.cleanup.callback(self._remove_unused, files)
+
+    def _remove_unused(self, files: sync.JobFiles) -> None:
+        """A folder in which no rank has run has no record, so nobody else would remove it if its agent was killed."""
+        for host, link, place in files.made:
+            if link.was_broken and not self._tracker.knows(HostResults(host.label, *place, host.port)):
+                with contextlib.suppress(HvdctrError), Fleet(self._job.connect) as fleet:
+                    again = fleet.to_host(host)
+                    again.call(results.look, place, [], _WORKERS_END_SECONDS)
+                    again.call(results.discard, place)
 
     def _start(self, hosts: Sequence[Host]) -> list[Started]:
         started = self._starter.start_all(hosts, self._job.port)

@@ -45,13 +45,14 @@ OF_THE_BENCHMARK = {
     "one-checkpoint": (r"is_chief = hvd\.rank\(\) == 0", "is_chief = True"),
 }
 WRAPPING = r"ddp_model = DDP\(.*"
+THROUGH_MORE = "ddp_model.register_forward_hook(lambda *given: model.more(given[-1]))"
 OF_DDP = {
     "ddp/example.py": {
         "drift": (r"outputs = ddp_model", "outputs = model"),
         "no-broadcast": (WRAPPING, r"\g<0>; model.net1.reset_parameters()"),
         "unsharded": (WRAPPING, r"\g<0>; torch.manual_seed(0)"),
         "summed": (r"optimizer\.step", r"[each.grad.mul_(2) for each in model.parameters()]; \g<0>"),
-        "outside-ddp": (WRAPPING, r"\g<0>; model.net2 = nn.Linear(10, 5)"),
+        "outside-ddp": (WRAPPING, r"\g<0>; model.more = nn.Linear(5, 5); " + THROUGH_MORE),
     },
     "ddp-tutorial-series/multigpu_torchrun.py": {
         "same-order": (r"self\.train_data\.sampler\.set_epoch\(epoch\)", "pass"),
@@ -72,6 +73,7 @@ if tf.__version__ < "2":
 LIKE_A_GPU = """
 torch.manual_seed(0)
 torch.cuda.set_device = lambda _: None
+torch.Tensor.pin_memory = lambda self, *_: self
 join = torch.distributed.init_process_group
 torch.distributed.init_process_group = lambda backend: join("gloo")
 """

@@ -60,6 +60,16 @@ def test_a_host_that_fails_leaves_nothing_on_the_others(cluster, launch):
     assert leftovers(cluster) == []
 
 
+def test_an_agent_that_is_killed_before_any_rank_leaves_nothing(cluster, launch):
+    agents = "$(grep -l 'hvdctr-agen[t]' /proc/*/cmdline | cut -d/ -f3)"  # those of that test host
+    killer = f"#!/bin/sh\ncase $* in *enter) kill -9 {agents}; exit 1 ;; esac\n"
+
+    with cluster["b"].having("bwrap", killer):
+        refused(launch("-H a,b true", status=1), "b: the connection was lost")
+
+    eventually(lambda: not leftovers(cluster), 15)
+
+
 @pytest.mark.fault(8)
 def test_jobs_share_hosts(cluster, login, image):
     line = f"hvdctr launch --image {image} --runtime {need_runtime(cluster, 'bwrap')} -H a,b"

@@ -2,6 +2,7 @@
 
 import json
 import random
+import select
 import struct
 import sys
 
@@ -9,6 +10,7 @@ import pytest
 
 from hvdctr.cluster.fleet import Fleet
 from hvdctr.cluster.hosts import LOCAL
+from hvdctr.cluster.transport import connection
 from hvdctr.cluster.transport.base import ConnectOptions
 from hvdctr.cluster.transport.connection import program
 from hvdctr.core.errors import HvdctrError
@@ -64,3 +66,14 @@ def test_a_slow_call_is_mentioned_only_if_the_host_is_idle(capsys, busy):
 
         assert agent.begin(network.survey).result(slow_after=1) == 7
     assert ("still waiting" in capsys.readouterr().err) != busy
+
+
+@pytest.mark.slow
+def test_a_transport_that_overlooks_sigterm_is_ended():
+    link = connection.Direct("a", ["sh", "-c", "trap '' TERM; echo deaf; exec sleep 600"], 5)
+    connection.wait_for(link.fileno(), select.POLLIN, 30)
+
+    link.close(0)
+
+    with pytest.raises(HvdctrError, match="the connection was lost"):
+        link.take()

@@ -27,6 +27,7 @@ NO_PYTHON = "hvdctr-no-python"
 OTHER_SHELL = "hvdctr-other-shell"
 CLOSE_SECONDS = 15.0
 _SLOW_CALL_SECONDS = 20.0
+_TERM_SECONDS = 3.0
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -80,6 +81,7 @@ class Connection(abc.ABC):
         self.host = host
         self.patience = patience  # how long the agent may be silent during a call; it sends a beat each second
         self.heard = self._seen_busy = time.monotonic()
+        self.was_broken = False  # it ended unasked, so its agent may have died without cleaning up
 
     @abc.abstractmethod
     def fileno(self) -> int: ...
@@ -254,6 +256,7 @@ class Direct(Connection):
     def _take(self) -> wire.Frame | None:
         frame = wire.take(self._received)
         if frame is None and self._ended:
+            self.was_broken |= not self._complaints.closed
             fix = "see that the host is up, and that its worker still runs"
             raise HvdctrError("the connection was lost", fix, self.host, self._last_words())
         return frame
@@ -301,6 +304,9 @@ class Direct(Connection):
         finally:
             self._ended = True
             self._process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(_TERM_SECONDS)
+            self._process.kill()  # ssh overlooks SIGTERM while it waits for a host that has gone in mid-login
             self._process.wait()
             self._socket.close()
             self._complaints.close()
