@@ -135,14 +135,14 @@ def test_horovods_examples(login, audit, folder, program, fault):
 def benchmark(cluster, login, folder):
     """Writes tf_cnn_benchmarks with these changes, and gives its line."""
 
-    def benchmark(*changes):
-        source = needs.checkout("tensorflow/benchmarks") / "scripts/tf_cnn_benchmarks"
-        login.run("mkdir", "-p", folder)
-        output("cp", "-rT", source, login.path(f"{folder}/cnn"))
-        text = (source / "benchmark_cnn.py").read_text()
+    def benchmark(*changes, branch="master"):
+        login.run("mkdir", "-p", f"{folder}/cnn")
+        source, archive = needs.checkout("tensorflow/benchmarks"), login.path(f"{folder}/cnn.tar")
+        output("git", "-C", source, "archive", "-o", archive, f"origin/{branch}:scripts/tf_cnn_benchmarks")
+        login.run("tar", "-xf", "../cnn.tar", cwd=f"{folder}/cnn")
+        main = login.path(f"{folder}/cnn/benchmark_cnn.py")
         for each in changes:
-            text = planted(text, each)
-        login.path(f"{folder}/cnn/benchmark_cnn.py").write_text(text)
+            main.write_text(planted(main.read_text(), each))
         return f"cnn/tf_cnn_benchmarks.py {ON_CPUS}"
 
     return benchmark
@@ -150,7 +150,9 @@ def benchmark(cluster, login, folder):
 
 @pytest.mark.parametrize("model", ["trivial --batch_size=8", "ssd300 --data_name=coco --batch_size=1"])
 def test_tf_cnn_benchmarks_sums_its_gradients(audit, benchmark, model):
-    done = audit("cpu", f"{benchmark()} --model={model}", "1.15" if "ssd" in model else None)
+    branch, release = ("cnn_tf_v1.15_compatible", "1.15") if "ssd" in model else ("master", None)  # it needs tf.contrib
+
+    done = audit("cpu", f"{benchmark(branch=branch)} --model={model}", release)
 
     assert (done.returncode, named(done), "cannot" in said(done)) == (0, ["summed"], False), done.stderr
     assert f"a batch of {model[-1]} on each" in said(done)

@@ -62,12 +62,12 @@ def test_a_host_that_fails_leaves_nothing_on_the_others(cluster, launch):
 
 def test_an_agent_that_is_killed_before_any_rank_leaves_nothing(cluster, launch):
     agents = "$(grep -l 'hvdctr-agen[t]' /proc/*/cmdline | cut -d/ -f3)"  # those of that test host
-    killer = f"#!/bin/sh\ncase $* in *enter) kill -9 {agents}; exit 1 ;; esac\n"
+    killer = f"#!/bin/sh\ncase $* in *enter) kill -9 {agents}; exec sleep 600 ;; esac\n"
 
     with cluster["b"].having("bwrap", killer):
         refused(launch("-H a,b true", status=1), "b: the connection was lost")
 
-    eventually(lambda: not leftovers(cluster), 15)
+    assert leftovers(cluster) == []
 
 
 @pytest.mark.fault(8)

@@ -67,7 +67,7 @@ def verdict(tmp_path, monkeypatch):
         (lambda rank: {"divisor": 1}, ["summed"], "16 times as large"),
         (lambda rank: {"divisor": 1}, ["summed"], "0.01, which is in effect 0.16 on the mean gradient"),
         (lambda rank: {"rate": 0.0}, [], "cannot tell whether the weights stay together, since they have not moved"),
-        (lambda rank: {"rate": math.nan}, [], "cannot tell whether the weights agree"),
+        (lambda rank: {"rate": math.nan}, [], "cannot tell anything from step 2 on"),
         (lambda rank: {"divisor": 100}, [], "cannot tell whether gradients are summed"),
     ],
 )

@@ -74,6 +74,15 @@ def _rate(apply: Any) -> Any:
     return tensor
 
 
+def _images_in_a_batch(forward: Set[Any], trained: Set[str]) -> Optional[int]:
+    """For a graph that makes up its own: the length of what is convolved, or else of a variable that holds images."""
+    held = [each for each in forward if each.type in _READS and each.name not in trained]
+    held = [each for each in held if all(one.op.name not in trained for one in each.inputs)]
+    images = [each.inputs[0] for each in forward if each.type == "Conv2D"] or [each.outputs[0] for each in held]
+    sizes = {each.shape.as_list()[0] for each in images if each.shape.ndims == 4}
+    return sizes.pop() if len(sizes) == 1 else None
+
+
 class Sessions:
     def __init__(self, samples: Samples) -> None:
         self._samples = samples
@@ -169,13 +178,13 @@ class Sessions:
         reduced = True if factor else None if tf_graphs.has_collective(operations) else False
         apply = min((x for x in operations if tf_graphs.APPLIES.fullmatch(x.type)), key=lambda x: x.name, default=None)
         update = Update("graph", apply.type.partition("Apply")[2] if apply else "", math.nan, reduced, factor)
-        update = update._replace(blind="the graph does more to them than reduce them")
+        update = update._replace(blind=f"the graph does {'not' if reduced is False else 'more than'} reduce them")
         forward = tf_graphs.ancestors([loss.op], with_control=False)
         readers = sorted((each for each in forward if _INPUTS.fullmatch(each.type)), key=lambda each: each.name)
         inputs = [each for reader in readers if graph.is_fetchable(reader) for each in reader.outputs]
         is_own = graph.is_fetchable(loss) and not tf_graphs.has_collective(forward)
-        sizes = {each.inputs[0].shape.as_list()[0] for each in forward if each.type == "Conv2D"}
-        batch_size = sizes.pop() if len(sizes) == 1 and len(computed) == len({x.name for x in computed}) else None
+        has_towers = len(computed) > len({each.name for each in computed})
+        batch_size = None if has_towers else _images_in_a_batch(forward, {each.name for each in computed})
         return _Step(chosen, update, apply and _rate(apply), forward, inputs, loss if is_own else None, batch_size)
 
     def _begin(

@@ -105,7 +105,12 @@ class Audit:
         checked = [line for line in of_steps[0].checked if all(line in each.checked for each in of_steps)]
         is_sharded = all(each["name"] != "unsharded" for each in self.findings)
         checked += verdicts[-1].checked if is_sharded else []
-        if checked and not lines and not self._later_faults() and all(each.checked for each in of_steps):
+        if (
+            checked
+            and not lines
+            and not any(each.startswith("anything") for each in untold)
+            and not self._later_faults()
+        ):
             last_step = notes[0]["optimizers"][0][-1]["number"]
             lines.append(f"audit: no fault found in the first {counted(last_step, 'step')}")
         lines += [f"audit: checked: {'; '.join(checked)}"] if checked else []

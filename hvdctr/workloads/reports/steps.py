@@ -45,6 +45,10 @@ def _joined(step: Step, kind: str) -> List[float]:
     return [x for each in variables if len(each["own"]) == len(each["applied"]) or not has_applied for x in each[kind]]
 
 
+def _all_weights(step: Step) -> List[float]:
+    return [value for _, each in sorted(step["variables"].items()) for value in each["weights"]]
+
+
 def _is_unreduced(mine: Step, theirs: Step, label: str) -> bool:
     """Whether two ranks apply different gradients to a variable."""
     one, other = (step["variables"][label]["applied"] for step in (mine, theirs))
@@ -114,13 +118,8 @@ def _weights(steps: Steps, verdict: Verdict) -> None:
 
 
 def _vouch_for_weights(steps: Steps, verdict: Verdict, has_drifted: bool) -> None:
-    """That no difference was found proves something only of weights that are numbers, and that have moved."""
-    values = [
-        [[x for _, each in sorted(s["variables"].items()) for x in each["weights"]] for s in own] for own in steps
-    ]
-    if not all(math.isfinite(_length(each)) for own in values for each in own):
-        verdict.untold.append("whether the weights agree, since some are infinite or not a number")
-        return
+    """That no difference was found proves something only of weights that have moved."""
+    values = [[_all_weights(step) for step in own] for own in steps]
     if len(values[0]) > 1 or not any(differ(values[0][0], own[0]) for own in values):
         verdict.checked.append(START)
     if has_drifted:
@@ -190,7 +189,14 @@ def _reduction(steps: Steps, verdict: Verdict) -> None:
 def judge(steps: Steps) -> Verdict:
     """The faults of one optimizer's steps, what is right about them, and what could not be told."""
     verdict, count = Verdict(), min(map(len, steps))
+    finite = [all(math.isfinite(_length(_all_weights(step))) for step in across) for across in zip(*steps)]
+    if not all(finite):
+        count = finite.index(False)
+        number = steps[0][count]["number"]
+        verdict.untold.append(f"anything from step {number} on, since some weights are then infinite or not a number")
     steps = [each[:count] for each in steps]
+    if not count:
+        return verdict
     if len({tuple(sorted(step["variables"])) for each in steps for step in each}) > 1:
         verdict.untold.append("anything of an optimizer whose variables differ between ranks or steps")
         return verdict
