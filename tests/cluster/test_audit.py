@@ -55,11 +55,11 @@ def test_a_right_script_trains_bit_for_bit_as_without(train, line):
         ("keras long-calls", [], "no fault found in the first 18 steps"),
         ("keras legacy schedule", [], "learning rate 0.01 at first, 7.812e-05 at step 8"),
         ("keras legacy accumulated", [], "cannot tell whether gradients are summed"),
-        ("keras mixed", [], "no fault found"),
+        ("keras mixed", [], "the gradients are averaged"),
         ("keras mixed summed", ["summed"], "2 times as large"),
         ("tape embedding", [], "no fault found"),
         ("tape embedding densified summed", ["summed"], "2 times as large"),
-        ("keras xla no-broadcast", ["no-broadcast"], "summed, since its step is compiled by XLA"),
+        ("keras xla drift", ["drift"], "the ranks may apply different gradients"),
         ("tape helper", [], "cannot tell anything of an optimizer"),
     ],
 )

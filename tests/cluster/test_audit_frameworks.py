@@ -80,10 +80,10 @@ def test_a_right_script_trains_bit_for_bit_as_without(train, case):
 
 @pytest.mark.thorough
 def test_accumulated_gradients_make_a_larger_batch(train):
-    done = train("ddp", "accumulated", "summed")
+    done = train("ddp", "accumulated")
 
-    assert named(done) == ["summed"]
-    assert "a global batch of 64; SGD with learning rate 0.01, which is in effect 0.02 on the mean" in said(done)
+    assert (named(done), ALL_CHECKED in said(done)) == ([], True)
+    assert "a batch of 32 on each, so a global batch of 64; " in said(done)
 
 
 @pytest.mark.thorough

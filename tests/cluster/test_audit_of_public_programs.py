@@ -44,6 +44,9 @@ OF_THE_BENCHMARK = {
     "unsharded": (r"seed_adjustment = hvd\.rank\(\)", "seed_adjustment = 0"),
     "one-checkpoint": (r"is_chief = hvd\.rank\(\) == 0", "is_chief = True"),
 }
+# SSD imports these from tensorflow/models, and uses them only for real data.
+UNUSED = ("box_coders/faster_rcnn_box_coder", "matchers/argmax_matcher")
+UNUSED += ("core/box_list", "core/region_similarity_calculator", "core/target_assigner")
 WRAPPING = r"ddp_model = DDP\(.*"
 THROUGH_MORE = "ddp_model.register_forward_hook(lambda *given: model.more(given[-1]))"
 OF_DDP = {
@@ -148,14 +151,24 @@ def benchmark(cluster, login, folder):
     return benchmark
 
 
-@pytest.mark.parametrize("model", ["trivial --batch_size=8", "ssd300 --data_name=coco --batch_size=1"])
-def test_tf_cnn_benchmarks_sums_its_gradients(audit, benchmark, model):
-    branch, release = ("cnn_tf_v1.15_compatible", "1.15") if "ssd" in model else ("master", None)  # it needs tf.contrib
-
-    done = audit("cpu", f"{benchmark(branch=branch)} --model={model}", release)
+def test_tf_cnn_benchmarks_sums_its_gradients(audit, benchmark):
+    done = audit("cpu", f"{benchmark()} --model=trivial --batch_size=8")
 
     assert (done.returncode, named(done), "cannot" in said(done)) == (0, ["summed"], False), done.stderr
-    assert f"a batch of {model[-1]} on each" in said(done)
+    assert "a batch of 8 on each" in said(done)
+
+
+def test_it_does_so_for_ssd_too(login, audit, benchmark, shared, built, folder):
+    """SSD needs tf.contrib, and has its channels first."""
+    for each in UNUSED:
+        login.write(f"{folder}/site/object_detection/{each}.py", "")
+    line = f"{benchmark(branch='cnn_tf_v1.15_compatible')} --model=ssd300 --data_name=coco --batch_size=1"
+    flags = f"--audit -x PYTHONPATH={folder}/site:{shared(releases.with_channels_first(built('cpu')))}"
+
+    done = audit("cpu", f"{line} --data_format=NCHW --mkl --kmp_affinity=none --kmp_settings=0", "1.15", flags=flags)
+
+    assert (done.returncode, named(done), "cannot" in said(done)) == (0, ["summed"], False), done.stderr
+    assert "a batch of 1 on each" in said(done)
 
 
 @pytest.mark.parametrize("fault", [None, *OF_THE_BENCHMARK])

@@ -28,7 +28,11 @@ if "drift" in words:
 
 
 def of_one_worker(context):
-    return (data if "unsharded" in words else data.shard(context.num_input_pipelines, rank % 2)).batch(16).repeat()
+    return (
+        (data if "unsharded" in words else data.shard(context.num_input_pipelines, context.input_pipeline_id))
+        .batch(16)
+        .repeat()
+    )
 
 
 def step(inputs, wanted):

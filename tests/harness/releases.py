@@ -35,3 +35,11 @@ def installed(release, cpu_image):
         line = f"launch --runtime bwrap --image {cpu_image} --mount {prefix}"
         hvdctr(line, *variables, *pip, "install", "--no-index", *plainly, source, cwd=prefix)
     return prefix
+
+
+def with_channels_first(cpu_image):
+    """A folder with Intel's build of TensorFlow 1.15, to put before the other. It can convolve NCHW on a CPU."""
+    folder, python = FOLDER / "1.15-mkl", installed("1.15", cpu_image) / "bin/python3"
+    if not folder.exists():
+        output(python, "-m", "pip", "install", "--quiet", "--no-deps", f"--target={folder}", "intel-tensorflow==1.15.2")
+    return folder

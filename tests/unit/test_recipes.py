@@ -6,6 +6,7 @@ import pytest
 
 from hvdctr.core.errors import HvdctrError
 from hvdctr.images.build import bootstrap, building, dockerfile, recipe
+from hvdctr.images.build.pace import Pace
 from tests.harness import needs
 from tests.harness.cluster import REPOSITORY
 from tests.harness.command import hvdctr, refused
@@ -178,3 +179,15 @@ def test_apt_packages_as_people_type_them(load, typed):
 def test_a_version_that_yaml_takes_for_a_tag_is_refused(load):
     with pytest.raises(HvdctrError, match="put quotes around"):
         load("steps:\n  - pip: [numpy>=1.20, !=1.21 , scipy]")
+
+
+def test_the_time_that_is_left_follows_the_machines_speed():
+    pace = Pace(200)
+
+    assert [pace.left(100, elapsed) for elapsed in (0, 80, 150)] == [
+        "about 3 min 20 s left",
+        "about 2 min left",
+        "about 2 min 30 s left",
+    ]
+    pace.skip(195)
+    assert pace.left(5) == "about 10 s left"

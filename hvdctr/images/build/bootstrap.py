@@ -14,6 +14,7 @@ from hvdctr.remote.common.files import locked
 
 # Both tools copy resolv.conf and hostname from the host.
 _TIDY = 'cd -- "$1" && : >etc/resolv.conf && : >etc/hostname && rm -rf var/cache/apt/archives/*.deb var/lib/apt/lists/*'
+USUAL_SECONDS = 15
 _KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
 
 
@@ -34,12 +35,14 @@ def base_tar(release: str, tool: str, log: BuildLog, fresh: bool) -> Path:
         if fresh or not path.exists():
             partial = path.with_suffix(".partial")
             try:
-                with log.stage(f"bootstrapping Debian {release} with {tool}"):
+                with log.stage(f"bootstrapping Debian {release} with {tool}", USUAL_SECONDS):
                     make = _mmdebstrap if tool == "mmdebstrap" else _debootstrap
                     make(release, partial, log)
                 partial.replace(path)
             finally:
                 partial.unlink(missing_ok=True)
+        else:
+            log.pace.skip(USUAL_SECONDS)
     return path
 
 

@@ -24,6 +24,7 @@ from hvdctr.images.store import Record
 from hvdctr.remote.common.containers import Node
 from hvdctr.remote.host import machine
 
+_WRITING_SECONDS = 20
 _ROOTLESS = {"auto": ["enroot", "bwrap"], "rootless": ["enroot", "bwrap"], "enroot": ["enroot"], "bwrap": ["bwrap"]}
 
 
@@ -130,7 +131,9 @@ def build(plan: BuildPlan) -> Record:
 
 
 def _build(plan: BuildPlan) -> Record:
-    options, log, label = plan.options, BuildLog(plan.options.verbose), f"recipe:{plan.recipe.name}"
+    usual = sum(step.takes for step in plan.recipe.file.steps)
+    usual += _WRITING_SECONDS + bootstrap.USUAL_SECONDS * isinstance(plan.base, Bootstrap) if usual else 0
+    options, log, label = plan.options, BuildLog(plan.options.verbose, usual), f"recipe:{plan.recipe.name}"
     with caches_in_use():
         base = plan.base.source(log, options.fresh) if isinstance(plan.base, Bootstrap) else plan.base
         if plan.node:

@@ -12,14 +12,15 @@ from pathlib import Path
 
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
+from hvdctr.images.build.pace import Pace
 from hvdctr.remote.common.reaping import hold_lifeline, reaper_command
 
 _TAIL_LINES = 25
 
 
 class BuildLog:
-    def __init__(self, verbose: bool) -> None:
-        self._verbose = verbose
+    def __init__(self, verbose: bool, usual_seconds: float = 0) -> None:
+        self._verbose, self.pace = verbose, Pace(usual_seconds)
         self._recent: collections.deque[bytes] = collections.deque(maxlen=200)
 
     def write(self, output: bytes) -> None:
@@ -37,11 +38,12 @@ class BuildLog:
         return words.encode() in b"".join(self._recent)
 
     @contextlib.contextmanager
-    def stage(self, title: str) -> Iterator[None]:
+    def stage(self, title: str, usual_seconds: float = 0) -> Iterator[None]:
         self._recent.clear()
         report.note(title)
         started = time.monotonic()
-        yield
+        with self.pace.stage(usual_seconds):
+            yield
         report.note(f"  took {time.monotonic() - started:.0f} s")
 
     def check(self, status: int, what: str) -> None:

@@ -83,8 +83,9 @@ def build(
         name = f"{BUILD_REPOSITORY}:{step.key(image)[:32]}"
         if daemon.inspect(api, name) and not fresh:
             report.note(f"{heading} (cached)")
+            log.pace.skip(step.takes)
         else:
-            with log.stage(heading):
+            with log.stage(heading, step.takes):
                 log.check(_commit(api, image, step, name, log, layers), heading)
         image = daemon.existing(api, name)["Id"]
     return image

@@ -82,6 +82,7 @@ class Step(Section):
     run: Text = ""
     files: Copy | None = Field(None, alias="copy")
     env: Variables = Field(default_factory=dict)
+    takes: Annotated[int, Field(ge=0, le=86400)] = 0  # seconds, usually
 
     @field_validator("pip", mode="before")
     @classmethod

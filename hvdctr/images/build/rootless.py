@@ -43,8 +43,9 @@ def build(base: Source, steps: Sequence[PlannedStep], name: str, node: Node, log
             path = folders.cache() / "steps" / f"{step.key(identity(layers))}.tar.zst"
             if tree is None and path.exists() and not fresh:
                 report.note(f"{heading} (cached)")
+                log.pace.skip(step.takes)
             else:
-                with log.stage(heading), workspace() as scratch:
+                with log.stage(heading, step.takes), workspace() as scratch:
                     tree = tree or Worktree(stack.enter_context(kept_for(name)), layers, fresh)
                     log.check(_run(step, tree.root, scratch, node, log), heading)
                     _save_changes(tree, path)

@@ -8,7 +8,7 @@ import re
 import shlex
 import tarfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from hvdctr.core.errors import HvdctrError
@@ -31,6 +31,7 @@ class PlannedStep:
     config: ImageConfig  # the image's, after this step
     script: str = ""  # empty for a step that only changes the config
     copied: Path | None = None
+    takes: int = 0  # seconds, usually
 
     def key(self, below: str) -> str:
         """The cache key of the step's result. `below` identifies the image that it runs on."""
@@ -83,7 +84,7 @@ def plan(recipe: Recipe, config: ImageConfig) -> list[PlannedStep]:
             planned.append(PlannedStep(title(step), config, _script(_copy_command(source, step.files), config), source))
         else:
             planned.append(PlannedStep(title(step), config, _script(step.run or "\n".join(commands(step)), config)))
-    return planned
+    return [replace(each, takes=step.takes) for each, step in zip(planned, recipe.file.steps, strict=True)]
 
 
 def title(step: Step) -> str:

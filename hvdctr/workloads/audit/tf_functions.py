@@ -10,6 +10,8 @@ from .samples import Samples
 from .tf_taps import Taps
 
 _KERAS = r"(.*\.)?(tf_)?keras\.(src\.)?"
+_OPTIMIZERS = _KERAS + r"(.*\.(base_)?optimizer(_v2)?|optimizers\.loss_scale_optimizer)"
+_OPTIMIZERS += r"|tensorflow(_core)?\.python\.training\.optimizer"
 
 
 class Functions:
@@ -27,10 +29,8 @@ class Functions:
             ),
             _KERAS + r"callbacks(\.callback_list)?": self._patch_callbacks,
             _KERAS + r"mixed_precision\.loss_scale_optimizer": methods(get_unscaled_gradients=self._unscale),
-            _KERAS
-            + r".*\.(base_|loss_scale_)?optimizer(_v2)?|tensorflow(_core)?\.python\.training\.optimizer": methods(
-                apply_gradients=self._apply_gradients, apply=self._apply
-            ),
+            _KERAS + r"models\.(functional|sequential)": methods(call=self._call_model),  # Keras 3's
+            _OPTIMIZERS: methods(apply_gradients=self._apply_gradients, apply=self._apply),
         }
 
     def _patch_callbacks(self, module: Any) -> None:
