@@ -15,8 +15,25 @@ steps:
       - python-is-python3
       - python3-dev
       - python3-pip
+    takes: 35
   # 2.15 is the last TensorFlow before Keras 3, which Horovod does not support.
   - pip: [tensorflow-cpu==2.15.1, wheel]
+    takes: 50
+  # Horovod would compile Gloo twice, and all at -O3 with debugging information, which takes several times as long.
+  - run: |
+      cat >/usr/local/share/horovod.cmake <<'END'
+      function(build_sooner)
+        if(TARGET tensorflow)
+          set_target_properties(gloo PROPERTIES EXCLUDE_FROM_ALL ON)
+          target_compile_options(compatible17_gloo PRIVATE -O1 -g0 -w)
+          target_compile_options(tensorflow PRIVATE -O1 -g0 -w)
+          set_target_properties(tensorflow PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 14)
+          file(GLOB apart ${CMAKE_SOURCE_DIR}/horovod/tensorflow/*.cc)
+          set_source_files_properties(${apart} TARGET_DIRECTORY tensorflow PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+        endif()
+      endfunction()
+      cmake_language(DEFER CALL build_sooner)
+      END
   - pip:
       packages: [horovod==0.28.1]
       options: [--no-build-isolation] # it compiles against the installed TensorFlow
@@ -26,5 +43,7 @@ steps:
         HOROVOD_WITH_GLOO: 1
         HOROVOD_WITHOUT_PYTORCH: 1
         HOROVOD_WITHOUT_MXNET: 1
+        CMAKE_TOOLCHAIN_FILE: /usr/local/share/horovod.cmake
+    takes: 70
   # Debian's pip would otherwise refuse to install anything in a job.
   - env: {PIP_BREAK_SYSTEM_PACKAGES: 1}
