@@ -1,18 +1,29 @@
-"""Trains in blocks of steps, in turn with another job, and prints each block's time: turns.py STYLE 0|1
+"""Prints a step's milliseconds with the audit's hooks and without, for each of some rounds: turns.py STYLE
 
-It runs in the image, on every rank.
+It runs in the image, on every rank, under --audit.
 """
 
+import json
 import os
+import random
+import statistics
 import sys
 import time
 
 import numpy as np
 
-style, turn = sys.argv[1], int(sys.argv[2])
-BLOCKS, STEPS, WIDTHS = 60, 20, (512, 512, 10)
-rank = int(os.environ["RANK"])
+style, rank = sys.argv[1], int(os.environ["RANK"])
+ROUNDS, STEPS, WIDTHS = 5, 300, (512, 512, 10)
 inputs, wanted = (np.random.RandomState(rank).normal(size=(64, width)).astype("float32") for width in (512, 10))
+
+
+def both_ways(step, owner, name):
+    """The step with the audit's wrapper around this method, and with the method itself."""
+
+    def using(method):
+        return lambda: (setattr(owner, name, method), step())
+
+    return using(vars(owner)[name]), using(vars(owner)[name].__wrapped__)
 
 
 def with_pytorch():
@@ -29,13 +40,14 @@ def with_pytorch():
         torch.nn.functional.mse_loss(model(torch.from_numpy(inputs)), torch.from_numpy(wanted)).backward()
         optimizer.step()
 
-    return step
+    return both_ways(step, torch.optim.SGD, "step")
 
 
 def with_tensorflow():
     import horovod.tensorflow as hvd
     import horovod.tensorflow.keras as hvd_keras
     import tensorflow as tf
+    from hvdctr_workloads.audit.tf_functions import Functions
 
     hvd.init()
     tf.config.threading.set_intra_op_parallelism_threads(1)
@@ -47,34 +59,39 @@ def with_tensorflow():
         optimizer = hvd.DistributedOptimizer(tf.compat.v1.train.GradientDescentOptimizer(0.01))
         operation = optimizer.minimize(tf.reduce_mean((model(tf.constant(inputs)) - wanted) ** 2))
         session = tf.compat.v1.train.MonitoredTrainingSession()
-        return lambda: session.run(operation)
+        return both_ways(lambda: session.run(operation), tf.compat.v1.Session.__base__, "run")
     optimizer = tf.keras.optimizers.SGD(0.01)
-    if style == "keras":  # what `fit` calls at each step
+    batches = iter(tf.data.Dataset.from_tensors((inputs, wanted)).repeat())
+    if style == "keras":
         model.compile(hvd_keras.DistributedOptimizer(optimizer), "mse")
-        function, batches = model.make_train_function(), iter(tf.data.Dataset.from_tensors((inputs, wanted)).repeat())
-        return lambda: function(batches)
 
-    @tf.function
-    def step():
+    def step(batches):
+        points, targets = next(batches)
         with hvd.DistributedGradientTape(tf.GradientTape()) as tape:
-            loss = tf.reduce_mean((model(tf.constant(inputs)) - wanted) ** 2)
+            loss = tf.reduce_mean((model(points) - targets) ** 2)
         gradients = tape.gradient(loss, model.trainable_variables)
         optimizer.apply_gradients(zip(gradients, model.trainable_variables, strict=True))
 
-    return step
+    def traced():
+        function = model.make_train_function(force=True) if style == "keras" else tf.function(step)  # as `fit` does
+        for _ in range(10):
+            function(batches)
+        return lambda: function(batches)
+
+    hooked = traced()
+    Functions._is_tapping = lambda _: False
+    return hooked, traced()
 
 
-step = with_pytorch() if style == "pytorch" else with_tensorflow()
-for _ in range(50):
-    step()
-mine, theirs = (os.open(f"turn{each}", os.O_RDWR) for each in (turn, 1 - turn))
-for block in range(BLOCKS):
-    if rank == 0 and (block or turn):
-        os.read(mine, 1)
-    step()  # in which the other rank has waited
-    started = time.perf_counter()
-    for _ in range(STEPS):
-        step()
-    if rank == 0:
-        print(f"milliseconds={1000 * (time.perf_counter() - started) / STEPS:.4f}")
-        os.write(theirs, b".")
+steps, order, rounds = with_pytorch() if style == "pytorch" else with_tensorflow(), random.Random(0), []
+for _ in range(20):
+    steps[0]()
+for _ in range(ROUNDS):
+    times = [], []
+    for which in (each for _ in range(STEPS) for each in order.sample((0, 1), 2)):
+        started = time.perf_counter()
+        steps[which]()
+        times[which].append(1000 * (time.perf_counter() - started))
+    rounds.append([statistics.mean(sorted(each)[: STEPS * 9 // 10]) for each in times])  # less the slowest tenth
+if rank == 0:
+    print(json.dumps(rounds))

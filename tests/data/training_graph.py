@@ -43,5 +43,9 @@ if style == "session":
             session.run(step, {fed: points[16 * at : 16 * at + 16]})
 else:
     config = tf.estimator.RunConfig(folder, tf_random_seed=hvd.rank())
-    estimator = tf.estimator.Estimator(lambda features: trained(features), config=config)
-    estimator.train(lambda: tf.data.Dataset.from_tensor_slices(points).batch(16), [*hooks, Digest()], steps=12)
+    estimator = tf.estimator.Estimator(lambda features, labels: trained(features[0]), config=config)
+
+    def with_a_sparse_feature():
+        return tf.data.Dataset.from_tensor_slices(points).batch(16).map(lambda x: ((x, tf.sparse.from_dense(x)), 0))
+
+    estimator.train(with_a_sparse_feature, [*hooks, Digest()], steps=12)

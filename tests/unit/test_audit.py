@@ -66,6 +66,8 @@ def verdict(tmp_path, monkeypatch):
         (lambda rank: {"shard": lambda rank: rank % 8}, ["unsharded"], "ranks 0-15 compute the same"),
         (lambda rank: {"divisor": 1}, ["summed"], "16 times as large"),
         (lambda rank: {"divisor": 1}, ["summed"], "0.01, which is in effect 0.16 on the mean gradient"),
+        (lambda rank: {"rate": 0.0 if rank else 0.1}, ["drift"], "they have 0 and 0.1"),
+        (lambda rank: {"rate": 4e-9 if rank else 1e-9}, ["drift"], "the learning rate on ranks 1-15 is not rank 0's"),
         (lambda rank: {"rate": 0.0}, [], "cannot tell whether the weights stay together, since they have not moved"),
         (lambda rank: {"rate": math.nan}, [], "cannot tell anything from step 2 on"),
         (lambda rank: {"divisor": 100}, [], "cannot tell whether gradients are summed"),

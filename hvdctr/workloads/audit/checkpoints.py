@@ -6,10 +6,10 @@ import re
 from typing import Any, Callable, Set
 
 from .patching import Patches, methods, wrap
-from .samples import Samples, tell
+from .samples import tell
 
 _MOST = 100
-_OVER_THE_NETWORK = re.compile(r"nfs\d?|lustre|gpfs|ceph|beegfs|cifs|smb\d|wekafs|panfs|fuse\..*")
+_LOCAL = re.compile(r"ext\d|xfs|btrfs|zfs|f2fs|tmpfs|overlay")
 
 
 def _identity(path: str) -> str:
@@ -21,12 +21,12 @@ def _identity(path: str) -> str:
     device = f"{os.major(found.st_dev)}:{os.minor(found.st_dev)}"
     with open("/proc/self/mountinfo", errors="replace") as mounts, open("/proc/sys/kernel/random/boot_id") as boot:
         kinds = [line.partition(" - ")[2].split()[0] for line in mounts if line.split()[2] == device]
-        where = folder if any(map(_OVER_THE_NETWORK.fullmatch, kinds)) else f"{boot.read().strip()} {device}"
-    return f"{where} {found.st_ino} {name}"
+        disk = f"{boot.read().strip()} {device}" if all(map(_LOCAL.fullmatch, kinds)) else "shared"
+    return f"{disk} {found.st_ino} {os.path.basename(folder)}/{name}"
 
 
 class Checkpoints:
-    def __init__(self, samples: Samples) -> None:
+    def __init__(self) -> None:
         self._told: Set[str] = set()
 
     def patches(self) -> Patches:
@@ -40,6 +40,7 @@ class Checkpoints:
             r"(.*\.)?(tf_)?keras\.(src\.)?(engine\.(training|network)|models\.model)": methods(
                 save=in_one_file, save_weights=in_one_file
             ),
+            r"(tf_)?keras\.(src\.)?saving\.saving_api": lambda module: wrap(module, "save_model", in_one_file),
         }
 
     def _saving(self, position: int, keyword: str, pattern: str = ".+") -> Callable[..., Any]:

@@ -17,8 +17,8 @@ from .tf_sessions import Sessions
 class _Finder:
     def __init__(self) -> None:
         self._samples = Samples()
-        tables = [each(self._samples).patches() for each in (Functions, Sessions, PyTorch, Checkpoints)]
-        tables.append({r"horovod\.common\.basics": methods(init=self._init)})
+        tables = [each(self._samples).patches() for each in (Functions, Sessions, PyTorch)]
+        tables += [Checkpoints().patches(), {r"horovod\.common\.basics": methods(init=self._init)}]
         self._patches = [(re.compile(name), patch) for table in tables for name, patch in table.items()]
         atexit.register(self._samples.at_exit)
 

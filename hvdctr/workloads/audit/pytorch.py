@@ -5,12 +5,20 @@ import itertools
 import math
 import sys
 import weakref
-from typing import Any, Dict, Iterator, List, Mapping, Optional, Set, Tuple
+from typing import Any, Dict, Iterator, List, Mapping, NamedTuple, Optional, Set, Tuple
 
 from .patching import Patches, methods, wrap
 from .samples import Samples, Update, evenly, places, stride, tell
 
 _MOST_OUTSIDE = 4
+
+
+class _Drawn(NamedTuple):
+    """What a loader has given since the last step."""
+
+    loader: int
+    size: int  # of all those batches; 0 if the loader does not say
+    values: List[List[float]]  # of the last
 
 
 def _tensors(torch: Any, batch: Any) -> List[Any]:
@@ -46,7 +54,7 @@ class PyTorch:
         self._own: Dict[int, List[float]] = {}  # and the sum of those since its last step
         self._wrapped: Dict[int, str] = {}  # the names of the parameters of all DDP modules
         self._chosen: Dict[int, List[Tuple[int, Any]]] = {}  # by optimizer
-        self._drawn: List[Tuple[int, int, List[Any]]] = []  # since the last step: each batch's loader, size and values
+        self._drawn: Optional[_Drawn] = None
         self._orders: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
         self._watches_epochs = True
 
@@ -73,13 +81,19 @@ class PyTorch:
                 wrap(owner, "step", self._step)
             for each in evenly(_parameters(optimizer)) if self._samples.active else ():
                 if id(each) not in self._hooks and _is_plain(torch, each):
-                    hook = functools.partial(self._add_gradient, id(each))
-                    vars(hook)["__torch_unserializable__"] = True  # or saving the model would warn of it
+                    hook = torch.utils.hooks.unserializable_hook(functools.partial(self._add_gradient, id(each)))
                     self._hooks[id(each)] = each.register_hook(hook)
+
+    def _may_read(self) -> bool:
+        """Reading a value would spoil a CUDA graph that is being captured."""
+        cuda = sys.modules["torch"].cuda
+        if self._samples.active and cuda.is_initialized() and getattr(cuda, "is_current_stream_capturing", bool)():
+            self._samples.give_up("its step is captured in a CUDA graph")
+        return self._samples.active
 
     def _add_gradient(self, key: int, gradient: Any) -> None:
         with self._samples.guarded():
-            values = _some_of(gradient)
+            values = _some_of(gradient) if self._may_read() else []
             self._own[key] = [a + b for a, b in zip(values, self._own.get(key) or itertools.repeat(0.0))]
 
     def _new_wrapper(self, original: Any, wrapper: Any, *more: Any, **named: Any) -> None:
@@ -102,15 +116,16 @@ class PyTorch:
                 tensors = _tensors(sys.modules["torch"], batch)
                 flat = (each.detach().reshape(-1) for each in tensors if not each.is_complex())
                 values = [each[:: stride(len(each))].float().tolist() for each in flat]
-                drawn = [each for each in self._drawn if each[0] == id(loader)]  # the others' were for validation
-                self._drawn = (
-                    [*((*each[:2], []) for each in drawn), (id(loader), len(tensors[0]), values)] if tensors else []
-                )
+                size = getattr(getattr(loader, "_index_sampler", None), "batch_size", 0) or 0
+                earlier = (
+                    self._drawn.size if self._drawn and self._drawn.loader == id(loader) else 0
+                )  # or a validation's
+                self._drawn = _Drawn(id(loader), earlier + size, values)
         return batch
 
     def _step(self, original: Any, optimizer: Any, *more: Any, **named: Any) -> Any:
         self._steps += 1
-        if not self._samples.active or self._is_stepping:  # an optimizer calls its base class
+        if self._is_stepping or not self._may_read():  # an optimizer calls its base class
             return original(optimizer, *more, **named)
         # A closure computes the gradients within the step. Without one they are read first: a step may change them.
         has_closure, chosen, weights, applied = any(map(callable, (*more, *named.values()))), None, [], []
@@ -129,7 +144,7 @@ class PyTorch:
         if not self._samples.active:
             for handle in self._hooks.values():
                 handle.remove()
-            self._hooks, self._chosen, self._drawn = {}, {}, []
+            self._hooks, self._chosen, self._drawn = {}, {}, None
         return result
 
     def _choose(self, optimizer: Any) -> List[Tuple[int, Any]]:
@@ -139,6 +154,9 @@ class PyTorch:
             is_sharded = "deepspeed.runtime.engine" in sys.modules and not self._wrapped
             if is_sharded or not all(_is_plain(torch, each) for _, each in every):
                 self._samples.give_up("its parameters are sharded, as by FSDP, DTensor or DeepSpeed")
+                return []
+            if hasattr(optimizer, "_starting_models"):
+                self._samples.give_up("Horovod's Adasum steps each parameter by itself")
                 return []
             every = [(at, each) for at, each in every if each.numel()]
             usual = [(at, each) for at, each in every if id(each) in self._hooks] or evenly(every)
@@ -154,9 +172,9 @@ class PyTorch:
         if distributed.is_available() and distributed.is_initialized():
             samples.take_init()
         if self._drawn:
-            samples.take_batch(self._drawn[-1][2])
-            samples.take_batch_size(sum(each[1] for each in self._drawn))
-            self._drawn = []
+            samples.take_batch(self._drawn.values)
+            samples.take_batch_size(self._drawn.size)
+            self._drawn = None
         about = []
         for at, each in chosen:
             known = self._wrapped.get(id(each)) or getattr(optimizer, "_parameter_names", {}).get(each)

@@ -30,6 +30,7 @@ class Update(NamedTuple):
     # These two are for an adapter that cannot read the gradients which are applied. None: it cannot tell.
     reduced: Optional[bool] = None  # over the ranks
     factor: Optional[float] = None  # of that gradient to the mean of the ranks' own
+    replicas: int = 0  # over which it is reduced, if those are not the ranks
     blind: str = ""  # why it reads no gradients
 
 
@@ -50,6 +51,12 @@ def stride(size: Any) -> Any:
 
 def _listed(values: Any) -> List[float]:
     return [float(f"{each:.9g}") for each in values]  # nine digits hold all of a float32
+
+
+def _are_own(variables: List[Dict[str, Any]]) -> bool:
+    """Whether the gradients that the optimizer gets, as far as they were read, are those of the tape."""
+    pairs = [pair for each in variables for pair in zip(each["own"], each["applied"])]
+    return all(math.isclose(*pair, rel_tol=1e-3) for pair in pairs)
 
 
 class Samples:
@@ -130,6 +137,9 @@ class Samples:
                     "own": [x / scale for x in own[-1]] if own else [],
                     "accumulated": len(own) > 1,
                 }
+            if update.reduced:  # then what was read is yet to be reduced, and only shows whether it was changed
+                update = update._replace(factor=update.factor if _are_own(list(found.values())) else None)
+                found = {label: dict(each, applied=[]) for label, each in found.items()}
             waited = max(self.steps_in_a_call, _EARLY_STEPS)
             if len(seen["steps"]) < STEPS and not _EARLY_STEPS < seen["count"] <= waited:
                 seen["steps"].append(dict(update._asdict(), number=seen["count"], variables=found))

@@ -67,10 +67,11 @@ class Functions:
         self._tap(self._taps.batch, data)
         return original(model, data)
 
-    def _call_model(self, original: Any, model: Any, *arguments: Any, **named: Any) -> Any:
-        if self._samples.active and arguments and named.get("training") is True:
-            self._tap(self._taps.model_input, arguments[0])
-        return original(model, *arguments, **named)
+    def _call_model(self, _original: Any, *arguments: Any, **named: Any) -> Any:
+        """The keywords are the user's own, and may have any name."""
+        if self._samples.active and arguments[1:] and named.get("training") is True:
+            self._tap(self._taps.model_input, arguments[1])
+        return _original(*arguments, **named)
 
     def _unscale(self, original: Any, scaler: Any, *arguments: Any, **named: Any) -> Any:
         self._tap(self._taps.scale, scaler)
@@ -90,6 +91,7 @@ class Functions:
         return self._stepping(optimizer, pairs, reduces, lambda: original(optimizer, pairs, *more, **named))
 
     def _apply(self, original: Any, optimizer: Any, grads: Any, trainable_variables: Any = None) -> Any:
+        trainable_variables = None if trainable_variables is None else list(trainable_variables)
         variables = trainable_variables or getattr(optimizer, "_trainable_variables", None)
         if not variables or not self._is_tapping():
             return original(optimizer, grads, trainable_variables)

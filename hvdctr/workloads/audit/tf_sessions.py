@@ -59,11 +59,14 @@ def _operation(graph: Any, fetch: Any) -> Any:
     return getattr(element, "op", element)
 
 
+def _has_effect(operation: Any) -> bool:
+    is_stateful = operation.op_def.is_stateful or _WRITES.fullmatch(operation.type)
+    return operation.type == "Placeholder" or (bool(is_stateful) and operation.type not in _READS)
+
+
 def _harmless(tensor: Any) -> bool:
     """Whether it can be fetched without a feed, and without an effect."""
-    needed = tf_graphs.ancestors([tensor.op])
-    is_pure = all(each.type in _READS or not (each.op_def.is_stateful or each.type == "Placeholder") for each in needed)
-    return is_pure and not any(_WRITES.fullmatch(each.type) for each in needed) and tensor.graph.is_fetchable(tensor)
+    return bool(tensor.graph.is_fetchable(tensor)) and not any(map(_has_effect, tf_graphs.ancestors([tensor.op])))
 
 
 def _rate(apply: Any) -> Any:
@@ -181,8 +184,10 @@ class Sessions:
         update = update._replace(blind=f"the graph does {'not' if reduced is False else 'more than'} reduce them")
         forward = tf_graphs.ancestors([loss.op], with_control=False)
         readers = sorted((each for each in forward if _INPUTS.fullmatch(each.type)), key=lambda each: each.name)
-        inputs = [each for reader in readers if graph.is_fetchable(reader) for each in reader.outputs]
+        outputs = (each for one in readers if one in operations and graph.is_fetchable(one) for each in one.outputs)
+        inputs = [each for each in outputs if each.dtype.is_floating or each.dtype.is_integer]
         is_own = graph.is_fetchable(loss) and not tf_graphs.has_collective(forward)
+        is_own = is_own and not any(map(_has_effect, tf_graphs.ancestors([loss.op]) - operations))
         has_towers = len(computed) > len({each.name for each in computed})
         batch_size = None if has_towers else _images_in_a_batch(forward, {each.name for each in computed})
         return _Step(chosen, update, apply and _rate(apply), forward, inputs, loss if is_own else None, batch_size)

@@ -16,7 +16,7 @@ from .samples import VALUES, Samples, Update, evenly, places, stride
 
 _XLA = "its step is compiled by XLA (jit_compile), which lets no value out"
 _NO_TAPE = "no GradientTape was seen to make them"
-_OTHER_LOSS = "the loss is neither a mean nor a sum over the batch, in a tf.function"
+_OTHER_LOSS = "they are not plainly those of a mean or a sum over the batch, in a tf.function"
 
 
 def _plain(variable: Any) -> Any:
@@ -91,7 +91,7 @@ class Taps:
         self._tapped: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
         self._switch: Any = None
         self._size: Optional[int] = None  # of the latest batch
-        self._loss_share: Optional[float] = None  # under a strategy: the loss over its mean on this replica
+        self._loss_shares: Dict[int, Optional[float]] = {}  # by variable: its loss over that one's mean on a replica
         self._is_fitting = False
         self._compiled: Dict[int, Callable[[], None]] = {}  # by optimizer: samples a step that XLA has compiled
 
@@ -139,7 +139,7 @@ class Taps:
             return [terms, *(_some_of(tf, *each) for each in pairs)]
 
         def take(values: Sequence[Any]) -> None:
-            self._loss_share = form.scale * float(values[0]) if form else None
+            self._loss_shares.update(dict.fromkeys(keys, form.scale * float(values[0]) if form else None))
             self._samples.take_gradients(keys, values[1:])
 
         self._tap(read, take)
@@ -167,14 +167,15 @@ class Taps:
         in_process = len(strategy.extended.worker_devices) if strategy else 1
 
         def read() -> List[Any]:
-            applied = () if obstacle or (strategy and reduces) else chosen
+            applied = () if obstacle else chosen
             weights = [_some_weights(tf, *each) for each in variables]
             return [_rate(tf, inner), *weights, *(_some_of(tf, *each[1:]) for each in applied)]
 
         def take(got: Sequence[Any]) -> None:
             made = update._replace(rate=float(got[0]))
             if strategy and reduces:
-                made = made._replace(reduced=True, factor=self._loss_share and self._loss_share * replicas)
+                share = self._loss_shares.get(id(chosen[0][2]))
+                made = made._replace(reduced=True, factor=share and share * replicas, replicas=replicas)
             if self._size:
                 samples.take_batch_size(self._size * in_process * _passes(optimizer))
             samples.take_step(key, made, about, got[1 : len(about) + 1], got[len(about) + 1 :])
@@ -214,4 +215,7 @@ class Taps:
                 variables = sys.modules["tensorflow.python.ops.resource_variable_ops"]
                 self._switch = variables.ResourceVariable(True, trainable=False, name="hvdctr_audit")
         with tf.name_scope("hvdctr_audit"):
-            tf.cond(self._switch.read_value(), sample, lambda: tf.constant(False))
+            of_graph = vars(tf.compat.v1.get_default_graph())
+            if "hvdctr_audit" not in of_graph:  # a second read would have to wait for the first tap
+                of_graph["hvdctr_audit"] = self._switch.read_value()
+            tf.cond(of_graph["hvdctr_audit"], sample, lambda: tf.constant(False))

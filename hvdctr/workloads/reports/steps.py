@@ -65,14 +65,18 @@ def _history(own: Sequence[Step], first: Sequence[Step], label: str) -> Optional
         return (how, own[0]["number"]) if how else None
     # Early in a warm-up, drift is as small as rounding. Different gradients at every step tell the two apart.
     share, (my_last, their_last) = 0 if all(unreduced) else _ROUNDING, weights[-1]
-    # Looking at all steps allows for a rank that made an extra one, as some do to build an optimizer's state.
-    if not all(differ(my_last, b, share) and differ(a, their_last, share) for a, b in weights):
+    # Looking back allows for a rank that made an extra step or two, as some do to build an optimizer's state.
+    if not all(differ(my_last, b, share) and differ(a, their_last, share) for a, b in weights[-3:]):
         return None
     agreed = [at for at, (a, b) in enumerate(weights) if not differ(a, b, share)]
     if agreed:
         return "drifted", own[agreed[-1]]["number"]
     moves = _minus(my_last, weights[-2][0]), _minus(their_last, weights[-2][1])
     return "apart and drifting" if differ(*moves, 0.1) and unreduced[-2] else "apart", own[-2]["number"]
+
+
+def _one_rate(mine: Step, theirs: Step) -> str:
+    return f"give all ranks one learning rate; they have {mine['rate']:.4g} and {theirs['rate']:.4g}"
 
 
 def _drift(steps: Steps, ranks: List[int], name: str, number: int) -> Finding:
@@ -82,7 +86,7 @@ def _drift(steps: Steps, ranks: List[int], name: str, number: int) -> Finding:
     if any(_is_unreduced(mine, theirs, label) for label in mine["variables"]):
         fix = f"the ranks apply different gradients. {FIXES[mine['api']]['drift']}"
     elif differ([mine["rate"]], [theirs["rate"]]):
-        fix = f"give all ranks one learning rate; they have {mine['rate']:.4g} and {theirs['rate']:.4g}"
+        fix = _one_rate(mine, theirs)
     elif mine["reduced"] or any(each["applied"] for each in mine["variables"].values()):
         fix = "their gradients are the same: broadcast the optimizer's variables too"
     else:
@@ -102,6 +106,8 @@ def _weights(steps: Steps, verdict: Verdict) -> None:
                 apart[rank] = variable["name"]
             if "drift" in how and rank not in drifted:
                 drifted[rank] = variable["name"], number
+    rates = [{step["rate"] for step in own} for own in steps]  # as sets, for a rank that is a step ahead
+    unlike = [rank for rank, own in enumerate(rates) if all(differ([a], [b]) for a in own for b in rates[0])]
     if outside:
         fact = f"a parameter is outside DistributedDataParallel, and differs between the ranks: {outside[0]}"
         verdict.findings.append(fault(api, "outside-ddp", fact))
@@ -113,8 +119,11 @@ def _weights(steps: Steps, verdict: Verdict) -> None:
         )
     if drifted:
         verdict.findings.append(_drift(steps, sorted(drifted), *drifted[min(drifted)]))
+    elif unlike:  # early in a warm-up, the weights do not show it yet
+        fact = f"the weights drift apart: the learning rate on {numbered(unlike)} is not rank 0's"
+        verdict.findings.append(finding("warning", "drift", fact, _one_rate(steps[unlike[0]][-1], steps[0][-1])))
     if not (apart or outside):
-        _vouch_for_weights(steps, verdict, bool(drifted))
+        _vouch_for_weights(steps, verdict, bool(drifted or unlike))
 
 
 def _vouch_for_weights(steps: Steps, verdict: Verdict, has_drifted: bool) -> None:
@@ -126,7 +135,7 @@ def _vouch_for_weights(steps: Steps, verdict: Verdict, has_drifted: bool) -> Non
         return
     if len(values[0]) < 3:
         verdict.untold.append(f"whether {TOGETHER}, from so few steps")
-    elif values[0][1] == values[0][-1]:
+    elif any(own[1] == own[-1] for own in values):
         verdict.untold.append(f"whether {TOGETHER}, since they have not moved")
     else:
         verdict.checked.append(TOGETHER)
@@ -166,7 +175,7 @@ def _measured_factor(steps: Steps) -> Optional[float]:
 
 
 def _reduction(steps: Steps, verdict: Verdict) -> None:
-    first, size = steps[0][0], len(steps)
+    first, size = steps[0][0], steps[0][0]["replicas"] or len(steps)
     # Under a strategy, what is applied says nothing by itself: the loss is meant to be divided beforehand.
     factor = first["factor"] or (None if first["api"] == "distribute" else _measured_factor(steps))
     if factor and not differ([size], [factor], _PROPORTIONAL):
