@@ -2,6 +2,10 @@
 # Rendered from cpu.yaml by `hvdctr build --print-dockerfile`. Edit the recipe, not this file.
 FROM debian:bookworm
 
+ENV PIP_BREAK_SYSTEM_PACKAGES="1"
+
+RUN ["/bin/sh", "-ec", "cat >/usr/local/share/horovod.cmake <<'END'\nfunction(build_sooner)\n  if(TARGET tensorflow)\n    set_target_properties(gloo PROPERTIES EXCLUDE_FROM_ALL ON)\n    target_compile_options(compatible17_gloo PRIVATE -O1 -g0 -w)\n    target_compile_options(tensorflow PRIVATE -O1 -g0 -w)\n    set_target_properties(tensorflow PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 14)\n    file(GLOB apart ${CMAKE_SOURCE_DIR}/horovod/tensorflow/*.cc)\n    set_source_files_properties(${apart} TARGET_DIRECTORY tensorflow PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)\n  endif()\nendfunction()\ncmake_language(DEFER CALL build_sooner)\nEND"]
+
 RUN apt-get update \
  && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends ca-certificates cmake g++ libopenmpi-dev make openmpi-bin openssh-client openssh-server python-is-python3 python3-dev python3-pip \
  && apt-get clean \
@@ -10,8 +14,4 @@ RUN apt-get update \
 
 RUN PIP_BREAK_SYSTEM_PACKAGES=1 PIP_ROOT_USER_ACTION=ignore python3 -m pip install --no-cache-dir tensorflow-cpu==2.15.1 wheel
 
-RUN ["/bin/sh", "-ec", "cat >/usr/local/share/horovod.cmake <<'END'\nfunction(build_sooner)\n  if(TARGET tensorflow)\n    set_target_properties(gloo PROPERTIES EXCLUDE_FROM_ALL ON)\n    target_compile_options(compatible17_gloo PRIVATE -O1 -g0 -w)\n    target_compile_options(tensorflow PRIVATE -O1 -g0 -w)\n    set_target_properties(tensorflow PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 14)\n    file(GLOB apart ${CMAKE_SOURCE_DIR}/horovod/tensorflow/*.cc)\n    set_source_files_properties(${apart} TARGET_DIRECTORY tensorflow PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)\n  endif()\nendfunction()\ncmake_language(DEFER CALL build_sooner)\nEND"]
-
 RUN PIP_BREAK_SYSTEM_PACKAGES=1 PIP_ROOT_USER_ACTION=ignore HOROVOD_WITH_TENSORFLOW=1 HOROVOD_WITH_MPI=1 HOROVOD_WITH_GLOO=1 HOROVOD_WITHOUT_PYTORCH=1 HOROVOD_WITHOUT_MXNET=1 CMAKE_TOOLCHAIN_FILE=/usr/local/share/horovod.cmake python3 -m pip install --no-cache-dir --no-build-isolation horovod==0.28.1
-
-ENV PIP_BREAK_SYSTEM_PACKAGES="1"

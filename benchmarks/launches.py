@@ -109,11 +109,10 @@ def training_step(runs):
         def step(said):
             return float(re.search(r"milliseconds=([0-9.]+)", said)[1])
 
-        train, audited = "python /home/shared/step.py", f"launch -H a,b --ssh-dir {KEYS} --audit"
+        train = "python /home/shared/step.py"
         trainers = {
             "bare mpirun": lambda: step(in_primary(login, f"{MPIRUN} -H a,b {train}")[0]),
             "hvdctr launch": lambda: step(login.hvdctr(f"launch -H a,b --ssh-dir {KEYS} {train}").stdout),
-            "hvdctr launch --audit": lambda: step(login.hvdctr(f"{audited} {train}").stdout),
         }
         steps = in_turn(trainers, runs)
         peer = statistics.median(steps["bare mpirun"])

@@ -3,22 +3,8 @@ description: TensorFlow 2.15 and Horovod 0.28.1 for CPUs, with Open MPI, Gloo an
 base: debian:bookworm
 bootstrap: bookworm
 steps:
-  - apt:
-      - ca-certificates
-      - cmake
-      - g++
-      - libopenmpi-dev
-      - make
-      - openmpi-bin
-      - openssh-client
-      - openssh-server
-      - python-is-python3
-      - python3-dev
-      - python3-pip
-    takes: 35
-  # 2.15 is the last TensorFlow before Keras 3, which Horovod does not support.
-  - pip: [tensorflow-cpu==2.15.1, wheel]
-    takes: 50
+  # Debian's pip would otherwise refuse to install anything in a job.
+  - env: {PIP_BREAK_SYSTEM_PACKAGES: 1}
   # Horovod would compile Gloo twice, and all at -O3 with debugging information, which takes several times as long.
   - run: |
       cat >/usr/local/share/horovod.cmake <<'END'
@@ -34,6 +20,22 @@ steps:
       endfunction()
       cmake_language(DEFER CALL build_sooner)
       END
+  - apt:
+      - ca-certificates
+      - cmake
+      - g++
+      - libopenmpi-dev
+      - make
+      - openmpi-bin
+      - openssh-client
+      - openssh-server
+      - python-is-python3
+      - python3-dev
+      - python3-pip
+    takes: 50
+  # 2.15 is the last TensorFlow before Keras 3, which Horovod does not support.
+  - pip: [tensorflow-cpu==2.15.1, wheel]
+    takes: 55
   - pip:
       packages: [horovod==0.28.1]
       options: [--no-build-isolation] # it compiles against the installed TensorFlow
@@ -44,6 +46,4 @@ steps:
         HOROVOD_WITHOUT_PYTORCH: 1
         HOROVOD_WITHOUT_MXNET: 1
         CMAKE_TOOLCHAIN_FILE: /usr/local/share/horovod.cmake
-    takes: 70
-  # Debian's pip would otherwise refuse to install anything in a job.
-  - env: {PIP_BREAK_SYSTEM_PACKAGES: 1}
+    takes: 90

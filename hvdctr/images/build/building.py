@@ -24,7 +24,7 @@ from hvdctr.images.store import Record
 from hvdctr.remote.common.containers import Node
 from hvdctr.remote.host import machine
 
-_WRITING_SECONDS = 20
+_WRITING_SECONDS = 30
 _ROOTLESS = {"auto": ["enroot", "bwrap"], "rootless": ["enroot", "bwrap"], "enroot": ["enroot"], "bwrap": ["bwrap"]}
 
 

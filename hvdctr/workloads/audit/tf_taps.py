@@ -215,7 +215,7 @@ class Taps:
                 variables = sys.modules["tensorflow.python.ops.resource_variable_ops"]
                 self._switch = variables.ResourceVariable(True, trainable=False, name="hvdctr_audit")
         with tf.name_scope("hvdctr_audit"):
-            of_graph = vars(tf.compat.v1.get_default_graph())
-            if "hvdctr_audit" not in of_graph:  # a second read would have to wait for the first tap
-                of_graph["hvdctr_audit"] = self._switch.read_value()
-            tf.cond(of_graph["hvdctr_audit"], sample, lambda: tf.constant(False))
+            graph = tf.compat.v1.get_default_graph()
+            if not hasattr(graph, "hvdctr_audit"):  # a second read would have to wait for the first tap
+                graph.hvdctr_audit = self._switch.read_value()
+            tf.cond(graph.hvdctr_audit, sample, lambda: tf.constant(False))
