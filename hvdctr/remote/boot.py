@@ -8,6 +8,7 @@ import importlib
 import importlib.machinery
 import marshal
 import os
+import signal
 import sys
 from types import ModuleType
 from typing import Any, Dict, Optional
@@ -56,6 +57,7 @@ def _compiled(name: str, source: str) -> Any:
 
 
 def boot(sources: Dict[str, str]) -> None:
+    signal.alarm(0)  # which was set while this text arrived
     if sys.version_info < (3, 6):
         sys.exit("hvdctr-no-python")
     sys.meta_path.insert(0, _Importer(sources))

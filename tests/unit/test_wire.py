@@ -3,7 +3,9 @@
 import json
 import random
 import select
+import signal
 import struct
+import subprocess
 import sys
 
 import pytest
@@ -77,3 +79,12 @@ def test_a_transport_that_overlooks_sigterm_is_ended():
 
     with pytest.raises(HvdctrError, match="the connection was lost"):
         link.take()
+
+
+def test_an_agent_whose_text_stops_arriving_ends(monkeypatch):
+    monkeypatch.setattr(connection, "_BOOT_SECONDS", 1)
+    with subprocess.Popen(connection.local_command(), stdin=subprocess.PIPE) as agent:
+        agent.stdin.write(program()[:5000])
+        agent.stdin.flush()
+
+        assert agent.wait(60) == -signal.SIGALRM

@@ -27,6 +27,7 @@ NO_PYTHON = "hvdctr-no-python"
 OTHER_SHELL = "hvdctr-other-shell"
 CLOSE_SECONDS = 15.0
 _SLOW_CALL_SECONDS = 20.0
+_BOOT_SECONDS = 20  # longer than a login may idle in Fleet.begin_logins
 _TERM_SECONDS = 3.0
 
 Arguments = ParamSpec("Arguments")
@@ -51,7 +52,11 @@ def program() -> bytes:
 
 
 def _python_arguments() -> list[str]:
-    return ["-I", "-S", "-c", f"import sys;exec(sys.stdin.buffer.read({len(program())}))", "hvdctr-agent"]
+    """The alarm ends a Python whose host is cut off before it has all of the agent, which has a lease from then on."""
+    size = len(program())
+    pieces = f"sys.stdin.buffer.read(min(4096,{size}-at)) for at in range(0,{size},4096)"
+    code = f"import sys,signal;exec(bytes().join({pieces} if [signal.alarm({_BOOT_SECONDS})]))"
+    return ["-I", "-S", "-c", code, "hvdctr-agent"]
 
 
 def local_command() -> list[str]:

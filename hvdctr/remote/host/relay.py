@@ -30,9 +30,14 @@ def run(session: Session, port: int, timeout: float, grace: float) -> str:
 
     If the controller goes, the agent is left `grace` seconds to end its ranks. Returns the worker's log.
     """
+    with contextlib.suppress(FileNotFoundError):  # its folder goes as it is stopped
+        if workers.is_running(session, port):
+            return _relay(session, port, timeout, grace)
+    raise HvdctrError("the worker has ended", "see who or what stopped it")
+
+
+def _relay(session: Session, port: int, timeout: float, grace: float) -> str:
     shared, deadline = workers.folder_of(port) / "shared", time.monotonic() + timeout
-    if not workers.is_running(session, port):
-        raise HvdctrError("the worker has ended", "see who or what stopped it")
     with contextlib.ExitStack() as opened:
         answers = opened.enter_context(open(os.open(str(shared / FROM_AGENT), os.O_RDONLY | os.O_NONBLOCK), "rb", 0))
         fd = _start_agent(session, shared, deadline)
