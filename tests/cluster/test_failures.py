@@ -276,7 +276,7 @@ def test_every_process_of_the_launcher_is_killed(cluster, login, started):
 
 @pytest.mark.fault(30)
 @pytest.mark.tensorflow
-def test_horovod_on_keras_3(cluster, launch):
+def test_horovod_on_keras_3(cluster, line, launch):
     folder = CACHE / "keras3"
     if not (folder / "keras").exists():
         wanted = ["keras==3.0.5", "namex", "dm-tree==0.1.8", "rich", "pygments", "markdown-it-py", "mdurl"]
@@ -296,7 +296,7 @@ with hvd.DistributedGradientTape(tf.GradientTape()) as tape:
 tape.gradient(loss, layer.trainable_variables)
 """
 
-    done = launch("-H a,b --mount /home/shared python -c", script, status=1)
+    done = launch(f"-H a,b {'--mount /home/shared' * ('--image' in line)} python -c", script, status=1)
 
     last = verdict(done.stderr)
     assert "Variable' object has no attribute 'ref'" in last.splitlines()[0], done.stderr

@@ -68,10 +68,11 @@ def test_ranks_have_their_grace_when_the_controller_dies(cluster, login, started
     assert login.path("work/job/saved-0").read_text() == SAVED
 
 
-@pytest.mark.thorough(runtime=["docker", "enroot"])
-def test_workers_are_used_again_and_all_get_the_checkpoint(cluster, login, started, runtime):
+@pytest.mark.parametrize("other", [None, "docker", "enroot"])
+@pytest.mark.thorough(other=["docker", "enroot"])
+def test_workers_are_used_again_and_all_get_the_checkpoint(cluster, login, image, workers, started, other):
     script = CHECKPOINTS.format(last=4)
-    with started(f"-H a,b --runtime {runtime} --max-restarts 3 sh -c", script) as job:
+    with started(f"-H a,b {workers(image, other) if other else ''} --max-restarts 3 sh -c", script) as job:
         assert up(job, 2) == ["up 1 a from", "up 1 b from"]
         worker = cluster["a"].running("worker.json")
         kill_rank(cluster["b"])
