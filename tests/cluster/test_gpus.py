@@ -98,7 +98,7 @@ def test_auto_takes_a_runtime_that_can_hand_out_the_gpus(cluster, login, image):
 
     with hardware.gpus(cluster["a"], 1):
         assert (chosen(), chosen("--gpus 0")) == ("bwrap", "docker")
-        with cluster["a"].having("bwrap", "#!/bin/sh\nexit 1\n"):
+        with cluster["a"].having("bwrap", "#!/bin/sh\nexit 1\n"), cluster["a"].lacking("apptainer"):
             done = login.hvdctr(f"launch --image {image} -H a true", status=1, env={"HVDCTR_HOME": "/tmp/fresh"})
 
     refused(done, "docker: it cannot hand out GPUs")

@@ -279,7 +279,8 @@ def test_no_runtime(cluster, login, image):
     for name in broken:
         cluster["a"].install(name, f"#!/bin/sh\necho '{name}: not allowed here' >&2; exit 1\n")
     try:
-        done = login.hvdctr(f"start-worker -H a --image {image}", status=1)
+        with cluster["a"].lacking("apptainer"):
+            done = login.hvdctr(f"start-worker -H a --image {image}", status=1)
     finally:
         for name in broken:
             (cluster["a"].folder / "bin" / name).unlink()

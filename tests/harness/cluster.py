@@ -97,6 +97,13 @@ class Host:
             if aside.exists():
                 aside.rename(path)
 
+    @contextlib.contextmanager
+    def lacking(self, name):
+        """While this lasts, a program that the host was given is not on the PATH."""
+        with self.having(name, ""):
+            (self.folder / "bin" / name).chmod(0o644)
+            yield
+
     def command(self, *argv, root=False, cwd=None, env=None):
         user, home = ("root", "/root") if root else (USER, HOME)
         variables = {"HOME": home, "USER": user, "PATH": PATH, "LANG": "C.UTF-8"}
