@@ -24,7 +24,7 @@ def train(login, start):
 
 @pytest.mark.parametrize("style", ["keras", "tape"])
 @pytest.mark.parametrize("fault", ["no-broadcast", "drift", "unsharded", "summed", "no-init"])
-@pytest.mark.thorough(style=["tape"], fault=["no-broadcast", "drift"])
+@pytest.mark.thorough(style=["tape"], fault=["no-broadcast", "drift", "unsharded"])
 @pytest.mark.thorough(style=["keras"], fault=["unsharded", "summed", "no-init"])
 @pytest.mark.tensorflow
 def test_a_script_with_one_fault(train, style, fault):

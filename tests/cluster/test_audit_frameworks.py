@@ -21,7 +21,7 @@ KINDS = {  # each with the faults that its script can have
     "ddp": (*EVERYWHERE, "no-init", "one-checkpoint", "same-order", "outside-ddp"),
     "horovod": (*EVERYWHERE, "one-checkpoint", "same-order"),
 }
-ALWAYS_RUN = ("session summed", "loop summed", "ddp same-order", "ddp outside-ddp", "ddp one-checkpoint")
+ALWAYS_RUN = ("session summed", "loop summed", "ddp outside-ddp", "ddp one-checkpoint")
 
 
 def with_keras_3():
@@ -68,7 +68,7 @@ def test_a_script_with_one_fault(train, case):
 
 
 @pytest.mark.parametrize("case", [*KINDS, "ddp closure", "ddp scaled"])
-@pytest.mark.thorough(case=["session", "fit", "loop", "keras3", "horovod", "ddp closure", "ddp scaled"])
+@pytest.mark.thorough(case=["session", "fit", "loop", "keras3", "horovod", "ddp", "ddp closure", "ddp scaled"])
 def test_a_right_script_trains_bit_for_bit_as_without(train, case):
     audited, plain = train(*case.split()), train(*case.split(), flags="")
 

@@ -28,6 +28,7 @@ def wrong_allreduce(login, bench):
 
 
 @pytest.mark.tensorflow
+@pytest.mark.thorough
 def test_scaling_as_a_table_json_and_a_plot(login, bench):
     done = bench(f"synthetic -H a:2,b:1 {BRIEF} --scaling --plot s.svg --save s.json")
 
@@ -66,6 +67,7 @@ def test_a_slow_rank_is_named(login, bench):
 
 
 @pytest.mark.tensorflow
+@pytest.mark.thorough
 def test_allreduce_names_a_slow_link(cluster, login, start, bench):
     start("-H c --mount /home/shared")
     device = f"dev {cluster['b'].interface} root"

@@ -15,6 +15,7 @@ LAUNCH = "launch -np 4 -H a:2,b:2 -p 12345"
 @pytest.mark.thorough(runtime=["docker", "enroot"])
 @pytest.mark.tensorflow
 @pytest.mark.xdist_group("cpu-image-in-docker")
+@pytest.mark.thorough(runtime=["apptainer"])
 def test_four_ranks_on_two_hosts(cluster, login, start, runtime):
     own_ssh = [host.run("sh", "-c", "ls -lA --full-time .ssh; cat .ssh/*").stdout for host in cluster.hosts.values()]
 

@@ -63,6 +63,7 @@ def test_one_rank_raises_and_the_others_only_follow(login, launch, flags):
 @pytest.mark.fault(26)
 @pytest.mark.xdist_group("cpu-image-in-docker")
 @pytest.mark.tensorflow
+@pytest.mark.thorough
 def test_a_rank_is_killed_for_memory(cluster, login, start, line):
     start("-H a,b", runtime="docker")
     cluster["b"].run("docker", "update", "--memory=900m", "--memory-swap=900m", f"hvdctr-{UID}-12345")

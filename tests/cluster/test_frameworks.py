@@ -74,6 +74,7 @@ def test_the_first_cause_is_named_and_its_followers_are_folded_away(run, line, f
     assert "ChildFailedError" not in done.stderr
 
 
+@pytest.mark.thorough
 def test_a_torchrun_line_from_a_guide(run):
     theirs = "--nnodes=2 --rdzv_id 7 --rdzv-backend c10d --rdzv_endpoint node0:29400"
 
@@ -103,6 +104,7 @@ def test_all_options_of_the_images_torchrun_are_known(run):
     assert listed <= {flag.key for flag in torchrun_flags.TABLE}
 
 
+@pytest.mark.thorough
 def test_doctor_and_bench_with_pytorch(run):
     checks = json.loads(run("pytorch", "-H a,b --deep --json", verb="doctor").stdout)["hosts"][1]["checks"]
     result = json.loads(run("pytorch", "-H a,b --json --steps 30", verb="bench convergence").stdout)

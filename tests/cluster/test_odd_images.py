@@ -126,6 +126,7 @@ def test_a_long_lived_worker_keeps_only_what_a_job_wrote(cluster, login, odd_ima
 
 
 @pytest.mark.tensorflow
+@pytest.mark.thorough
 def test_pip_installs_in_a_job_on_the_cpu_image(cluster, login, image):
     login.write("work/thing/setup.py", "import setuptools; setuptools.setup(name='thing', py_modules=['thing'])")
     login.write("work/thing/thing.py", "print(__file__)")

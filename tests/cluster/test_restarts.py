@@ -39,7 +39,9 @@ def up(job, ranks):
 
 def kill_rank(host):
     eventually(lambda: host.running("sleep 600"))
-    host.run("kill", "-9", *(pid for pid, line in host.running("sleep 600").items() if "hvdctr" not in line))
+    host.run(
+        "kill", "-9", *(pid for pid, line in host.running("sleep 600").items() if "hvdctr" not in line), status=None
+    )
 
 
 @pytest.mark.parametrize("launcher", ["mpirun", "torch"])

@@ -55,7 +55,7 @@ def test_ranks_without_mpi_meet(login, submit):
 
 @pytest.mark.parametrize("runtime", ["apptainer", "host"])
 @pytest.mark.parametrize(("framework", "script"), [("cpu", "train.py --epochs 1"), ("pytorch", "train_pytorch.py")])
-@pytest.mark.thorough(runtime=["apptainer"], framework=["cpu"])
+@pytest.mark.thorough(runtime=["apptainer"])
 @pytest.mark.thorough(runtime=["host"], framework=["pytorch"])
 @pytest.mark.framework
 def test_a_named_cluster_trains(cluster, login, submit, built, shared, unpacked, workers, runtime, framework, script):

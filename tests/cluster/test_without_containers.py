@@ -119,6 +119,7 @@ def test_workers_that_stay_and_doctor(login, launch):
 
 
 @pytest.mark.tensorflow
+@pytest.mark.thorough
 def test_a_benchmark_trains_with_tensorflow_and_horovod(launch):
     done = launch("-H a,b --steps 10 --json -x TF_CPP_MIN_LOG_LEVEL=2", verb="bench convergence")
 

@@ -88,6 +88,7 @@ def test_an_ngc_recipe_without_docker_gives_an_image_that_trains(user):
 
 
 @pytest.mark.xdist_group("tiny-ngc")
+@pytest.mark.thorough
 def test_an_ngc_recipe_with_docker(tiny_ngc, home):
     needs.runtime("docker")
     base = f"{tiny_ngc.address}/nvidia/tensorflow:25.02-tf2-py3"
