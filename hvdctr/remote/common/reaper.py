@@ -20,6 +20,7 @@ Settings: argv, env and cwd of the command, and optionally
 
 import contextlib
 import ctypes
+import glob
 import json
 import os
 import resource
@@ -189,7 +190,7 @@ class _Reaper:
                 quiet = subprocess.DEVNULL
                 subprocess.call(settings["stop"], env=settings["env"], cwd="/", stdout=quiet, stderr=quiet)
             if self._lifeline_cut() and not _holds_anything(settings.get("unless")):
-                for folder in settings.get("remove", []):
+                for folder in [*settings.get("remove", []), *glob.glob(settings.get("remove_matching", ""))]:
                     shutil.rmtree(folder, ignore_errors=True)
         return 128 + signal.SIGKILL if self.exit_status is None else self.exit_status
 

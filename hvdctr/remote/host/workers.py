@@ -179,6 +179,7 @@ def _spawn(session: Session, folder: Path, command: Command, tied: bool, patienc
         record=str(folder / "child"),
         lifeline=str(folder / "lifeline") if tied else None,
         remove=[str(folder)],
+        remove_matching=f"/dev/shm/hvdctr-job-{folder.name}-*",  # of an agent that was killed before its own reaper ran
         unless=str(folder / "shared" / "home"),
     )
     guard = hold_folder(folder)
