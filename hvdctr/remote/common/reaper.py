@@ -15,6 +15,7 @@ Settings: argv, env and cwd of the command, and optionally
   touch     files whose times are to show that the command still runs
   record    a file that is to hold the command's process identity
   remove    folders to remove if the lifeline was cut, since their owner may be dead
+  remove_matching  a glob pattern for more of those
   unless    a folder of the user's files among those; they all stay if it is not empty
 """
 
