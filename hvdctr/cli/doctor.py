@@ -36,9 +36,9 @@ def doctor(context: typer.Context) -> None:
 
     from hvdctr.doctor.run import DoctorRun
     from hvdctr.launch import lifecycle
-    from hvdctr.settings import launch_settings
+    from hvdctr.settings import launch_settings, layering
 
-    given = launch_settings.with_files(given)
+    given = layering.with_files(given)
     job = launch_settings.read(replace(given, command=given.command or ("true",)))
     job = replace(lifecycle.discovered(lifecycle.located(job)), elastic=None, output_folder=None, audit=False)
     outcome = DoctorRun(job, "deep" in given).run(port_given="port" in given)

@@ -40,10 +40,10 @@ def carry_out(given: flags.Parsed, is_rerun: bool = False) -> None:
     from hvdctr.cli import unread_input
     from hvdctr.launch import lifecycle, planning
     from hvdctr.launch.output import supervisor
-    from hvdctr.settings import launch_settings
+    from hvdctr.settings import launch_settings, layering
 
-    typed = launch_settings.with_usual_job_file(given)
-    given = launch_settings.with_files(typed)
+    typed = layering.with_usual_job_file(given)
+    given = layering.with_files(typed)
     job = lifecycle.located(launch_settings.read(given))
     job = replace(job, terminal=sys.stdout.isatty() and not job.detach)
     run: Run = lifecycle.launch
@@ -112,6 +112,7 @@ def remember(verb: str, typed: flags.Parsed, name: str | None) -> None:
 def _print_plan(plan: "Plan", given: flags.Parsed) -> None:
     """Of the variables, only the names: their values may be secrets."""
     from hvdctr.cli import options
+    from hvdctr.settings import layering
 
     job, own, primary = plan.job, plan.job.own_workers, plan.hosts[0]
     placements = [each.placement for each in plan.topology.hosts if each.placement.slots] + list(plan.topology.idle)
@@ -131,8 +132,8 @@ def _print_plan(plan: "Plan", given: flags.Parsed) -> None:
     runs = [f"{each.host.placement.host}: {shlex.join(each.start.argv)}" for each in plan.hosts if each.start]
     fields |= {"runtime": job.runtime}
     shown = fields | {"hosts": rows, "command": shlex.join(job.command), "runs": runs}
-    if given.given.keys() & {"job-file", "cluster", "config-file"}:
-        shown["settings"] = [f"{key}: from {'; '.join(places)}" for key, places in given.origins().items()]
+    if layering.names_files(given):
+        shown["settings"] = given.origin_lines()
     options.print_result(
         fields | {"argv": argv, "origins": given.origins()}, options.field_lines(shown), "json" in given
     )

@@ -26,10 +26,10 @@ class OnCluster(TyperCommand):
 
     def _from_cluster(self, typed: dict[str, Any]) -> list[str]:
         from hvdctr.cluster import hostfiles
-        from hvdctr.settings import clusters, launch_settings, rank_variables
+        from hvdctr.settings import clusters, launch_settings, layering, rank_variables
 
         ours = {name.replace("_", "-"): [flags.Use(name, (str(value),))] for name, value in typed.items()}
-        cluster = launch_settings.without_rivals(clusters.load(typed["cluster"]), flags.Parsed(ours))
+        cluster = layering.without_rivals(clusters.load(typed["cluster"]), flags.Parsed(ours))
         hosts = cluster.each("hosts", str)
         if path := launch_settings.path_of(cluster, "hostfile"):
             hosts = [each.label for each in hostfiles.read(path)]

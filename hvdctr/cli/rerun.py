@@ -10,7 +10,7 @@ from dataclasses import replace
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
 from hvdctr.jobs import history
-from hvdctr.settings import launch_settings, mpirun_flags, values
+from hvdctr.settings import layering, mpirun_flags, values
 from hvdctr.settings.flags import Parsed, Use
 from hvdctr.settings.launch_flags import FLAGS
 
@@ -46,11 +46,11 @@ def rerun(words: Sequence[str]) -> None:
         if "help" in (new := mpirun_flags.parse(words)):
             print(_HELP)
         else:
-            launch.carry_out(_said(launch_settings.overriding(new, earlier, FLAGS)), is_rerun=True)
+            launch.carry_out(_said(layering.overriding(new, earlier, FLAGS)), is_rerun=True)
     else:
         from hvdctr.cli import submit
 
-        submit.again(line.verb, words, lambda new, table: _said(launch_settings.overriding(new, earlier, table)))
+        submit.again(line.verb, words, lambda new, table: _said(layering.overriding(new, earlier, table)))
 
 
 def _line_of(name: str | None) -> history.Line:

@@ -68,10 +68,10 @@ def _in_new_worker(given: Parsed) -> int:
     from hvdctr.launch import lifecycle
     from hvdctr.launch.inside.client import Client
     from hvdctr.remote.inspection.messages import Attach
-    from hvdctr.settings import launch_settings
+    from hvdctr.settings import launch_settings, layering
 
     without_mpi = {"launcher": [flags.Use("--launcher", ("torch",))]}
-    settings = launch_settings.with_files(Parsed(given.given | without_mpi, ("cat",)))
+    settings = layering.with_files(Parsed(given.given | without_mpi, ("cat",)))
     if not launch_settings.starts_workers(settings):
         raise UsageError("a new worker needs an image", "name one with --image")
     of_a_job = [key for key in settings.given if key not in (*_LAUNCHS, "hosts", "hostfile", "launcher")]

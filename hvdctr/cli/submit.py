@@ -25,7 +25,7 @@ def k8s(context: typer.Context) -> None:
 
 
 def _parsed(verb: str, words: Sequence[str]) -> Parsed:
-    from hvdctr.settings.launch_settings import with_usual_job_file
+    from hvdctr.settings.layering import with_usual_job_file
 
     return with_usual_job_file(_settings(verb).parse(words))
 

@@ -98,6 +98,9 @@ class Parsed:
         places = {key: [use.place or "the command line" for use in uses] for key, uses in self.given.items()}
         return {key: list(dict.fromkeys(each)) for key, each in places.items() if key not in ("dry-run", "json")}
 
+    def origin_lines(self) -> list[str]:
+        return [f"{key}: from {'; '.join(places)}" for key, places in self.origins().items()]
+
     def over(self, earlier: "Parsed", table: Sequence[Flag]) -> "Parsed":
         """These settings, and those of the earlier that they do not override."""
         adding = {flag.key for flag in table if flag.adds_up} & earlier.given.keys() & self.given.keys()

@@ -8,7 +8,7 @@ from typing import Any
 
 from hvdctr.core.errors import UsageError
 from hvdctr.launch.spec import JobSpec
-from hvdctr.settings import flags, launch_settings
+from hvdctr.settings import flags, launch_settings, layering
 from hvdctr.settings.launch_flags import SETTINGS
 
 # A named job forks a supervisor, which is not for a library to do to its caller.
@@ -25,7 +25,7 @@ def job_spec(command: Sequence[str | os.PathLike[str]], settings: Mapping[str, A
             raise UsageError(f"launch has no setting {key!r}", f"the nearest is {near[0]!r}")
         if uses := [flags.Use(key, values) for values in _values(KEYWORDS[key], value)]:
             given[KEYWORDS[key].key] = uses
-    return launch_settings.read(launch_settings.with_files(flags.Parsed(given, tuple(map(text, command)))))
+    return launch_settings.read(layering.with_files(flags.Parsed(given, tuple(map(text, command)))))
 
 
 def text(value: Any) -> str:

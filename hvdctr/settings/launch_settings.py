@@ -1,4 +1,4 @@
-"""From `launch`'s settings, and the files that they name, to a JobSpec."""
+"""From `launch`'s settings to a JobSpec. Those of job and cluster files are added first: see layering.py."""
 
 import itertools
 import os
@@ -32,8 +32,8 @@ from hvdctr.settings import (
     torchrun_flags,
     values,
 )
-from hvdctr.settings.flags import Parsed, SchedulerFlags, Use, one_of, whole_number
-from hvdctr.settings.launch_flags import ELASTIC, FLAGS, OF_NAMED_HOSTS, OWN_WORKERS
+from hvdctr.settings.flags import Parsed, Use, one_of, whole_number
+from hvdctr.settings.launch_flags import ELASTIC, FLAGS, OWN_WORKERS
 
 if TYPE_CHECKING:  # a launch on running workers does without it
     from hvdctr.cluster.packages.request import Request
@@ -54,73 +54,10 @@ _NEEDS_AN_IMAGE = {
     **dict.fromkeys(("pip", "requirements"), "install the packages in your environment"),
     "sync-source": "clone the repository, and launch from there with --sync",
 }
-_USUAL_JOB_FILE = "hvdctr.yaml"
-_OF_AN_IMAGE = ("image", "mount", "writable", "pip", "requirements", "sync-source", "sync-branch")
-_HOST_LISTS = {"hosts", "hostfile", "host-discovery-script"}
 _LEASE_SECONDS = 600
 _MOST_GRACE_SECONDS = 12 * 3600
 _MOST = 1_000_000
 _AUTO, _FOR_GLOO = "auto", "horovodrun"
-
-
-def with_usual_job_file(given: Parsed) -> Parsed:
-    """A line that says nothing of what to run means the job file in the current folder."""
-    if given.command or given.given.keys() & {"job-file", "bench", "check-build", "version", "help"}:
-        return given
-    if not os.path.isfile(_USUAL_JOB_FILE):
-        return given
-    report.note(f"there is no command, so {_USUAL_JOB_FILE} is used")
-    return Parsed(given.given | {"job-file": [Use("--job-file", (_USUAL_JOB_FILE,))]})
-
-
-def with_files(given: Parsed, scheduler: SchedulerFlags | None = None) -> Parsed:
-    """Add the files' settings. The command line beats the job file, that horovodrun's file, and that the cluster."""
-    if given.given.keys() & {"job-file", "cluster", "config-file"}:
-        from hvdctr.settings import clusters, job_files  # YAML is slow to load
-
-        if path := path_of(given, "job-file"):
-            file = job_files.job_file(path, scheduler)
-            if unused := [key for key in _OF_AN_IMAGE if key in file and key not in without_rivals(file, given)]:
-                report.note(f"--runtime {runtime_of(given)} has no image, so {path}'s {', '.join(unused)} go unused")
-            given = overriding(given, file, FLAGS)
-        cluster = clusters.load(name, scheduler) if (name := given.text("cluster")) else Parsed({})
-        if path := path_of(given, "config-file") or path_of(cluster, "config-file"):
-            tuning = job_files.horovod_config(path)
-            if "config-file" in given:
-                given = given.over(tuning, FLAGS)
-            else:
-                cluster = cluster.over(tuning, FLAGS)
-        if os.environ.get("SLURM_JOB_ID") and not scheduler:  # the hosts and the GPUs are that job's
-            cluster = cluster.without([*OF_NAMED_HOSTS, "gpus", "gpu-ids"])
-        cluster = cluster.without(scheduler.unused if scheduler else ())
-        given = _over_cluster(given, cluster, [*FLAGS, *(scheduler.flags if scheduler else ())])
-    return given
-
-
-def _over_cluster(given: Parsed, cluster: Parsed, table: Sequence[flags.Flag]) -> Parsed:
-    """A cluster serves many kinds of job, so those of its settings that this one cannot use are left out."""
-    both, unused = overriding(given, cluster, table), []
-    if not starts_workers(both):
-        unused += [flag.key for flag in OWN_WORKERS]
-    if not both.number("max-restarts", 1000, least=0) or given.given.keys() & _HOST_LISTS:
-        unused.append("spare")
-    if given.given.keys() & {"launcher", "gloo", "min-np", "host-discovery-script"}:
-        unused += ["launcher", "gloo"]
-    return overriding(given, cluster.without(unused), table)
-
-
-def without_rivals(earlier: Parsed, given: Parsed) -> Parsed:
-    """The earlier settings, less those that another way to say the same has replaced."""
-    replaced = [key for ways in (_HOST_LISTS, {"gpus", "gpu-ids"}) if ways & given.given.keys() for key in ways]
-    if not runtimes.starts_image(runtime_of(given)):
-        replaced += _OF_AN_IMAGE
-    if given.text("image") and runtimes.takes_environment(runtime_of(earlier)):
-        replaced.append("runtime")
-    return earlier.without(replaced)
-
-
-def overriding(given: Parsed, earlier: Parsed, table: Sequence[flags.Flag]) -> Parsed:
-    return given.over(without_rivals(earlier, given), table)
 
 
 def read(given: Parsed) -> JobSpec:
@@ -161,6 +98,10 @@ def read(given: Parsed) -> JobSpec:
 def grace(given: Parsed) -> int:
     seconds = given.number("grace", _MOST_GRACE_SECONDS, least=0)
     return ConnectOptions.grace if seconds is None else seconds
+
+
+def max_restarts(given: Parsed) -> int:
+    return given.number("max-restarts", 1000, least=0) or 0
 
 
 def _spares(given: Parsed, job: JobSpec, named: Sequence[Host]) -> tuple[Host, ...]:
@@ -239,7 +180,7 @@ def _job(given: Parsed, mca: dict[str, str], passed_on: tuple[str, ...]) -> JobS
         detach=given.switch("detach"),
         stall_timeout=given.number("stall-timeout", 30 * 86400),
         progress_timeout=given.number("progress-timeout", 30 * 86400, least=2),
-        max_restarts=given.number("max-restarts", 1000, least=0) or 0,
+        max_restarts=max_restarts(given),
         stdin=given.switch("stdin"),
         forwards_input=given.switch("stdin") and not given.switch("detach"),
     )

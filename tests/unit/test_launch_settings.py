@@ -9,7 +9,7 @@ from hvdctr.cluster.hosts import Host
 from hvdctr.core.errors import HvdctrError
 from hvdctr.launch import lifecycle, planning
 from hvdctr.launch.spec import Elastic
-from hvdctr.settings import flags, keywords, launch_settings, mpirun_flags
+from hvdctr.settings import flags, keywords, launch_settings, layering, mpirun_flags
 from hvdctr.settings.launch_flags import FLAGS
 
 JOB = """\
@@ -42,7 +42,7 @@ def read(tmp_path, monkeypatch):
         if file is not None:
             (tmp_path / "file").write_bytes(file.encode())
         given = mpirun_flags.parse(shlex.split(line))
-        return lifecycle.located(launch_settings.read(launch_settings.with_files(given)))
+        return lifecycle.located(launch_settings.read(layering.with_files(given)))
 
     return read
 

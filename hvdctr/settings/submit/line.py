@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from hvdctr.core import report
 from hvdctr.core.errors import UsageError
-from hvdctr.settings import bench_flags, flags, launch_settings, mpirun_flags, shell_lines
+from hvdctr.settings import bench_flags, flags, launch_settings, layering, mpirun_flags, shell_lines
 from hvdctr.settings.flags import Flag, Parsed, SchedulerFlags, Use
 from hvdctr.settings.launch_flags import FLAGS, OF_NAMED_HOSTS
 
@@ -118,10 +118,10 @@ def _after_words(text: str, count: int) -> str:
 
 
 def with_files(given: Parsed, scheduler: SchedulerFlags) -> Parsed:
-    given = launch_settings.with_files(given, replace(scheduler, unused=[*scheduler.unused, *_INSTEAD]))
+    given = layering.with_files(given, replace(scheduler, unused=[*scheduler.unused, *_INSTEAD]))
     if "dry-run" in given and given.given.keys() & {"job-file", "cluster"}:
-        for key, places in given.origins().items():
-            report.note(f"{key}: from {'; '.join(places)}")
+        for line in given.origin_lines():
+            report.note(line)
     if not launch_settings.starts_workers(given):
         raise UsageError("a submitted job needs an image", "name one with --image; on Slurm, --runtime host needs none")
     if keys := [key for key in _INSTEAD if key in given and key != "json" and given.text(key) != flags.OFF]:
