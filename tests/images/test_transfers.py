@@ -103,3 +103,14 @@ def test_a_stalled_download_goes_on(fake, pull, monkeypatch):
 def test_nothing_listens(pull):
     with pytest.raises(HvdctrError, match=r"cannot reach 127\.0\.0\.1.*refused"):
         pull(f"127.0.0.1:{registries.free_port()}/x")
+
+
+def test_a_transfer_that_breaks_without_words_is_named_by_its_kind():
+    def pieces():
+        yield b"some"
+        raise httpx.ReadError("")
+
+    response = httpx.Response(200, content=pieces(), request=httpx.Request("GET", "https://r.test/v2/"))
+
+    with pytest.raises(transfer.Transient, match="broke off: ReadError"):
+        list(transfer.body(response))

@@ -114,9 +114,7 @@ def body(response: httpx.Response, decoded: bool = False) -> Iterator[bytes]:
     try:
         yield from response.iter_bytes() if decoded else response.iter_raw()
     except (httpx.TransportError, httpx.DecodingError) as error:
-        raise Transient(
-            f"the transfer from {_place(response.url)} broke off: {error or type(error).__name__}"
-        ) from None
+        raise Transient(f"the transfer from {_place(response.url)} broke off: {_said(error)}") from None
     finally:
         response.close()
 
@@ -145,6 +143,10 @@ def _place(url: httpx.URL) -> str:
     return url.netloc.decode()
 
 
+def _said(error: httpx.HTTPError) -> str:
+    return str(error) or type(error).__name__
+
+
 def _pause(response: httpx.Response) -> float | None:
     text = response.headers.get("Retry-After", "").strip()
     try:
@@ -156,7 +158,7 @@ def _pause(response: httpx.Response) -> float | None:
 
 
 def _explained(error: httpx.TransportError, url: httpx.URL) -> Exception:
-    said, place = str(error) or type(error).__name__, _place(url)
+    said, place = _said(error), _place(url)
     if "CERTIFICATE_VERIFY_FAILED" in said:
         return HvdctrError(
             f"the certificate of {place} is not trusted",
