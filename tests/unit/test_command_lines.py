@@ -272,6 +272,7 @@ def test_a_submitted_command_is_as_typed(line, command):
         ("-H a,b", "stands where the command should"),
         ("--nice 10", "stands where the command should"),
         ("--hosts a,b", "cannot have --hosts"),
+        ("--max-restarts 1 mpirun --spare c", "cannot have spare"),
     ],
 )
 def test_submissions_that_are_refused_before_they_queue(line, words):

@@ -102,8 +102,11 @@ def is_no_path(word: str) -> bool:
 
 
 def _as_ours(inner: Parsed) -> dict[str, list[Use]]:
-    """Our settings for those on an inner mpirun line. A bare -x is dropped: ranks have the container's variables."""
-    found = {key: uses for key, uses in inner.given.items() if key not in OF_NAMED_HOSTS}
+    """Our settings for those on an inner mpirun line. Its hosts and logins give way to the scheduler's.
+
+    --spare is not mpirun's, so it stays, to be refused. A bare -x is dropped: ranks have the container's variables.
+    """
+    found = inner.without([key for key in OF_NAMED_HOSTS if key != "spare"]).given
     found["env"] = [use for use in found.get("env", []) if "=" in use.values[0]]
     return {key: uses for key, uses in found.items() if uses}
 
