@@ -4,6 +4,7 @@ import json
 import math
 import multiprocessing
 import random
+import time
 
 import pytest
 
@@ -95,3 +96,23 @@ def test_training_in_a_forked_child(verdict):
     found, said = verdict(script)
 
     assert (found, "no fault found" in said) == ([], True)
+
+
+def test_a_large_jobs_checkpoints_are_judged_in_little_time():
+    ranks, audit = 200, Audit(200)
+    for rank in range(ranks):
+        audit.hear(
+            {"rank": rank, "optimizers": [], "initialised": True, "unseen": "why", "raised": None, "ended": False}
+        )
+
+    def save(rank, path):
+        return audit.hear({"event": "saved", "rank": rank, "path": path, "file": path})
+
+    started = time.process_time()
+    said = [save(rank, f"{rank}/{step}") for step in range(100) for rank in range(ranks)]
+
+    assert time.process_time() - started < 10  # looking at all earlier ones for each would take minutes
+    assert not any(said)
+    assert "ranks 3, 7 saved '3/5'" in save(7, "3/5")
+    assert not save(8, "3/5")
+    assert "epoch is never set" in audit.hear({"event": "epoch", "rank": 0, "repeats": True})

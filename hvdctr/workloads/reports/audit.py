@@ -50,7 +50,10 @@ class Audit:
         self._notes: Dict[int, Note] = {}
         self._told: Set[str] = set()
         self._judged = False
-        self._events: List[Note] = []  # checkpoints and epochs, which come at any time
+        # Checkpoints and epochs come at any time.
+        self._writers: Dict[str, Dict[int, str]] = {}  # by file: the path under which each rank has saved it
+        self._contested: Optional[str] = None  # the first file that a second rank has saved
+        self._repeats: Set[Optional[bool]] = set()  # whether an epoch had the order of the one before; None for a first
         self.findings: List[Finding] = []
 
     def hear(self, note: Note) -> str:
@@ -60,11 +63,20 @@ class Audit:
             return bool(each["optimizers"]), each["initialised"], bool(each["unseen"])
 
         if "event" in note:
-            self._events.append(note)
+            self._take_event(note)
         else:
             self._notes[note["rank"]] = max(note, self._notes.get(note["rank"], note), key=worth)
         finished = [each for each in self._notes.values() if each["optimizers"] or each["unseen"]]
         return self._news(succeeded=False) if len(finished) == len(self._notes) == self._size else ""
+
+    def _take_event(self, note: Note) -> None:
+        if note["event"] == "saved":
+            paths = self._writers.setdefault(note["file"], {})
+            paths[note["rank"]] = note["path"]
+            if len(paths) > 1 and self._contested is None:
+                self._contested = note["file"]
+        else:
+            self._repeats.add(note["repeats"])
 
     def conclude(self, succeeded: bool) -> str:
         earlier = len(self.findings)
@@ -119,14 +131,11 @@ class Audit:
 
     def _later_faults(self) -> List[Finding]:
         api, found = next(map(_api, self._notes.values()), "horovod"), []
-        writers: Dict[str, Dict[int, str]] = {}
-        for each in self._events:
-            if each["event"] == "saved":
-                writers.setdefault(each["file"], {})[each["rank"]] = each["path"]
-            elif each["repeats"]:
-                fact = "the DistributedSampler's epoch is never set, so every epoch has the same order and shards"
-                found.append(fault(api, "same-order", fact))
-        for paths in (each for each in writers.values() if len(each) > 1):
+        if True in self._repeats:
+            fact = "the DistributedSampler's epoch is never set, so every epoch has the same order and shards"
+            found.append(fault(api, "same-order", fact))
+        if self._contested is not None:
+            paths = self._writers[self._contested]
             fact = f"several ranks write one checkpoint: {numbered(paths)} saved {paths[min(paths)]!r}"
             found.append(fault(api, "one-checkpoint", fact))
         return found
@@ -136,14 +145,13 @@ class Audit:
         if self._size == 1 or not self._judged:
             return []
         named, lines = [each["name"] for each in self.findings], []
-        repeats = {each["repeats"] for each in self._events if each["event"] == "epoch"}
-        if not any(each["event"] == "saved" for each in self._events):
+        if not self._writers:
             lines.append("it saw no checkpoint being written")
         elif "one-checkpoint" not in named:
             lines.append("checked: no two ranks wrote one checkpoint")
-        if False in repeats and True not in repeats:
+        if False in self._repeats and True not in self._repeats:
             lines.append("checked: the sampler shuffles anew in each epoch")
-        elif repeats == {None}:
+        elif self._repeats == {None}:
             lines.append("it cannot tell whether the sampler's epoch is set, from one epoch")
         return lines
 
