@@ -5,7 +5,7 @@ import os
 import re
 from typing import Any, Callable, Set
 
-from .patching import Patches, methods, wrap
+from .patching import KERAS, TENSORFLOW, Patches, methods, wrap
 from .samples import tell
 
 _MOST = 100
@@ -33,13 +33,11 @@ class Checkpoints:
         in_one_file = self._saving(1, "filepath", r".*\.(h5|hdf5|keras)")  # Keras's other forms are TensorFlow's
         return {
             r"torch\.serialization": lambda module: wrap(module, "save", self._saving(1, "f")),
-            r"tensorflow(_core)?\.python\.training\.saver": methods(save=self._saver),
-            r"tensorflow(_core)?\.python\.(checkpoint\.checkpoint|training\.tracking\.util)": lambda module: wrap(
+            TENSORFLOW + r"training\.saver": methods(save=self._saving(2, "save_path")),
+            TENSORFLOW + r"(checkpoint\.checkpoint|training\.tracking\.util)": lambda module: wrap(
                 module.TrackableSaver, "save", self._saving(1, "file_prefix")
             ),
-            r"(.*\.)?(tf_)?keras\.(src\.)?(engine\.(training|network)|models\.model)": methods(
-                save=in_one_file, save_weights=in_one_file
-            ),
+            KERAS + r"(engine\.(training|network)|models\.model)": methods(save=in_one_file, save_weights=in_one_file),
             r"(tf_)?keras\.(src\.)?saving\.saving_api": lambda module: wrap(module, "save_model", in_one_file),
         }
 
@@ -51,9 +49,6 @@ class Checkpoints:
                 self._note(arguments[position] if arguments[position:] else named.get(keyword), pattern)
 
         return around
-
-    def _saver(self, original: Any, *arguments: Any, **named: Any) -> Any:
-        return self._saving(2, "save_path")(original, *arguments, **named)
 
     def _note(self, target: Any, pattern: str) -> None:
         with contextlib.suppress(OSError, TypeError, AttributeError, ValueError):  # a buffer, or a tensor

@@ -4,6 +4,9 @@ import functools
 from typing import Any, Callable, Dict
 
 Patches = Dict[str, Callable[[Any], None]]  # what to do to each module whose name matches, once it has loaded
+# How the names of these frameworks' modules start, in all their versions.
+KERAS = r"(.*\.)?(tf_)?keras\.(src\.)?"
+TENSORFLOW = r"tensorflow(_core)?\.python\."
 
 
 def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:

@@ -117,9 +117,8 @@ class PyTorch:
                 flat = (each.detach().reshape(-1) for each in tensors if not each.is_complex())
                 values = [each[:: stride(len(each))].float().tolist() for each in flat]
                 size = getattr(getattr(loader, "_index_sampler", None), "batch_size", 0) or 0
-                earlier = (
-                    self._drawn.size if self._drawn and self._drawn.loader == id(loader) else 0
-                )  # or a validation's
+                # Batches from another loader may be a validation's, and do not count.
+                earlier = self._drawn.size if self._drawn and self._drawn.loader == id(loader) else 0
                 self._drawn = _Drawn(id(loader), earlier + size, values)
         return batch
 

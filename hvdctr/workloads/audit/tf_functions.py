@@ -5,13 +5,12 @@ import sys
 import threading
 from typing import Any, Callable, Sequence, Tuple
 
-from .patching import Patches, methods, wrap
+from .patching import KERAS, TENSORFLOW, Patches, methods, wrap
 from .samples import Samples
 from .tf_taps import Taps
 
-_KERAS = r"(.*\.)?(tf_)?keras\.(src\.)?"
-_OPTIMIZERS = _KERAS + r"(.*\.(base_)?optimizer(_v2)?|optimizers\.loss_scale_optimizer)"
-_OPTIMIZERS += r"|tensorflow(_core)?\.python\.training\.optimizer"
+_OPTIMIZERS = KERAS + r"(.*\.(base_)?optimizer(_v2)?|optimizers\.loss_scale_optimizer)"
+_OPTIMIZERS += "|" + TENSORFLOW + r"training\.optimizer"
 
 
 class Functions:
@@ -21,15 +20,13 @@ class Functions:
 
     def patches(self) -> Patches:
         return {
-            r"tensorflow(_core)?\.python\.eager\.backprop": lambda module: wrap(
-                module.GradientTape, "gradient", self._gradient
-            ),
-            _KERAS + r"(engine\.training|backend\.tensorflow\.trainer)": methods(
+            TENSORFLOW + r"eager\.backprop": lambda module: wrap(module.GradientTape, "gradient", self._gradient),
+            KERAS + r"(engine\.training|backend\.tensorflow\.trainer)": methods(
                 make_train_function=self._make_train_function, train_step=self._train_step, __call__=self._call_model
             ),
-            _KERAS + r"callbacks(\.callback_list)?": self._patch_callbacks,
-            _KERAS + r"mixed_precision\.loss_scale_optimizer": methods(get_unscaled_gradients=self._unscale),
-            _KERAS + r"models\.(functional|sequential)": methods(call=self._call_model),  # Keras 3's
+            KERAS + r"callbacks(\.callback_list)?": self._patch_callbacks,
+            KERAS + r"mixed_precision\.loss_scale_optimizer": methods(get_unscaled_gradients=self._unscale),
+            KERAS + r"models\.(functional|sequential)": methods(call=self._call_model),  # Keras 3's
             _OPTIMIZERS: methods(apply_gradients=self._apply_gradients, apply=self._apply),
         }
 

@@ -12,10 +12,9 @@ import threading
 from typing import Any, Callable, Dict, FrozenSet, Iterator, List, Mapping, NamedTuple, Optional, Set, Tuple
 
 from . import tf_graphs
-from .patching import Patches, wrap
+from .patching import TENSORFLOW, Patches, wrap
 from .samples import Samples, Update, evenly, places, stride
 
-_TENSORFLOW = r"tensorflow(_core)?\.python\."
 _WRITES = re.compile(r"(Resource)?(Sparse)?(Apply|Assign|Scatter)\w*|If")
 _INPUTS = re.compile(r"IteratorGetNext(Sync)?|QueueDequeue(Many|UpTo)?(V2)?|Unstage")
 _READS = ("Variable", "VariableV2", "VarHandleOp", "ReadVariableOp")
@@ -95,9 +94,9 @@ class Sessions:
 
     def patches(self) -> Patches:
         return {
-            _TENSORFLOW + r"ops\.gradients_util": lambda module: wrap(module, "_GradientsHelper", self._differentiate),
-            _TENSORFLOW + r"eager\.backprop": lambda module: wrap(module.GradientTape, "gradient", self._from_tape),
-            _TENSORFLOW + r"client\.session": self._patch_session,
+            TENSORFLOW + r"ops\.gradients_util": lambda module: wrap(module, "_GradientsHelper", self._differentiate),
+            TENSORFLOW + r"eager\.backprop": lambda module: wrap(module.GradientTape, "gradient", self._from_tape),
+            TENSORFLOW + r"client\.session": self._patch_session,
         }
 
     def _patch_session(self, module: Any) -> None:
