@@ -41,11 +41,9 @@ class Scripts(NamedTuple):
 
 def render(info: ImageInfo) -> dict[str, str]:
     config = info.config
-    default = config.cmd if config.entrypoint or config.cmd else ("/bin/sh",)
-    run = f'[ $# -gt 0 ] || set -- {shlex.join(default)}\nexec {shlex.join(config.entrypoint)} "$@"\n'
     return {
         f"{_ENV}/{_FROM_DOCKER}"[1:]: f"#!/bin/sh\n{exports(config.environment)}",
-        ".singularity.d/runscript": f"#!/bin/sh\n{run}",
+        ".singularity.d/runscript": f"#!/bin/sh\n{config.exec_lines}\n",
         ".singularity.d/labels.json": json.dumps(config.labels),
     }
 

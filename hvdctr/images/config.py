@@ -1,6 +1,7 @@
 """An image's settings, and what it records about itself."""
 
 import os
+import shlex
 from collections.abc import Mapping
 from typing import Any
 
@@ -52,6 +53,12 @@ class ImageConfig(BaseModel, frozen=True):
     def environment(self) -> dict[str, str]:
         """The variables that a container starts with."""
         return {"PATH": DEFAULT_PATH, **self.env}
+
+    @property
+    def exec_lines(self) -> str:
+        """The end of a shell script that runs the entrypoint on its arguments, or else on the default command."""
+        default = self.cmd if self.entrypoint or self.cmd else ("/bin/sh",)
+        return f'[ $# -gt 0 ] || set -- {shlex.join(default)}\nexec {shlex.join(self.entrypoint)} "$@"'
 
 
 class ImageInfo(BaseModel, frozen=True):

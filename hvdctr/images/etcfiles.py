@@ -34,7 +34,6 @@ def _rc(info: ImageInfo) -> str:
     config = info.config
     record = json.dumps({"format": FORMAT, **info.model_dump()})
     workdir = shlex.quote(config.workdir or "/")
-    default = config.cmd if config.entrypoint or config.cmd else ("/bin/sh",)
     return f"""\
 {_PROVENANCE}{" ".join(info.source.split())}
 {_RECORD}{record}
@@ -43,8 +42,7 @@ mkdir -p {workdir} 2>/dev/null
 cd {workdir} || exit 1
 unset OLDPWD
 [ ! -s /etc/rc.local ] || . /etc/rc.local
-[ $# -gt 0 ] || set -- {shlex.join(default)}
-exec {shlex.join(config.entrypoint)} "$@"
+{config.exec_lines}
 """
 
 
