@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -61,14 +61,6 @@ def add(context: typer.Context) -> None:
 unparsed.add(app, "add", add, _table, short_help="Keep settings under a name.")
 
 
-def _settings(name: str) -> dict[str, Any]:
-    from hvdctr.core import yamlfiles
-    from hvdctr.settings import clusters
-
-    clusters.load(name)  # which names any mistake
-    return dict(yamlfiles.read(clusters.file_of(name), "cluster file", "mend it").plain())
-
-
 @app.command("list")
 def list_clusters(as_json: options.Json = False) -> None:
     """List the clusters."""
@@ -96,12 +88,17 @@ def list_clusters(as_json: options.Json = False) -> None:
 @app.command()
 def show(name: _Name, as_json: options.Json = False) -> None:
     """Print a cluster's file."""
+    from hvdctr.core import yamlfiles
     from hvdctr.core.textfiles import read_text
     from hvdctr.settings import clusters
 
+    clusters.load(name)  # which names any mistake
     path = clusters.file_of(name)
-    document = {"name": name, "file": str(path), "settings": _settings(name)}
-    options.print_result(document, [f"# {path}", *read_text(path, "cluster file").splitlines()], as_json)
+    if as_json:
+        settings = yamlfiles.read(path, "cluster file", "mend it").plain()
+        options.print_result({"name": name, "file": str(path), "settings": settings}, [], as_json)
+    else:
+        print(f"# {path}", *read_text(path, "cluster file").splitlines(), sep="\n", flush=True)
 
 
 @app.command()

@@ -82,10 +82,9 @@ def allreduce(outcome: Report, job: JobSpec, workers: Sequence[Worker], key: Key
             if "above" in (error.fix or ""):
                 error.fix = "see its words above; try --tcp, which does without RDMA, or another -mca pml"
             raise error
-        ranks = result.plan.topology.ranks
-        if wrong := bench.report("allreduce", result.notes, [ranks], {})[1]:
+        if wrong := bench.report("allreduce", result.notes, [topology.ranks], {})[1]:
             raise as_error(wrong[0])
-        outcome.record("allreduce", hosts, note=f"right on {ranks} ranks")
+        outcome.record("allreduce", hosts, note=f"right on {topology.ranks} ranks")
         if any(note.get("about", {}).get("device") == "CPU" for note in result.notes):
             fix = f"mend what the gpus check has found, or see why with -x TF_CPP_MIN_LOG_LEVEL=0; {ON_CPUS}"
             fact = "the allreduce ran on CPUs: the framework sees none of the GPUs"

@@ -56,9 +56,9 @@ def resolve(text: str) -> LocalImage:
 def _up_to_date(record: Record) -> Record:
     """Build an image again if its recipe or the files that it copies have changed, or say that they have."""
     origin = record.origin
-    file = origin and (bundled_folder() / f"{origin.file}.yaml" if origin.kind == "bundled" else Path(origin.file))
-    if not origin or not file:
+    if not origin:
         return record
+    file = bundled_folder() / f"{origin.file}.yaml" if origin.kind == "bundled" else Path(origin.file)
     if not file.is_file():
         report.note(f"{record.name} is used as it was built, since {origin.file} is no longer there")
         return record

@@ -42,10 +42,9 @@ def located(job: JobSpec) -> JobSpec:
 def _allocated_or_local(job: JobSpec) -> list[Host]:
     """On this machine alone, -np is not bound by slots."""
     found = allocations.without_slurm(os.environ)
-    is_just_here = not found or (job.ranks and len(found) == 1 and found[0].is_local)
-    return (
-        merged([replace(LOCAL, slots=job.ranks)]) if is_just_here else [replace(x, slots_are_cpus=True) for x in found]
-    )
+    if not found or (job.ranks and len(found) == 1 and found[0].is_local):
+        return merged([replace(LOCAL, slots=job.ranks)])
+    return [replace(host, slots_are_cpus=True) for host in found]
 
 
 def discovered(job: JobSpec) -> JobSpec:

@@ -117,11 +117,11 @@ class _Hosts:
 
     def _plan(self, number: int, troubled: float, left_out: Collection[str]) -> tuple[Plan, list[Worker]]:
         job, hosts = replace(self._job, attempt=number), self._hosts
-        if job.elastic:
+        if elastic := job.elastic:
             job = replace(job, ranks=None)  # it starts with what there is, from --min-np on
-            with contextlib.suppress(HvdctrError):
-                if job.elastic and job.elastic.script:
-                    hosts = discovery.discover(job.elastic.script, job.elastic.slots_per_host) or hosts
+            if elastic.script:
+                with contextlib.suppress(HvdctrError):
+                    hosts = discovery.discover(elastic.script, elastic.slots_per_host) or hosts
             hosts = [each for each in hosts if each.label not in left_out] or hosts
         workers = self._provider.reach_again(hosts, troubled)
         return planning.for_workers(job, workers), workers

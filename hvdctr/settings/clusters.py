@@ -2,7 +2,6 @@
 
 import os
 import re
-from dataclasses import replace
 from pathlib import Path
 
 from hvdctr.core.errors import HvdctrError, UsageError
@@ -45,6 +44,6 @@ def file_of(name: str) -> Path:
 def load(name: str, scheduler: SchedulerFlags | None = None) -> Parsed:
     path = file_of(name)
     settings = job_files.job_file(path, scheduler, "cluster file", "docs/clusters.md")
-    if wrong := ["command"] * bool(settings.command) + [key for key in OF_ONE_JOB if key in settings]:
+    if wrong := ["command"] if settings.command else [key for key in OF_ONE_JOB if key in settings]:
         raise HvdctrError(f"{path}: a cluster cannot have {wrong[0]}", "move it to a job file, or to the command line")
-    return replace(settings, command=())
+    return settings

@@ -49,8 +49,7 @@ OWN_WORKERS = section(
         "--sync",
         "",
         "Copy the current folder, less what git ignores, to hosts that do not share it.",
-        "",
-        "--no-sync",
+        negations="--no-sync",
     ),
     Flag("sync-source", "--sync-source --syncSource", "URL", "Put this git repository at code/ITS-NAME."),
     Flag("sync-branch", "--sync-branch --sync-commit", "REF", "Its branch, tag or commit. Default: its HEAD."),
@@ -116,7 +115,7 @@ LAUNCHER = section(
         "NAME",
         "mpirun, horovodrun, torch, torchrun, jax or tensorflow. Default: auto.",
     ),
-    Flag("gloo", "--gloo", "", "Use Gloo in place of MPI, through horovodrun.", "", "--mpi"),
+    Flag("gloo", "--gloo", "", "Use Gloo in place of MPI, through horovodrun.", negations="--mpi"),
     Flag("jsrun", "--jsrun", "", "As --mpi: jsrun cannot start ranks in a worker."),
 )
 ELASTIC = section(

@@ -153,7 +153,7 @@ def _job(given: Parsed, mca: dict[str, str], passed_on: tuple[str, ...]) -> JobS
     env = rank_variables.from_the_shell() | horovod_flags.variables(given)
     for each in given.each("env", rank_variables.named):
         env |= each
-    names = " ".join(given.each("network-interfaces", str))
+    interfaces = " ".join(given.each("network-interfaces", str))
     listed = given.each("skip-check", _check_names)
     skipped = frozenset(name for each in listed for name in each)
     ports = given.last("port-range", values.port_range)
@@ -168,7 +168,7 @@ def _job(given: Parsed, mca: dict[str, str], passed_on: tuple[str, ...]) -> JobS
         workdir=values.container_path(given.text("workdir")),
         mca=mca,
         mpirun_options=passed_on,
-        network=NetworkOptions(values.listed(names), ports, "network" not in skipped, included, excluded),
+        network=NetworkOptions(values.listed(interfaces), ports, "network" not in skipped, included, excluded),
         output_folder=path_of(given, "output-filename"),
         timestamps=given.switch("prefix-output-with-timestamp"),
         verbose=given.switch("verbose"),
@@ -257,8 +257,8 @@ def _seconds_in(variable: str) -> int | None:
 
 
 def _check_names(text: str) -> Sequence[str]:
-    names = list(map(one_of("all", *checks.NAMES), values.listed(text) or [""]))
-    return checks.NAMES if "all" in names else names
+    listed = list(map(one_of("all", *checks.NAMES), values.listed(text) or [""]))
+    return checks.NAMES if "all" in listed else listed
 
 
 def _hosts(given: Parsed) -> Sequence[Host]:

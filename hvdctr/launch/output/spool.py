@@ -25,9 +25,10 @@ class Spool:
     def put(self, data: bytes) -> None:
         """Queue some bytes. After `hurry` they may be dropped, but never only a part of them."""
         with self._changed:
+            # If there is no room, wait for the reader. Bytes are then left only after `hurry`, and these are dropped.
             if self._append(data) or self.drain() or self._append(data):
                 return
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError):  # the queue is empty and still has no room, so it is bypassed
                 wire.write_all(self._destination, data)
 
     def _append(self, data: bytes) -> bool:

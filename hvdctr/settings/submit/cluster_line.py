@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import replace
 
 import yaml
 
@@ -77,7 +76,7 @@ def _value(key: str, uses: Sequence[Use]) -> object:
 
 
 def text(given: Parsed) -> str:
-    given = replace(given, given={key: uses for key, uses in given.given.items() if key not in [x.key for x in OWN]})
+    given = given.without([flag.key for flag in OWN])
     if not given.given:
         raise UsageError("the cluster has no settings", "give some, as in -H a,b --image ngc-tf2")
     _check(given)

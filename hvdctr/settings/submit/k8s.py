@@ -90,7 +90,7 @@ _WHY_NOT = {  # launch's flags that are about hosts that we reach ourselves
     "collect collect-every output-filename": "write to a volume, which --data mounts",
     "network-interfaces port-range lease": "leave it out: the pods use the cluster's network",
     "prefix-output-with-timestamp": "read the log with `kubectl logs --timestamps`",
-    "gloo min-np max-np slots-per-host elastic-timeout reset-limit blacklist-cooldown-range": (_NO_HOROVODRUN),
+    "gloo min-np max-np slots-per-host elastic-timeout reset-limit blacklist-cooldown-range": _NO_HOROVODRUN,
 }
 _NOT_HERE = {key: fix for keys, fix in _WHY_NOT.items() for key in keys.split()}
 _SHOWN = "name cluster image np env sync-source sync-branch tensorboard job-file dry-run grace max-restarts"

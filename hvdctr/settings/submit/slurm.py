@@ -117,8 +117,8 @@ def _with_warning(given: Parsed, job: JobSpec, theirs: list[str]) -> list[str]:
     if is_wanted:
         fact = "with your own --signal, the job is neither ended nor requeued before its time limit"
         report.warn(fact, "leave it out, and have the script save when it gets SIGTERM")
-    flags, _, rest = text.rpartition(":")
-    return [*others, f"--signal={flags.upper().replace('B', '')}B:{rest}"]
+    letters, _, rest = text.rpartition(":")
+    return [*others, f"--signal={letters.upper().replace('B', '')}B:{rest}"]
 
 
 def _nodes(given: Parsed) -> int | None:
@@ -182,7 +182,10 @@ def _has_lasting_place(own: OwnWorkers) -> bool:
 
 
 def _without_the_clusters_rivals(given: Parsed) -> Parsed:
-    """A job that asks for GPUs, memory or nodes in any of sbatch's ways does not also get the cluster's way."""
+    """A job that asks for GPUs, memory or nodes in any of sbatch's ways does not also get the cluster's way.
+
+    Unlike layering.without_rivals, this follows `sorted_out`, so it knows the cluster's settings only by their place.
+    """
     place = f"{clusters.file_of(name)}, line " if (name := given.text("cluster")) else None
     asking = {
         key: uses[-1] for key, uses in given.given.items() if key != f"{PREFIX}gres" or "gpu" in uses[-1].values[0]

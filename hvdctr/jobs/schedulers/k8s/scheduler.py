@@ -53,7 +53,7 @@ class Kubernetes(Scheduler[Request]):
         api = status.api_of(record)
         while True:
             launcher = status.launcher_among(status.pods(api, record))
-            if launcher and status.container_status(launcher)["state"].keys() & {"running", "terminated"}:
+            if launcher and status.has_log(launcher):
                 break
             if not follow or status.describe(record).record.state in ENDED:
                 return
@@ -72,7 +72,7 @@ class Kubernetes(Scheduler[Request]):
         api, attempts = status.api_of(record), Restarts(0, record.attempts_file)
         attempts.attempts = self.attempts(record)
         launcher = status.launcher_among(status.pods(api, record))
-        if launcher and status.container_status(launcher)["state"].keys() & {"running", "terminated"}:
+        if launcher and status.has_log(launcher):
             _remove_and_keep_log(api, record, launcher["metadata"]["name"])
         else:
             _remove(api, record)

@@ -74,6 +74,11 @@ def container_status(pod: Manifest) -> Manifest:
     return dict(next((each for each in listed if each["name"] == CONTAINER), {"state": {}}))
 
 
+def has_log(pod: Manifest) -> bool:
+    """Whether our container has started."""
+    return bool(container_status(pod)["state"].keys() & {"running", "terminated"})
+
+
 def phase(pod: Manifest) -> str:
     """As Kubernetes' own, but a pod has ended once our container has, even if a sidecar goes on."""
     if end := container_status(pod)["state"].get("terminated"):
