@@ -10,7 +10,7 @@ from dataclasses import replace
 from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
 from hvdctr.jobs import history
-from hvdctr.settings import layering, mpirun_flags, values
+from hvdctr.settings import bench_flags, layering, mpirun_flags, values
 from hvdctr.settings.flags import Parsed, Use
 from hvdctr.settings.launch_flags import FLAGS
 
@@ -43,7 +43,7 @@ def rerun(words: Sequence[str]) -> None:
     if line.verb == "launch":
         from hvdctr.cli import launch
 
-        if "help" in (new := mpirun_flags.parse(words)):
+        if "help" in (new := _launch_line(words, earlier)):
             print(_HELP)
         else:
             launch.carry_out(_said(layering.overriding(new, earlier, FLAGS)), is_rerun=True)
@@ -51,6 +51,15 @@ def rerun(words: Sequence[str]) -> None:
         from hvdctr.cli import submit
 
         submit.again(line.verb, words, lambda new, table: _said(layering.overriding(new, earlier, table)))
+
+
+def _launch_line(words: Sequence[str], earlier: Parsed) -> Parsed:
+    """The words as the command that started the job would read them. tf_cnn_benchmarks' options add up."""
+    if not (name := earlier.text("bench")):
+        return mpirun_flags.parse(words)
+    new = bench_flags.parse(name, words, FLAGS)
+    both = (*bench_flags.parameters(earlier), *bench_flags.parameters(new))
+    return replace(new, given=new.given | {"parameters": [Use("parameters", both)]})
 
 
 def _line_of(name: str | None) -> history.Line:

@@ -3,8 +3,9 @@ import random
 
 import pytest
 
+from hvdctr.cli.launch import remember
 from hvdctr.core.errors import UsageError
-from hvdctr.settings import flags
+from hvdctr.settings import bench_flags, flags
 from hvdctr.settings.launch_flags import FLAGS
 from tests.harness.command import hvdctr, refused
 
@@ -62,3 +63,25 @@ def test_the_command_is_always_an_untouched_tail_of_the_line():
         assert line[len(line) - len(command) :] == command
         assert list(flags.parse(FLAGS, ["--verbose", "run", *line]).command) == ["run", *line]
     assert read > 1000
+
+
+@pytest.mark.parametrize(
+    ("name", "first", "again", "settings"),
+    [
+        ("synthetic", "--steps 3 --rounds 2", "--steps 5", {"steps": 5, "rounds": 2}),
+        ("cnn", "--script x --model=a", "", {"script": "x", "parameters": ["--model=a"]}),
+        ("cnn", "--script x --model=a", "--use_fp16=1", {"script": "x", "parameters": ["--model=a", "--use_fp16=1"]}),
+    ],
+)
+def test_a_benchmark_is_run_again_with_its_own_options(name, first, again, settings):
+    remember("launch", bench_flags.parse(name, ["-H", "a,b", *first.split()], FLAGS), None)
+
+    plan = json.loads(hvdctr(f"rerun --dry-run --json {again}").stdout)
+
+    assert json.loads(plan["command"][-1]) == settings
+
+
+def test_a_benchmark_that_is_run_again_takes_no_command():
+    remember("launch", bench_flags.parse("synthetic", [], FLAGS), None)
+
+    refused(hvdctr("rerun --dry-run -- python train.py", status=2), "runs no command of yours")
