@@ -143,12 +143,12 @@ def _any_port() -> int:
 
 def serve(session: Session, handle: Callable[[socket.socket], None], within: PortRange) -> int:
     """Listen on a temporary port until `stop_serving`. Each connection is handled in a thread of its own."""
-    server = socket.socket()
-    session.kept(_Servers).listening.append(server)
     port, mark = _marked_port(within)
+    server = socket.socket()
     with mark:
         server.bind(("", port))
         server.listen(socket.SOMAXCONN)
+    session.kept(_Servers).listening.append(server)  # only now: one that never listened cannot be shut down
 
     def one(peer: socket.socket) -> None:
         with peer, contextlib.suppress(OSError):

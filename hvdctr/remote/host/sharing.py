@@ -119,7 +119,8 @@ def fetch(session: Session, load: Load, source: Optional[network.Endpoint], star
         supply.grow_to(0, ended=True)
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             error.filename = str(copy)
-            _part_path(load).unlink()
+            with contextlib.suppress(FileNotFoundError):  # there was no room even to make it
+                _part_path(load).unlink()
         if not isinstance(error, _Broken):
             raise
         return Fetched(None, str(error))
