@@ -2,7 +2,7 @@
 
 from hvdctr.remote.common.containers import TREE, Command, Node, Probe
 from hvdctr.remote.common.facts import USER_NAMESPACES_FIX
-from hvdctr.runtimes.base import ContainerSpec, Mount, Runtime
+from hvdctr.runtimes.base import ContainerSpec, Mount, Runtime, outer_first
 from hvdctr.runtimes.common import DRIVER, account_files, as_mount_option, driver_mounts, env_without_hook, etc_mounts
 
 _NO_NAMESPACE = ("Apptainer cannot make a user namespace", USER_NAMESPACES_FIX)
@@ -40,7 +40,7 @@ class Apptainer(Runtime):
         for folder in (each for each in (*_PRIVATE, *([DRIVER] if spec.gpus else [])) if each not in taken):
             files[f"private{folder}/"] = ""
             mounts.append(Mount(f"{spec.scratch}/private{folder}", folder))
-        mounts = sorted(mounts + driver_mounts(spec, node), key=lambda mount: mount.target.count("/"))
+        mounts = outer_first(mounts + driver_mounts(spec, node))
         argv = [node.program, "exec", "--cleanenv", "--no-home", "--no-mount", "cwd,tmp", "--pwd", "/"]
         # These two together give the host's /dev, with its GPUs, RDMA devices and shared memory, at any site.
         argv += ["--contain", "--bind", "/dev"]

@@ -2,7 +2,7 @@
 
 import os
 import posixpath
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -33,6 +33,11 @@ class Mount:
         return f"{self.source}:{self.target}" + (":ro" if self.read_only else "")
 
 
+def outer_first(mounts: Iterable[Mount]) -> list[Mount]:
+    """The mounts in an order in which none hides another."""
+    return sorted(mounts, key=lambda mount: mount.target.count("/"))
+
+
 @dataclass(frozen=True)
 class ContainerSpec:
     """A container on the host's network that runs one command, without the image's entrypoint."""
@@ -53,16 +58,15 @@ class ContainerSpec:
 
     @property
     def ordered_mounts(self) -> list[Mount]:
-        """The mounts with outer folders first, so that none hides another."""
-        return sorted(self.mounts, key=lambda mount: mount.target.count("/"))
+        return outer_first(self.mounts)
 
 
 class Runtime(Protocol):
     probe: Probe  # whether a host can use it
     image_form: str | None  # TREE or DOCKER_IMAGE; None if it starts no image
-    has_own_overlay: bool = False  # for a writable container; or else that is given a tree of its own
+    has_own_overlay: bool = False  # for --writable; a TREE runtime that has none is given a throw-away tree
     takes_environment: bool = False  # in place of an image, its workers get what the user has active
-    failures: Mapping[str, tuple[str, str]] = {}  # by its words as it fails: what that means, and the fix
+    failures: Mapping[str, tuple[str, str]] = {}  # by words that it prints as it fails: their meaning, and the fix
 
     def command(self, spec: ContainerSpec, node: Node) -> Command: ...
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from hvdctr import runtimes
 from hvdctr.cluster.fleet import Fleet
-from hvdctr.cluster.hosts import Host
+from hvdctr.cluster.hosts import LOCAL
 from hvdctr.cluster.packages.request import Inputs, Request
 from hvdctr.cluster.staging import Stager, form_for
 from hvdctr.cluster.transport.base import ConnectOptions
@@ -72,9 +72,9 @@ def install(request: Request, inputs: Inputs, image: LocalImage, options: Worker
 
 
 def _stage_here(fleet: Fleet, image: LocalImage, options: WorkerOptions) -> tuple[Node, Contents]:
-    connection = fleet.to_host(Host("localhost"))
+    connection = fleet.to_host(LOCAL)
     try:
-        probes = runtimes.probes(options.runtime, gpus=False) | runtimes.probes("auto", gpus=False)
+        probes = runtimes.probes(options.runtime, gpus=False) | runtimes.probes(runtimes.AUTO, gpus=False)
         node = connection.call(machine.survey, probes, []).node
     except HvdctrError as error:
         fact = f"pip is to run in the image on this machine, but {error.fact}"

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class WorkerOptions:
-    runtime: str = "auto"
+    runtime: str = runtimes.AUTO
     mounts: tuple[Mount, ...] = ()
     env: Mapping[str, str] = field(default_factory=dict)
     folder: str | None = None  # the user's current folder, mounted on the nodes that have it

@@ -140,20 +140,19 @@ def plan(
     options: WorkerOptions, node: Node, layout: Layout, folder: str, port: int, contents: Contents
 ) -> tuple[ContainerSpec, dict[str, str]]:
     """The container, and the files that it is to see. `folder` is the worker's folder on the host."""
-    in_place = not runtimes.starts_image(node.runtime)
+    runtime, in_place = runtimes.RUNTIMES[node.runtime], not runtimes.starts_image(node.runtime)
     shared = f"{folder}/shared" if in_place else SHARED
     ours = [Mount(f"{folder}/shared", SHARED)]
     if not any(mount.target in ("/etc", "/etc/hosts") for mount in layout.mounts):
         ours.append(Mount(f"{folder}/shared/{etc_hosts.COPY}", "/etc/hosts", read_only=True))
     if lent := contents.lent:
         ours.append(Mount(lent.folder, openssh.MOUNT_POINT, read_only=True))
-        if lent.empty_folder and runtimes.RUNTIMES[node.runtime].runs_as_root(node):
+        if lent.empty_folder and runtime.runs_as_root(node):
             ours.append(Mount(f"{lent.folder}/empty", lent.empty_folder, read_only=True))
     if contents.workdir_copy:
         ours.append(Mount(contents.workdir_copy, os.path.normpath(contents.workdir)))
     if contents.downloads:
         ours.append(Mount(contents.downloads, DOWNLOADS))
-    runtime = runtimes.RUNTIMES[node.runtime]
     has_own_tree = options.writable and runtime.image_form == TREE and not runtime.has_own_overlay
     spec = ContainerSpec(
         name=f"hvdctr-{node.uid}-{port}",

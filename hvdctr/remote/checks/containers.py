@@ -26,7 +26,7 @@ def command(workers: Sequence[Checked], program: str, script: Optional[str]) -> 
         left_to_script_check = program == script and not worker.facts.script
         if not worker.facts.runnable and not left_to_script_check:
             fix = "check its spelling; it must be in the image, or in a folder that the worker has mounted"
-            if worker.facts.installed is not None:
+            if worker.facts.is_host:
                 fix = "check its spelling, and activate the environment or load the module that has it"
             if worker.facts.program_is_file:
                 fix = f"put its interpreter first (python {program}), or make it executable and write ./{program}"
@@ -86,7 +86,7 @@ def scripts(workers: Sequence[Checked], script: Optional[str], folder: Optional[
     for worker in workers:
         if not script or worker.facts.script:
             continue
-        place, is_host = worker.facts.place, worker.facts.installed is not None
+        place, is_host = worker.facts.place, worker.facts.is_host
         if script.startswith("/"):
             fix = "put it on that host" + ("" if is_host else ", and --mount it")
             yield refusal(worker.label, f"{place} cannot read {script}", fix)

@@ -45,6 +45,11 @@ def run() -> Path:
     return path
 
 
+def job_prefix(worker: str) -> str:
+    """How a job's private folders in /tmp and /dev/shm are named. `worker` is the port of the worker that it is in."""
+    return f"hvdctr-job-{worker}-"
+
+
 def adopt_home(session: Session, home: str) -> None:
     """Use the controller's HVDCTR_HOME on this node too, if this node can have that folder."""
     with contextlib.suppress(OSError):

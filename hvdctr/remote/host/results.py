@@ -183,9 +183,10 @@ def _is_ours(session: Session, folder: JobFolder) -> bool:
 def look(session: Session, place: Place, also: List[str], wait: float) -> Listing:
     """List the job's changes, after waiting this long for its worker to end."""
     folder, deadline = JobFolder(Path(place.path)), time.monotonic() + wait
-    while (not _is_ours(session, folder) and folder.is_in_use()) and time.monotonic() < deadline:
+    is_ours = _is_ours(session, folder)
+    while not is_ours and folder.is_in_use() and time.monotonic() < deadline:
         session.check(0.1)
-    in_use = not _is_ours(session, folder) and folder.is_in_use()
+    in_use = not is_ours and folder.is_in_use()
     try:
         changes = folder.changes(set(also))
     except FileNotFoundError:
@@ -218,7 +219,6 @@ def rescue(home: Path, name: str, started: int) -> Optional[Place]:
 
     `started` is when the worker's set-up ended, in nanoseconds.
     """
-
     found = transfer.scan(home, lambda each: not jobfolder.is_cache(f"{HOME}/{each}")) if home.is_dir() else []
     entries = {str(home / each.name): each for each in found if each.is_folder or each.ctime > started}
     if all(each.is_folder and not each.problem for each in entries.values()):

@@ -1,11 +1,12 @@
 """Starting and stopping workers on this node.
 
 A worker's folder is RUN/workers/PORT. It holds the record, the reaper and the log, and in `shared` the files that the
-container sees.
+container sees. The record names the reaper's process under the key "keeper", as it has in every release.
 """
 
 import contextlib
 import errno
+import glob
 import json
 import os
 import signal
@@ -22,6 +23,7 @@ from ..common.files import hold_folder, locked, remove_tree, unless_locked, writ
 from ..common.reaping import STOP_SECONDS, hold_lifeline, reaper_command
 from ..common.session import Disconnected, Holdings, Session
 from . import mountpoints, results, writable
+from .keys import AUTHORIZED
 
 READY_WITHOUT_SSHD = "hvdctr-ready-without-sshd"
 RECORD_FORMAT = 1
@@ -47,6 +49,11 @@ class _Claim:
 
 def folder_of(port: int) -> Path:
     return folders.run() / "workers" / str(port)
+
+
+def _shared_memory_of(port: int) -> str:
+    """A glob pattern for the folders of a worker's jobs. An agent that is killed leaves its job's behind."""
+    return f"/dev/shm/{folders.job_prefix(str(port))}*"
 
 
 def _lock(port: int) -> ContextManager[int]:
@@ -107,13 +114,15 @@ def _settings_or_clear(port: int) -> Optional[Dict[str, str]]:
 def claim(session: Session, port: int, within: network.PortRange) -> Port:
     """Keep other starts and stops off a port (0: any free one) until `release`, and say what runs on it."""
     port = port or network.free_port(session, within)
-    session.cleanup.enter_context(session.keep(_Claim()).lock).enter_context(_lock(port))
+    claimed = session.keep(_Claim())
+    session.cleanup.enter_context(claimed.lock)  # in case `release` never comes
+    claimed.lock.enter_context(_lock(port))
     return Port(port, _settings_or_clear(port))
 
 
 def release(session: Session, port: int, authorized: str, keep: bool) -> None:
     """The worker has accepted a login: fix the keys that it accepts from now on, and give up the claim."""
-    write_private(folder_of(port) / "shared", {"authorized_keys": authorized})
+    write_private(folder_of(port) / "shared", {AUTHORIZED: authorized})
     claimed = session.kept(_Claim)
     if keep:
         claimed.unconfirmed.pop_all()
@@ -151,7 +160,7 @@ def start(
         if tree and own_tree:
             command = command._replace(argv=(*writable.prepare(tree, folder), *command.argv))
         lifeline = undo.enter_context(hold_lifeline(folder / "lifeline")) if tied else None
-        process = _spawn(session, folder, command, tied, patience)
+        process = _spawn(session, port, command, tied, patience)
         name = reaper.identity(process.pid) or ""
         undo.callback(_stop_if_ours, port, name, process)
         if lifeline:  # cut first, so that the reaper removes the folder even if we are killed while it ends
@@ -165,8 +174,8 @@ def start(
         raise
 
 
-def _spawn(session: Session, folder: Path, command: Command, tied: bool, patience: float) -> "subprocess.Popen[bytes]":
-    holdings = session.kept(Holdings)
+def _spawn(session: Session, port: int, command: Command, tied: bool, patience: float) -> "subprocess.Popen[bytes]":
+    folder, holdings = folder_of(port), session.kept(Holdings)
     argv = reaper_command(
         folder,
         "worker",
@@ -179,7 +188,7 @@ def _spawn(session: Session, folder: Path, command: Command, tied: bool, patienc
         record=str(folder / "child"),
         lifeline=str(folder / "lifeline") if tied else None,
         remove=[str(folder)],
-        remove_matching=f"/dev/shm/hvdctr-job-{folder.name}-*",  # of an agent that was killed before its own reaper ran
+        remove_matching=_shared_memory_of(port),
         unless=str(folder / "shared" / "home"),
     )
     guard = hold_folder(folder)
@@ -253,7 +262,7 @@ def _stop_if_ours(port: int, name: str, process: "subprocess.Popen[bytes]") -> N
     record = _record(port)
     if record and record["keeper"] == name:  # else it was stopped, and the port may be another worker's by now
         _stop(port)
-    elif not record:  # its reaper has removed the folder, but knows nothing of /dev/shm
+    elif not record:  # the folder has been removed, but something may be left in /dev/shm
         with unless_locked(_lock_file(port)) as free:
             if free and not _record(port):
                 _stop(port)
@@ -272,7 +281,7 @@ def _stop(port: int) -> Stopped:
         _end(port, [orphan, *reaper.descendants(orphan)], signal.SIGKILL)
     if record and record["stop"] and not pid:
         subprocess.call(record["stop"], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    for path in Path("/dev/shm").glob(f"hvdctr-job-{port}-*"):  # of a job whose agent died with the container
+    for path in map(Path, glob.glob(_shared_memory_of(port))):
         with contextlib.suppress(OSError):
             if path.lstat().st_uid == os.getuid():
                 remove_tree(path)

@@ -77,8 +77,13 @@ class ContainerFacts(NamedTuple):
     installed: Optional[Mapping[str, str]] = None  # only on a host, with no container: see `installed`
 
     @property
+    def is_host(self) -> bool:
+        """Whether the worker has no container, as with --runtime host."""
+        return self.installed is not None
+
+    @property
     def place(self) -> str:
-        return "the container" if self.installed is None else "the host"
+        return "the host" if self.is_host else "the container"
 
     @property
     def has_rdma(self) -> bool:
@@ -137,6 +142,7 @@ def survey(session: Optional[Session], in_place: bool, wanted: Wanted) -> Contai
     allowed_cpus = len(os.sched_getaffinity(0))
     # Open MPI is judged by its files. Asking its programs would cost every launch a tenth of a second.
     mpirun = Path(os.path.realpath(shutil.which("mpirun") or "/bin/mpirun"))
+    mpi_prefix = Path(environment.get("OPAL_PREFIX") or mpirun.parent.parent)
     return ContainerFacts(
         user=facts.user_name(),
         name=os.uname().nodename,
@@ -145,8 +151,8 @@ def survey(session: Optional[Session], in_place: bool, wanted: Wanted) -> Contai
         packages=_packages(packages),
         programs={name: shutil.which(name) for name in programs},
         open_mpi=4 if mpirun.with_name("orted").exists() else 5,
-        excluding=_excluding(mpirun, environment),
-        has_ucx=_has_ucx(Path(environment.get("OPAL_PREFIX") or mpirun.parent.parent)),
+        excluding=_excluding(mpi_prefix, environment),
+        has_ucx=_has_ucx(mpi_prefix),
         has_workdir=has_workdir,
         start_folder=os.getcwd(),
         script=script and (_digest(os.path.join(folder, script)) or (on_path and _digest(on_path)) or None),
@@ -172,9 +178,13 @@ def survey(session: Optional[Session], in_place: bool, wanted: Wanted) -> Contai
     )
 
 
+def _python(environment: Mapping[str, str]) -> str:
+    return shutil.which("python3", path=environment.get("PATH")) or sys.executable
+
+
 def installed(environment: Mapping[str, str]) -> Dict[str, str]:
     """The versions of the Python on this PATH, and of all packages beside it."""
-    python = shutil.which("python3", path=environment.get("PATH")) or sys.executable
+    python = _python(environment)
     found = {"Python": (facts.probe(python, "-V")[1].split() or [""])[-1]}
     prefix = glob.escape(os.path.dirname(os.path.dirname(python)))
     for path in sorted(glob.glob(f"{prefix}/lib*/python3*/*-packages/*-info")):
@@ -185,8 +195,7 @@ def installed(environment: Mapping[str, str]) -> Dict[str, str]:
 
 def _package_folders(environment: Mapping[str, str]) -> List[str]:
     """Where a rank's Python looks, in its order. The agent runs without `site`, which would know of a venv."""
-    python = shutil.which("python3", path=environment.get("PATH")) or sys.executable
-    prefixes = [f"{environment.get('HOME', '')}/.local", os.path.dirname(os.path.dirname(python))]
+    prefixes = [f"{environment.get('HOME', '')}/.local", os.path.dirname(os.path.dirname(_python(environment)))]
     own = [each for prefix in prefixes for each in glob.glob(f"{glob.escape(prefix)}/lib/python3*/site-packages")]
     return [*filter(None, environment.get("PYTHONPATH", "").split(":")), *own, *site.getsitepackages()]
 
@@ -204,9 +213,8 @@ def _has_ucx(prefix: Path) -> bool:
     return any(next(prefix.glob(f"{each}/mca_pml_ucx.so"), None) for each in folders)
 
 
-def _excluding(mpirun: Path, environment: Mapping[str, str]) -> List[str]:
+def _excluding(prefix: Path, environment: Mapping[str, str]) -> List[str]:
     """The layers (oob, btl) to which Open MPI's settings files give a list of excluded interfaces."""
-    prefix = environment.get("OPAL_PREFIX") or str(mpirun.parent.parent)
     files = [f"{folder}/openmpi-mca-params.conf" for folder in (f"{prefix}/etc", "/etc/openmpi")]
     layers = set()
     for path in [*files, f"{environment.get('HOME', '')}/.openmpi/mca-params.conf"]:

@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 from typing import Any, Dict, List, Mapping, NamedTuple, Optional, Tuple
 
-from ..common import network
+from ..common import folders, network
 from ..common.errors import HvdctrError
 from ..common.files import remove_tree, write_file, write_private
 from ..common.reaping import STOP_SECONDS, hold_lifeline, reaper_command
@@ -74,7 +74,7 @@ class Conduct(NamedTuple):
     grace: float
     launcher_recovers: bool  # from a rank's failure, and so must learn of it
     replaceable: bool  # the job may go on without this host
-    patience: float  # in a Slurm step: as for a reaper
+    patience: float  # in a Slurm step, the seconds for which its reapers outlive a SIGTERM; else 0
 
 
 class _Job:
@@ -107,7 +107,7 @@ class _Job:
             self._session.send(message, data)
 
     def _private_folder(self, parent: Optional[str]) -> Path:
-        folder = Path(tempfile.mkdtemp(prefix=f"hvdctr-job-{os.environ.get('HVDCTR_WORKER', 'here')}-", dir=parent))
+        folder = Path(tempfile.mkdtemp(prefix=folders.job_prefix(os.environ.get("HVDCTR_WORKER", "here")), dir=parent))
         self._session.cleanup.callback(remove_tree, folder)
         return folder
 

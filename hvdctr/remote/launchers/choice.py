@@ -39,7 +39,7 @@ def is_for_horovod(facts: ContainerFacts) -> bool:
 
 def software(facts: ContainerFacts) -> str:
     """What a worker's programs come from."""
-    return "image" if facts.installed is None else "environment"
+    return "environment" if facts.is_host else "image"
 
 
 def without_mpirun_fix(facts: ContainerFacts) -> str:

@@ -3,8 +3,8 @@
 import re
 
 from .. import messages
+from ..checks.driver import ON_CPUS
 
-_OR_CPUS = "for a job on CPUs, pass --gpus 0"
 _BY_WORDS = (  # what the frameworks say as they fall back on CPUs
     (
         rb"Cannot dlopen some GPU libraries",
@@ -44,5 +44,5 @@ class GpuUse:
 
     def _warn(self, fact: str, fix: str) -> None:
         if self._watching:
-            messages.warn(fact, f"{fix}; {_OR_CPUS}")
+            messages.warn(fact, f"{fix}; {ON_CPUS}")
         self._watching = False
