@@ -1,1 +1,1 @@
-"""Errors, messages and files: what every other package needs."""
+"""Errors, messages, signals, threads, programs and files: what every other package needs."""

@@ -19,8 +19,12 @@ _STOP = "stop"
 _STALE_SECONDS = 180  # NFS caches a file's time for a minute, and clocks differ
 
 
-def _signature() -> str:
-    return f"{socket.gethostname()}\n{reaper.identity(os.getpid())}"
+def _own_identity() -> str:
+    return reaper.identity(os.getpid()) or ""
+
+
+def _pid_namespace(identity: str) -> list[str]:
+    return identity.split()[3:]  # after the id, the start time and the boot
 
 
 @contextlib.contextmanager
@@ -37,7 +41,7 @@ def beating(path: Path, stop: Callable[[], None] | None = None) -> Iterator[None
                     action()
                     action = None
 
-    write_file(path, _signature().encode())
+    write_file(path, f"{socket.gethostname()}\n{_own_identity()}".encode())
     threading.Thread(target=beat, daemon=True).start()
     try:
         yield
@@ -59,16 +63,18 @@ def ask_to_stop(path: Path, seconds: float) -> bool:
 
 
 def is_live(path: Path) -> bool:
+    """By the process itself if we can see that, and else by the file's age."""
     try:
         machine, _, identity = path.read_text().partition("\n")
         age = time.time() - path.stat().st_mtime
     except FileNotFoundError:
         return False
-    here = machine == socket.gethostname() and identity.split()[3:] == _signature().split()[4:]
+    here = machine == socket.gethostname() and _pid_namespace(identity) == _pid_namespace(_own_identity())
     return bool(reaper.live_pid(identity)) if here else age < _STALE_SECONDS
 
 
 def is_fresh(path: Path) -> bool:
+    """Whether it has beaten within the last few seconds."""
     with contextlib.suppress(FileNotFoundError):
         return abs(time.time() - path.stat().st_mtime) < 10 * _SECONDS
     return False

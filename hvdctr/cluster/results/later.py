@@ -30,7 +30,7 @@ def _fleet(job: JobResults, running: bool) -> Fleet:
 
 
 def _has_ended(folder: JobFolder) -> bool:
-    """Whether its worker has, or does within a moment. Slurm may call a job ended before all of its processes are."""
+    """Whether its worker has ended, after a wait for that: Slurm may call a job ended while processes are left."""
     deadline = time.monotonic() + _ENDING_SECONDS
     while (in_use := folder.is_in_use()) and time.monotonic() < deadline:
         time.sleep(0.1)

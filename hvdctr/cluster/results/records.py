@@ -165,7 +165,7 @@ def load_all(name: str | None = None) -> list[JobResults]:
                     report.warn(f"{path.parent} is of a newer hvdctr", "upgrade hvdctr")
                 else:
                     job = JobResults(**fields)
-                    job.hosts()
+                    job.hosts()  # which raises if a host's file is damaged
                     found.append(job)
             except FileNotFoundError:
                 continue

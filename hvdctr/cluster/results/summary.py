@@ -91,7 +91,7 @@ def host_line(host: HostResults) -> str:
 
 
 def kept(job: JobResults) -> list[str]:
-    """The lines that say what the hosts still hold, and how to fetch it. None if they hold nothing."""
+    """The lines that say what the hosts still hold, and how to fetch it. Empty if they hold nothing."""
     if not (hosts := job.pending()):
         return []
     lines = [host_line(each) for each in hosts[:_MOST_LINES]]

@@ -52,7 +52,11 @@ def program() -> bytes:
 
 
 def _python_arguments() -> list[str]:
-    """The alarm ends a Python whose host is cut off before it has all of the agent, which has a lease from then on."""
+    """The arguments with which Python reads the agent's source from its stdin, and runs it.
+
+    An alarm ends a Python whose host is cut off before it has all of that; the agent has a lease from then on. The
+    condition `if [alarm()]` is always true: it is how one line can set the alarm afresh before each piece.
+    """
     size = len(program())
     pieces = f"sys.stdin.buffer.read(min(4096,{size}-at)) for at in range(0,{size},4096)"
     code = f"import sys,signal;exec(bytes().join({pieces} if [signal.alarm({_BOOT_SECONDS})]))"
@@ -126,6 +130,7 @@ class Connection(abc.ABC):
         return None
 
     def receive(self, slow_after: float | None = None) -> wire.Frame:
+        """Wait for `take`. The user is told, once, of an agent that beats but has idled for `slow_after` seconds."""
         started = time.monotonic()
         while not (frame := self.take()):
             if time.monotonic() > max(started, self.heard) + self.patience:

@@ -265,7 +265,7 @@ class Starter:
 
 
 def _say_what_differs(config: ImageConfig, startup: Startup) -> None:
-    """From `docker run IMAGE`."""
+    """Tell the user how the worker differs from `docker run IMAGE`."""
     if startup.skipped:
         entrypoint = report.printable(shlex.join(startup.skipped))
         fact = f"the image's entrypoint is not run, since it seems to be a program of its own: {entrypoint}"
@@ -278,7 +278,10 @@ def _say_what_differs(config: ImageConfig, startup: Startup) -> None:
 
 
 def _without_kept_home(place: _Surveyed, spec: ContainerSpec, said: str) -> ContainerSpec | None:
-    """Go on with a temporary ~ if ours cannot be mounted, as by Docker from a home on NFS with root_squash."""
+    """The container without the lasting downloads, or with a temporary ~, if the runtime could not mount ours.
+
+    Docker cannot from a home on NFS with root_squash. Returns None if it has failed for another reason.
+    """
     home = place.files and place.files.path(HOME)
     if downloads := next((each for each in spec.mounts if each.target == DOWNLOADS and each.source in said), None):
         return replace(spec, mounts=tuple(each for each in spec.mounts if each != downloads))

@@ -25,6 +25,7 @@ _DRIVER_LIBRARY = re.compile(
 _UNSHARE = (
     "import ctypes, os, sys; libc = ctypes.CDLL(None, use_errno=True); "
     # Ubuntu lets the namespace be made, and then denies the right to mount in it.
+    # The flags are CLONE_NEWUSER | CLONE_NEWNS, and MS_REC | MS_PRIVATE.
     "failed = libc.unshare(0x10020000) or libc.mount(None, b'/', None, 0x44000, None); "
     "sys.exit(os.strerror(ctypes.get_errno()) if failed else 0)"
 )

@@ -45,7 +45,7 @@ def receive(session: Session, place: Place, entries: List[Entry]) -> None:
             path = folder.path / entry.name
             path.parent.mkdir(parents=True, exist_ok=True)
             os.replace(str(incoming / entry.name), str(path))
-            for each in (Path(entry.name), *Path(entry.name).parents)[:-2]:
+            for each in (Path(entry.name), *Path(entry.name).parents)[:-2]:  # less the last two: the part, and "."
                 found = transfer.describe(folder.path / each, str(each))
                 if found:
                     folder.given[found.name] = found if found.is_folder else found._replace(digest=entry.digest)

@@ -50,7 +50,7 @@ class Item:
         return True
 
     def is_ours(self) -> bool:
-        """A Docker daemon also has the images that other users have staged."""
+        """A Docker daemon also has other users' images. We know only the start of their digests, from their tags."""
         return len(self.lock.name) == 64
 
     def sizes(self) -> List[Size]:
@@ -62,7 +62,8 @@ class Item:
 
     def remove(self) -> bool:
         """Call this with the lock held. Docker itself refuses to remove an image that a container uses."""
-        if [name for name in self.docker_names if docker.docker("rmi", name) is None]:
+        refused = [name for name in self.docker_names if docker.docker("rmi", name) is None]
+        if refused:
             return False
         notes = map(_note, [*self.docker_names, *map(str, self._trees())])
         for path in [*self.paths, *notes, images.use_marks(self.lock.name)]:

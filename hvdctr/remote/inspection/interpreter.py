@@ -14,7 +14,8 @@ from .line_tables import line_at
 _TRIES = 8
 _MOST_THREADS, _MOST_FRAMES, _MOST_BYTES = 2000, 5000, 1 << 22
 _MOST_VARIABLE_BYTES = 1 << 13
-_TAGS = 3
+_TAGS = 3  # from 3.14 on, the low bits of a pointer in a frame
+_CHARACTERS = {1: "B", 2: "H", 4: "I"}  # the format of a string's characters for `struct`, by their width in bytes
 _INTERPRETERS_OWN = ("<interpreter trampoline>", "<shim>", "__init__")  # the files of frames that no traceback shows
 
 
@@ -136,10 +137,10 @@ class Interpreter:
         layout = self._layout
         length, _, state = struct.unpack("qqH", self._read(address + layout.header, 18))
         width, is_ascii = state >> layout.kind_shift & 7, state >> layout.kind_shift + 4 & 1
-        if width not in (1, 2, 4):
+        if width not in _CHARACTERS:
             raise ValueError
         data = self._read(address + (layout.ascii_start if is_ascii else layout.text_start), length * width)
-        text = "".join(map(chr, struct.unpack(f"{length}{' BH I'[width]}", data)))
+        text = "".join(map(chr, struct.unpack(f"{length}{_CHARACTERS[width]}", data)))
         return os.fsdecode(text.encode("utf-8", "surrogateescape"))  # as our own locale would have it
 
     def _entries(self, dictionary: int) -> bytes:

@@ -49,7 +49,7 @@ class Dedup:
     def feed(self, writer: Writer, data: bytes) -> None:
         now = time.monotonic()
         if writer not in self._held:
-            start = re.match(b"", data) if writer == _LAUNCHER else _START.search(data)
+            start = re.match(b"", data) if writer == _LAUNCHER else _START.search(data)  # all of mpirun's is held
             if not start or not self._enabled:
                 self._show(writer, data)
                 return

@@ -36,7 +36,7 @@ class Printer:
         self.reword = reword  # for mpirun's own messages
         self._held: Dict[Writer, Tuple[bytes, float]] = {}
         self._bulk_until: Dict[Writer, float] = {}
-        self._open: Tuple[Writer, bytes] | None = None  # who left the last line unfinished, and its last byte
+        self._open: Optional[Tuple[Writer, bytes]] = None  # who left the last line unfinished, and its last byte
 
     def save(self, writer: Writer, data: bytes) -> None:
         if self._folder and writer[0] is not None:

@@ -26,7 +26,7 @@ _LAST_BYTES = 2048
 
 
 class Outlet:
-    """The way to a worker. What that cannot take at once waits here, so a silent host holds nothing else up."""
+    """The way to a worker. Frames that it cannot take at once wait here, so a silent host holds nothing else up."""
 
     def __init__(self, send: Send, fd: Optional[int] = None) -> None:
         self._send, self._poller = send, select.poll()

@@ -1,7 +1,8 @@
 """The program of a job's pods on Kubernetes. It is mounted as a zip file.
 
     python3 pod.zip indexed|launcher|worker COMMAND...
-    python3 pod.zip connect
+    python3 pod.zip connect        joins stdin and stdout to the launcher's socket, for `hvdctr stacks` and the like
+    python3 pod.zip board LOGDIR   runs a TensorBoard
 
 The launcher's pod connects to each worker's, has it start Open MPI's daemon or else its ranks, and hears from it what
 happens to them; either end notices if the other is lost. In an Indexed Job, the first pod is both.

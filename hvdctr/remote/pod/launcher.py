@@ -211,8 +211,13 @@ class _Launcher:
     def _attempt(self, ranks: int, number: int) -> Optional[HvdctrError]:
         settings = self._settings
         on_gpus = "gpus" not in settings.skipped and all(map(will_use_gpus, self._checked))
-        how = job.Settings(ranks, self._name, settings.verbose, False, settings.audit, settings.stall_timeout, on_gpus)
-        how = how._replace(
+        how = job.Settings(
+            ranks=ranks,
+            launcher=self._name,
+            verbose=settings.verbose,
+            audit=settings.audit,
+            stall_timeout=settings.stall_timeout,
+            on_gpus=on_gpus,
             progress_timeout=settings.progress_timeout,
             stdin=settings.stdin,
             launcher_recovers=settings.launcher_recovers,
