@@ -10,7 +10,8 @@ from hvdctr.settings import values
 
 # These tune a library, and so mean the same in the container.
 _PASSED_UNASKED = re.compile(
-    r"(HOROVOD|NCCL|TF|TORCH|PYTORCH|UCX|XLA|CUBLAS|CUDNN|OMP|GOMP|KMP|MKL|NUMEXPR)_\w+|OPENBLAS_NUM_THREADS"
+    r"(HOROVOD|NCCL|TORCH|PYTORCH|UCX|XLA|CUBLAS|CUDNN|OMP|GOMP|KMP|MKL|NUMEXPR)_\w+|OPENBLAS_NUM_THREADS"
+    r"|TF_(?!TOKEN_|VAR_|CLI_)\w+"  # which are Terraform's, and hold its secrets
     r"|JAX_(?!PLATFORM|COORDINATOR|LOCAL_DEVICE)\w+"  # which describe this machine
     r"|CUDA_LAUNCH_BLOCKING|KERAS_BACKEND|PYTHON(FAULTHANDLER|HASHSEED|WARNINGS)"
 )

@@ -61,6 +61,15 @@ def test_a_job_spec_is_made_without_dns_the_path_or_slurm(monkeypatch):
     assert keywords.job_spec(["true"], {"hosts": "a,b"}).hosts == (Host("a"), Host("b"))
 
 
+def test_terraforms_secrets_are_not_taken_for_tensorflows_settings(read, monkeypatch):
+    for name in ("TF_TOKEN_app_terraform_io", "TF_VAR_password", "TF_CLI_ARGS", "TF_VARIABLE_X", "TF_VAR_asked"):
+        monkeypatch.setenv(name, "s3cret")
+
+    passed = read("-x TF_VAR_asked true").env
+
+    assert {name for name, value in passed.items() if value == "s3cret"} == {"TF_VARIABLE_X", "TF_VAR_asked"}
+
+
 def test_horovodruns_flags_set_horovods_variables(read):
     line = (
         "--mpi --disable-cache --fusion-threshold-mb 0.5 --cycle-time-ms=3.5 --no-hierarchical-allreduce --autotune "
