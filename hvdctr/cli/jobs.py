@@ -3,6 +3,7 @@
 import shlex
 import sys
 import time
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -14,7 +15,7 @@ from hvdctr.workloads.reports.wording import numbered
 
 if TYPE_CHECKING:
     from hvdctr.jobs.records import Record
-    from hvdctr.jobs.schedulers.base import Scheduler, Status
+    from hvdctr.jobs.schedulers.base import Instance, Scheduler, Status
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="The job's name.", autocompletion=completion.jobs)]
 LocalPort = Annotated[
@@ -70,18 +71,23 @@ def get(name: Name, as_json: options.Json = False) -> None:
     fields = {"name": name, "status": job.state, "reason": status.reason, "exit_status": job.exit_status}
     fields |= {"error": job.error, "age": _age(job.created), "on": f"{job.backend} {job.scheduler_id or ''}".strip()}
     fields |= {"command": shlex.join(job.command), "image": job.image, "digest": job.digest, "commit": job.commit}
-    rows = (
-        (each.name, each.role, each.status, each.node or "-", numbered(each.ranks).partition(" ")[2] or "-")
-        for each in status.instances
-    )
-    table = options.table_lines(("INSTANCE", "ROLE", "STATUS", "NODE", "RANKS"), rows)
     results = [*map(summary.host_line, status.results), f"fetch them with: hvdctr collect {name}"]
     shown = fields | {"tensorboard": job.tensorboard, "results": results if status.results else None}
     hang = schedulers.of(job).hang(job) if job.state == "running" else ""
     attempts = restarts.described(schedulers.of(job).attempts(job))
-    lines = [*options.field_lines(shown), *(["", *table] if status.instances else [])]
+    lines = [*options.field_lines(shown), *_instance_lines(status.instances)]
     lines += [*_attempt_lines(attempts, job.state), *(["", hang] if hang else [])]
     options.print_result(status.as_json() | {"hang": hang or None, "attempts": attempts}, lines, as_json)
+
+
+def _instance_lines(instances: Sequence["Instance"]) -> list[str]:
+    rows = [["INSTANCE", "ROLE", "STATUS", "NODE", "RANKS", "PORT"]]
+    for each in instances:
+        ranks = numbered(each.ranks).partition(" ")[2]
+        rows.append([each.name, each.role, each.status, each.node or "-", ranks or "-", str(each.port or "-")])
+    if not any(each.port for each in instances):
+        rows = [row[:-1] for row in rows]
+    return ["", *options.table_lines(rows[0], rows[1:])] if instances else []
 
 
 def _attempt_lines(attempts: list[dict[str, Any]], state: str) -> list[str]:

@@ -55,6 +55,7 @@ class Running:
     """A job that has just started."""
 
     placements: Sequence[Placement]
+    ports: Sequence[int | None]  # of their workers
     digest: str | None
     tensorboard: str | None
     commit: str | None = None
@@ -120,7 +121,7 @@ class _Attempt:
         placements = [host.placement for host in plan.topology.hosts]
         url = self._start_tensorboard() if job.tensorboard else None
         digest = workers[0].facts.variables.get("HVDCTR_IMAGE")
-        started(Running(placements, digest, url, connect=self._switchboard.connect))
+        started(Running(placements, [each.port for each in workers], digest, url, connect=self._switchboard.connect))
 
         streams = streams or {"stdout": sys.stdout.buffer, "stderr": sys.stderr.buffer}
         planned = {number: each.host for each in placements for number in each.ranks}

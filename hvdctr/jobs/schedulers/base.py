@@ -22,6 +22,7 @@ class Instance:
     node: str | None
     status: str
     ranks: tuple[int, ...] = ()
+    port: int | None = None  # by which stop-worker knows a worker
 
 
 @dataclass(frozen=True)

@@ -63,7 +63,7 @@ def recording(record: Record) -> Iterator[Callable[["Running"], None]]:
 
     def started(running: "Running") -> None:
         nonlocal record
-        hosts = [asdict(each) for each in running.placements]
+        hosts = [asdict(each) | {"port": port} for each, port in zip(running.placements, running.ports, strict=True)]
         record = record.save(
             state="running", hosts=hosts, digest=running.digest, commit=running.commit, tensorboard=running.tensorboard
         )
@@ -112,7 +112,7 @@ def has_fresh_pulse(record: Record) -> bool:
 def instances(record: Record) -> tuple[Instance, ...]:
     state = "ended" if record.state in ENDED else record.state
     workers = (
-        Instance(f"worker-{index}", "worker", each["host"], state, tuple(each["ranks"]))
+        Instance(f"worker-{index}", "worker", each["host"], state, tuple(each["ranks"]), each.get("port"))
         for index, each in enumerate(record.hosts)
     )
     return (Instance("launcher", "launcher", record.launcher, record.state), *workers)
