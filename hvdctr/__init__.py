@@ -1,3 +1,3 @@
-"""From a TensorFlow+Horovod container image to a running multi-node training job."""
+"""Run Horovod, PyTorch, JAX and TensorFlow jobs on ssh hosts, Slurm or Kubernetes."""
 
 __version__ = "0.1.0"

@@ -38,7 +38,7 @@ def _rerun(context: typer.Context) -> None:
 
 app = typer.Typer(
     name="hvdctr",
-    help="From a TensorFlow+Horovod container image to a running multi-node training job.",
+    help="Run Horovod, PyTorch, JAX and TensorFlow jobs on ssh hosts, Slurm or Kubernetes.",
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
@@ -52,7 +52,7 @@ app.add_typer(keys.app, name="keys")
 app.add_typer(clusters.app, name="clusters")
 app.command(cls=OnCluster, short_help="Start an sshd worker container on each host.")(workers.start_worker)
 app.command(cls=OnCluster)(workers.stop_worker)
-unparsed.add(app, "launch", _launch, lambda: launch_flags.FLAGS, short_help="Run a command as an MPI job.")
+unparsed.add(app, "launch", _launch, lambda: launch_flags.FLAGS, short_help="Run a training job on your hosts.")
 unparsed.add(app, "rerun", _rerun, lambda: launch_flags.FLAGS, short_help="Run a job again, with today's code.")
 unparsed.add(app, "doctor", doctor.doctor, lambda: doctor.TABLE, short_help="Check this machine, or a job's hosts.")
 app.add_typer(bench.app, name="bench")

@@ -13,7 +13,7 @@ from hvdctr.settings import values
 def build(
     recipe: Annotated[
         str | None,
-        typer.Argument(help="cpu (the default), ngc-tf1, ngc-tf2 or a YAML file. After -f: the context folder."),
+        typer.Argument(help="A YAML file, or a bundled recipe such as cpu (the default). After -f: the context."),
     ] = None,
     file: Annotated[
         Path | None, typer.Option("-f", "--file", metavar="DOCKERFILE", help="Build this Dockerfile.")

@@ -158,7 +158,7 @@ def prune(
     dry_run: options.DryRun = False,
     as_json: options.Json = False,
 ) -> None:
-    """Empty the caches: packed layers, build steps, and staged images that no worker uses. Images are kept."""
+    """Empty the caches: layers, build steps, packages, downloads and unused staged images. The store is kept."""
     from hvdctr.cluster.fleet import call_on_each
     from hvdctr.cluster.results import later, summary
     from hvdctr.images import store

@@ -22,7 +22,7 @@ Run = Callable[..., object]  # takes a JobSpec, and what to call once the job ha
 
 
 def launch(words: Sequence[str]) -> None:
-    """Run a command as an MPI job: on workers that are up, or on its own with --image or --runtime host."""
+    """Run a command on every rank: on workers that are up, or on its own with --image or --runtime host."""
     from hvdctr.settings import mpirun_flags
 
     given = mpirun_flags.parse(words)

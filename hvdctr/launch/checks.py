@@ -101,7 +101,7 @@ def _programs(context: CheckContext) -> Iterator[Finding]:
 def _image(context: CheckContext) -> Iterator[Finding]:
     yield from _entrypoints(context)
     workers, own = context.checked(context.workers), context.job.own_workers
-    if all(each.facts.installed is not None for each in workers):
+    if all(each.facts.is_host for each in workers):
         environment = own and own.options.environment
         yield from containers.environments(workers, environment.versions if environment else None)
     else:

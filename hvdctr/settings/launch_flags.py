@@ -61,7 +61,7 @@ OWN_WORKERS = section(
 )
 NAMED = section(
     "Following the job later",
-    Flag("name", "--name", "NAME", "Keep a record and a log, for list, get, logs and delete."),
+    Flag("name", "--name", "NAME", "Keep a record and a log, for list, get, logs, stop and rerun."),
     Flag("detach", "--detach", "", "Return once the job runs, and print its name."),
     Flag("tensorboard", "--tensorboard", "", "Serve TensorBoard on the first host, while the job runs."),
     Flag("logdir", "--logdir", "FOLDER", "Where TensorBoard looks. Default: logs."),

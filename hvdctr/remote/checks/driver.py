@@ -71,7 +71,7 @@ def judge(worker: Checked, without_gpus_fix: str) -> Iterator[Finding]:
     obstacle = _obstacle(worker, without_gpus_fix)
     if facts.frameworks and not any(facts.frameworks.values()):
         fact = f"the job would run on CPUs: the image's {' and '.join(facts.frameworks)} is a CPU build"
-        yield warning(worker.label, fact, f"use an image for GPUs, such as ngc-tf2; {ON_CPUS}")
+        yield warning(worker.label, fact, f"use an image for GPUs, such as one of NGC's; {ON_CPUS}")
     elif obstacle:
         fact, fix, said = obstacle
         yield Finding((worker.label,), fact, f"{fix}; {ON_CPUS}", bool(_needed_major(worker)), said)

@@ -18,8 +18,8 @@ _KNOWN = {
     "install tf_keras in the image and pass -x TF_USE_LEGACY_KERAS=1",
     r"Extension horovod\.\w+ has not been built|horovod\S*\.so: undefined symbol": "build Horovod again in the image, "
     "against its TensorFlow: HOROVOD_WITH_TENSORFLOW=1 pip install --no-cache-dir --force-reinstall horovod",
-    r"ModuleNotFoundError": "install that module in the image (a recipe's pip step); or --mount its folder, and name "
-    "that with -x PYTHONPATH=FOLDER",
+    r"ModuleNotFoundError": "add its package with --pip, or install it in the image or environment; or --mount its "
+    "folder, and name that with -x PYTHONPATH=FOLDER",
     r"does not support recursive calls|attempt to run as root": "the command starts mpirun itself, on every rank: run "
     "it outside hvdctr, with its `mpirun` changed to `hvdctr launch --image IMAGE`",
     r"EADDRINUSE|Address already in use": "let the script take its port from MASTER_PORT; and if it starts processes "

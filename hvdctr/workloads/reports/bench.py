@@ -33,7 +33,7 @@ def report(
     for count, job in zip(counts, jobs):
         silent = set(range(count)) - {each["rank"] for each in job}
         if silent:
-            fix = "see the output above, and that Horovod was built against the image's Open MPI"
+            fix = "see the output above; with Horovod, check that it was built against the image's Open MPI"
             return "", [finding("error", "no-result", f"{numbered(silent)} of {count} gave no result", fix)]
     module = importlib.import_module(f".{name}", __package__)
     summary = dict(benchmark=name, **module.summarize(*jobs, **limits))
