@@ -86,8 +86,9 @@ def test_a_job_is_looked_into_from_the_login_node(login, submit):
 @pytest.mark.thorough
 def test_packages_are_installed_before_the_job_is_queued_and_it_is_run_again(cluster, login, submit, tmp_path):
     wheel = shutil.copy(wheels.write(tmp_path, "mine", "1.0"), cluster.shared)
+    login.write("/home/shared/added.yaml", f"pip: [../{os.path.basename(wheel)}]")
 
-    assert "with pip" in submit(f"--name added --workers 2 --pip ../{os.path.basename(wheel)} mine").stderr
+    assert "with pip" in submit("--name added --workers 2 --job-file ../added.yaml mine").stderr
 
     log = login.hvdctr("logs -f added", **WHERE).stdout
     assert ("[1] 1.0" in log, "with pip" in log) == (True, False)

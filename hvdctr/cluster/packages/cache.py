@@ -21,9 +21,9 @@ _INDEXES = ("PIP_INDEX_URL", "PIP_EXTRA_INDEX_URL")
 
 
 def resolve(request: Request, image: LocalImage, options: WorkerOptions) -> Packages:
-    """The packages for this image. A batch script's only spec names such a file, which stands for all of them."""
-    is_made = len(request.specs) == 1 and request.specs[0].endswith(".sqsh")
-    path = Path(request.specs[0]) if is_made else _cached(request, image, options)
+    """The packages for this image. A batch script's last spec names such a file, which stands for all of them."""
+    is_made = bool(request.specs) and request.specs[-1].endswith(".sqsh")  # a job file's or a cluster's come before it
+    path = Path(request.specs[-1]) if is_made else _cached(request, image, options)
     with Image(str(path)) as opened:
         site = opened.text(SITE)
     if not site:
