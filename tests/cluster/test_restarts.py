@@ -127,6 +127,18 @@ def test_a_spare_goes_on_from_the_lost_hosts_checkpoint_and_that_host_stays_out(
     assert login.path("work/job/ckpt/last").read_text() == "final\n"
 
 
+def test_a_spare_takes_over_from_a_stopped_worker_with_its_newest_checkpoint(cluster, started):
+    with started("-H a,b --spare c --max-restarts 1 --collect-every 0 sh -c", CHECKPOINTS.format(last=2)) as job:
+        up(job, 2)
+        eventually(lambda: cluster["a"].running("sleep 600"))
+
+        cluster["a"].hvdctr("stop-worker --all")
+
+        assert up(job, 2) == ["up 2 c from 1", "up 2 b from 1"]
+        said = job.stderr.read()
+    assert (job.returncode, said.count("the worker has ended")) == (0, 1), said
+
+
 @pytest.mark.thorough
 def test_without_a_spare_a_lost_host_is_waited_for(cluster, started):
     with started("-H a,b --max-restarts 1 --host-timeout 4 --collect-every 0 sh -c", CHECKPOINTS.format(last=2)) as job:

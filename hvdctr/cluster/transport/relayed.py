@@ -12,6 +12,10 @@ from hvdctr.remote.common import wire
 from hvdctr.remote.host import relay
 
 
+class WorkerEnded(HvdctrError):
+    """The worker or its agent has ended unasked, on a host that still answers."""
+
+
 class Relayed(Connection):
     """While this is open, the host's own agent only relays, and takes no calls."""
 
@@ -48,7 +52,7 @@ class Relayed(Connection):
                 raise
             if frame is None or isinstance(frame[0], relay.Inner):
                 return frame and (frame[0].message, frame[1])
-            self._end = HvdctrError("the worker has ended", "see who or what stopped it", self.host, frame[0].value)
+            self._end = WorkerEnded("the worker has ended", "see who or what stopped it", self.host, frame[0].value)
         raise self._end
 
     def hang_up(self) -> None:

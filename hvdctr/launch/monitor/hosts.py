@@ -9,6 +9,7 @@ import time
 from collections.abc import Collection, Sequence
 
 from hvdctr.cluster.transport.base import ConnectOptions
+from hvdctr.cluster.transport.relayed import WorkerEnded
 from hvdctr.core import report, signals
 from hvdctr.core.errors import HvdctrError
 from hvdctr.launch.elastic.membership import Membership, Participant
@@ -126,6 +127,8 @@ class Watch:
             except HvdctrError as error:
                 self._remove(member)
                 self._broken.add(member.peer.index)
+                if isinstance(error, WorkerEnded):  # which may well happen again there, so a spare is better
+                    self.lost_hosts.add(member.worker.label)
                 self._lose(member, error)
                 return
             if not frame:
