@@ -45,8 +45,10 @@ class Target(Receiver):
 
 
 class Stager:
-    def __init__(self, image: LocalImage, between: NetworkOptions, cache_limit: int | None = None) -> None:
-        self.image = image
+    def __init__(
+        self, image: LocalImage, between: NetworkOptions, cache_limit: int | None = None, called: str = "the image"
+    ) -> None:
+        self.image, self._called = image, called
         # A host that joins a job later must get this version, even if the image has been built again by then.
         held = os.open(image.path, os.O_RDONLY)
         weakref.finalize(self, os.close, held)
@@ -90,7 +92,7 @@ class Stager:
         if not target.root and target.wanted is not None:
             self._apply(target)
         if not target.root:
-            installing = link.begin(images.install, target.form, self.digest, target.file or "")
+            installing = link.begin(images.install, target.form, self.digest, target.file or "", self._called)
             target.root = installing.result(on_data=lambda step: report.note(f"{link.host}: {step.decode()}"))
         if not target.is_listed:
             self._updater.leave_listing(link)

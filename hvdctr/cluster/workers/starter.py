@@ -95,7 +95,7 @@ class Starter:
     ) -> None:
         self._fleet, self._keys, self._options, self._tied, self._files = fleet, keys, options, tied, files
         self._stager = Stager(image, options.network, options.cache_limit) if image else None
-        self._packages = Stager(packages.image, options.network, options.cache_limit) if packages else None
+        self._packages = packages and Stager(packages.image, options.network, options.cache_limit, packages.image.name)
         self._added = packages
         self._is_alone = True  # then nothing connects to the worker
         self._to_lend: list[str] = []

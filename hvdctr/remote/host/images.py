@@ -121,15 +121,15 @@ def tree_of(digest: str) -> Path:
     return folders.cache() / "trees" / digest
 
 
-def install(session: Session, form: Form, digest: str, path: str) -> str:
+def install(session: Session, form: Form, digest: str, path: str, called: str = "the image") -> str:
     """Load the image into Docker or unpack it, unless that is done. Returns its name there, or its folder."""
 
     def load(name: str) -> None:
-        session.send(None, b"loading the image into Docker")
+        session.send(None, f"loading {called} into Docker".encode())
         docker.import_image(image, name, session.check, form.owner)
 
     def fill(folder: Path) -> None:
-        session.send(None, b"unpacking the image")
+        session.send(None, f"unpacking {called}".encode())
         unpack.to_tree(image, folder, session.check)
 
     with Image(path) as image:
