@@ -1,13 +1,15 @@
-"""Workers that an earlier release started, and images that it built, after hvdctr is upgraded."""
+"""The workers, images, jobs and examples of an earlier release, after hvdctr is upgraded."""
 
 import json
+import re
 import subprocess
+import sys
 
 import pytest
 
-from tests.cluster.conftest import assert_allreduce
-from tests.harness import needs
-from tests.harness.cluster import REPOSITORY, UID
+from tests.cluster.conftest import assert_allreduce, need_runtime
+from tests.harness import jobs, manual, needs
+from tests.harness.cluster import REPOSITORY, UID, eventually
 from tests.harness.command import output
 
 RELEASE = "fe2ce84ddd1f03bbab2ba6875ebcffe0adf46f80"
@@ -20,7 +22,7 @@ def released(hosts):
     if subprocess.run([*git, "cat-file", "-e", RELEASE], capture_output=True).returncode:
         pytest.skip(f"this copy of the source lacks the history: it has no commit {RELEASE[:7]}")
     archive = hosts.shared / "released.tar"
-    output(*git, "archive", "--prefix=released/", "-o", archive, RELEASE, "hvdctr", "containers")
+    output(*git, "archive", "--prefix=released/", "-o", archive, RELEASE, "hvdctr", "containers", "docs", "examples")
     hosts["login"].run("tar", "-xf", archive.name, cwd="/home/shared")
     env = {"PYTHONPATH": "/home/shared/released"}
     found = hosts["login"].run("python3", "-c", "import hvdctr; print(hvdctr.__file__)", env=env)
@@ -68,3 +70,47 @@ def test_an_image_that_the_release_built_and_staged_is_used_and_changed(login, r
     build("second", home)
     assert stage(home) == "changes"
     login.run("rm", "-rf", home["HVDCTR_HOME"])
+
+
+def test_jobs_of_the_release_are_followed_stopped_and_deleted(cluster, login, released, image):
+    line = f"launch --image {image} --runtime {need_runtime(cluster, 'bwrap')} -H a,b --sync"
+    login.hvdctr(f"{line} --name failed sh -c 'echo last words; exit 3'", cwd="work", env=released, status=3)
+    login.hvdctr(f"{line} --name running --detach sh -c 'echo up; sleep 600'", cwd="work", env=released)
+    before = json.loads(login.hvdctr("get failed --json", env=released).stdout)
+
+    now = jobs.described(login, "failed")
+    assert [each.pop("port") for each in now["instances"]] == [None] * 3
+    assert now.items() >= before.items()
+    assert "last words" in login.hvdctr("logs failed").stdout
+    assert eventually(lambda: login.hvdctr("logs running --rank 1").stdout) == "[1] up\n"
+    login.hvdctr("stop running")
+    assert jobs.described(login, "running")["status"] == "stopped"
+
+    login.hvdctr("delete failed running")
+
+    eventually(lambda: not cluster.leftovers(), 15)
+
+
+def test_the_releases_python_example_runs(cluster, login, released, image):
+    (script,) = manual.blocks(login.path("/home/shared/released/docs/python.md").read_text(), "python")
+    script = script.replace('api.build("ngc-tf2")', repr(str(image)))
+    script = script.replace("sync=True", f"sync=True, runtime={need_runtime(cluster, 'bwrap')!r}")
+    login.write("work/mine/train.py", "import os; os.mkdir('logs'); open('logs/seed', 'w').write(os.environ['SEED'])")
+
+    done = login.run(sys.executable, "-c", script, cwd="work/mine")
+
+    assert (done.stdout, login.path("work/mine/logs/seed").read_text()) == ("", "7")
+
+
+def test_the_releases_job_files_and_recipes_mean_the_same(login, released):
+    def printed(line, env):
+        return login.hvdctr(line, cwd="/home/shared/released/examples", env=env).stdout
+
+    for recipe in ("cpu", "ngc-tf1", "ngc-tf2"):
+        line = f"build --print-dockerfile ../containers/{recipe}.yaml"
+        before, now = (re.findall(r"(?m)^FROM .*|\S+==\S+", printed(line, env)) for env in (released, {}))
+        assert before == now != []
+    before, now = (json.loads(printed("launch --dry-run --json --job-file hosts.yaml", env)) for env in (released, {}))
+    assert all(now[key] == before[key] for key in ("command", "image", "mounts"))
+    assert "#SBATCH --nodes=2" in printed("submit slurm --dry-run --job-file slurm.yaml", {})
+    assert "claimName: checkpoints" in printed("submit k8s --dry-run --job-file k8s.yaml", {})
