@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from hvdctr.images.build import bootstrap
-from tests.harness import cluster, images, needs, standin
+from tests.harness import cluster, images, needs, packaging, standin
 from tests.harness.registries import DockerRegistry
 
 # A run that was started in the background ignores these, and so would every command that the tests send them to.
@@ -132,6 +132,12 @@ def hosts(tmp_path_factory, built):
             made.add(name, docker, python=needs.python36() if name == "b" else None, exposed=needs.conda_prefixes())
             made[name].give_apptainer("singularity" if name == "b" else "apptainer")
         yield made
+
+
+@pytest.fixture(scope="session")
+def sources(tmp_path_factory):
+    """What pip can install hvdctr from: `wheel` and `git`."""
+    return packaging.sources(tmp_path_factory.mktemp("sources"))
 
 
 @contextlib.contextmanager

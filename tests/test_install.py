@@ -1,33 +1,16 @@
 """Installing hvdctr as users do, away from the checkout, and running the demo from there."""
 
 import os
-import sys
-from pathlib import Path
 
 import pytest
 
 from tests.harness import images, needs
 from tests.harness.cluster import REPOSITORY
 from tests.harness.command import output
+from tests.harness.packaging import UV
 
 pytestmark = pytest.mark.xdist_group("demo")
 OLDEST, NEWEST = "3.10", "3.15"
-UV = Path(sys.executable).with_name("uv")
-
-
-@pytest.fixture(scope="module")
-def sources(tmp_path_factory):
-    """Of the working tree, committed or not."""
-    needs.program("git")
-    needs.need((REPOSITORY / ".git").exists(), "this is no git checkout")
-    folder = tmp_path_factory.mktemp("sources")
-    git = ["git", f"--git-dir={folder}/repository", f"--work-tree={REPOSITORY}"]
-    git += ["-c", "user.name=test", "-c", "user.email=test@example.test"]
-    output("git", "init", "-q", "--bare", folder / "repository")
-    output(*git, "add", "-A")
-    output(*git, "commit", "-qm", "all")
-    output(UV, "build", "--quiet", "--out-dir", folder, REPOSITORY)  # the wheel is made from the source archive
-    return {"wheel": next(folder.glob("*.whl")), "git": f"git+file://{folder}/repository"}
 
 
 @pytest.mark.parametrize("version", [OLDEST, NEWEST])
