@@ -10,6 +10,7 @@ import pytest
 from hvdctr import runtimes
 from hvdctr.core.errors import HvdctrError
 from hvdctr.remote.common.facts import find_program
+from hvdctr.remote.common.files import locked
 from hvdctr.remote.host.machine import choose_runtime
 
 # Built images and conda-forge's programs are kept between runs, since the CPU image takes minutes.
@@ -71,10 +72,14 @@ def conda(name):
 def lightning():
     """PyTorch with its companions. Only thorough tests need it, so it is installed when they ask."""
     prefix = CACHE / "lightning"
-    if not (prefix / "lib/python3.12/site-packages/jsonargparse").exists():
-        wanted = ["python=3.12", "pytorch=*=cpu_generic*", "torchvision", "lightning", "transformers", "accelerate"]
-        subprocess.run([program("micromamba"), "create", "-qy", "-p", prefix, "-c", "conda-forge", *wanted], check=True)
-        subprocess.run([prefix / "bin/python", "-m", "pip", "install", "-q", "jsonargparse[signatures]"], check=True)
+    with locked(CACHE / "installing-lightning"):
+        if not (prefix / "lib/python3.12/site-packages/jsonargparse").exists():
+            wanted = ["python=3.12", "pytorch=*=cpu_generic*", "torchvision", "lightning", "transformers", "accelerate"]
+            subprocess.run(
+                [program("micromamba"), "create", "-qy", "-p", prefix, "-c", "conda-forge", *wanted], check=True
+            )
+            older = "jsonargparse[signatures]<5"  # Lightning calls a method that 5 has dropped
+            subprocess.run([prefix / "bin/python", "-m", "pip", "install", "-q", older], check=True)
     return prefix
 
 
