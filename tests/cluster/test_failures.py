@@ -67,10 +67,15 @@ def test_one_rank_raises_and_the_others_only_follow(login, launch, flags):
 def test_a_rank_is_killed_for_memory(cluster, login, start, line):
     start("-H a,b", runtime="docker")
     cluster["b"].run("docker", "update", "--memory=900m", "--memory-swap=900m", f"hvdctr-{UID}-12345")
+    bystander = "echo up; until [ -e over ]; do sleep 0.1; done; kill -9 $$"
+    with login.started("hvdctr", "launch", "-H", "a", "sh", "-c", bystander, cwd="work") as other:
+        assert "up" in other.stdout.readline()
 
-    done = login.hvdctr("launch -H a,b python trouble.py hoard", cwd="work", status=137)
+        done = login.hvdctr("launch -H a,b python trouble.py hoard", cwd="work", status=137)
 
-    assert verdict(done.stderr).startswith("error: b: rank 1 was killed by the kernel, for lack of memory")
+        assert verdict(done.stderr).startswith("error: b: rank 1 was killed by the kernel, for lack of memory")
+        cluster["a"].write("work/over", "")
+        assert "error: a: rank 0 was killed by SIGKILL" in other.stderr.read()
 
 
 @pytest.mark.fault(26)

@@ -93,3 +93,17 @@ def mapped_at(pid: int, path: str) -> Optional[int]:
     listed = read(pid, "maps")
     end = listed.find(b" " + os.fsencode(path) + b"\n")
     return None if end < 0 else int(listed[listed.rfind(b"\n", 0, end) + 1 : end].partition(b"-")[0], 16)
+
+
+def memory_kills() -> int:
+    """How often the kernel has killed for memory: in our cgroup, or on the whole machine if that cannot be read."""
+    groups, counters = os.fsdecode(read(os.getpid(), "cgroup")), []
+    for path in re.findall(r"(?m)^\d+:memory:(.*)", groups):  # version 1, of which Docker mounts only our part
+        counters += [f"/sys/fs/cgroup/memory{each}/memory.oom_control" for each in (path, "")]
+    counters += [f"/sys/fs/cgroup{path}/memory.events" for path in re.findall(r"(?m)^0::(.*)", groups)]
+    for counter in (*counters, "/proc/vmstat"):
+        with contextlib.suppress(OSError):
+            found = re.search(r"(?m)^oom_kill (\d+)", Path(counter).read_text())
+            if found:
+                return int(found[1])
+    return 0

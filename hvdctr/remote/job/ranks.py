@@ -75,7 +75,7 @@ class LocalRanks:
         self._begun: Set[int] = set()
         self._shells: Dict[int, int] = {}  # the process id that each rank was last seen with
         self._gpu_watch = GpuWatch()
-        self._memory_kills = _memory_kills()
+        self._memory_kills = proc.memory_kills()
         self._flood_until, self._next_look = 0.0, time.monotonic() + look_every
         os.set_blocking(self._exits, False)
         self.add_stream(_open_fifo(folder / "notes"), "notes")  # see hvdctr.workloads.notes
@@ -220,7 +220,9 @@ class LocalRanks:
                     if not self._forward_stream(fd):
                         break
             for rank, status, ending in ends:
-                self._send(Exit(int(rank), int(status), ending == b"told", _memory_kills() > self._memory_kills), b"")
+                self._send(
+                    Exit(int(rank), int(status), ending == b"told", proc.memory_kills() > self._memory_kills), b""
+                )
 
     def _report_states(self) -> None:
         """Send each rank's state if it has changed. That shows the stalls that Horovod cannot see."""
@@ -262,13 +264,6 @@ def _is_held_up(pids: List[int]) -> bool:
 def _is_in_mpi(pid: int) -> bool:
     """Whether a process is between MPI_Init, which maps these files, and MPI_Finalize, which unmaps them."""
     return proc.maps(pid, rb"/(?:hvdctr-job-\S*/pmix|mca_\w+\.so)")
-
-
-def _memory_kills() -> int:
-    """How often the kernel has killed for memory, for a cgroup's limit or the machine's."""
-    with contextlib.suppress(OSError):
-        return sum(map(int, re.findall(r"(?m)^oom_kill (\d+)", Path("/proc/vmstat").read_text())))
-    return 0
 
 
 def _open_terminal(link: Path) -> int:
