@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from hvdctr.core import report
-from hvdctr.core.errors import HvdctrError
+from hvdctr.core.errors import HvdctrError, UsageError
 from hvdctr.jobs import history
 from hvdctr.settings import bench_flags, layering, mpirun_flags, values
-from hvdctr.settings.flags import Parsed, Use
+from hvdctr.settings.flags import Flag, Parsed, Use
 from hvdctr.settings.launch_flags import FLAGS
 
 _HELP = """\
@@ -50,7 +50,7 @@ def rerun(words: Sequence[str]) -> None:
     else:
         from hvdctr.cli import submit
 
-        submit.again(line.verb, words, lambda new, table: _said(layering.overriding(new, earlier, table)))
+        submit.again(line.verb, words, lambda new, table: _said(_submitted_line(new, earlier, table)))
 
 
 def _launch_line(words: Sequence[str], earlier: Parsed) -> Parsed:
@@ -60,6 +60,12 @@ def _launch_line(words: Sequence[str], earlier: Parsed) -> Parsed:
     new = bench_flags.parse(name, words, FLAGS)
     both = (*bench_flags.parameters(earlier), *bench_flags.parameters(new))
     return replace(new, given=new.given | {"parameters": [Use("parameters", both)]})
+
+
+def _submitted_line(new: Parsed, earlier: Parsed, table: Sequence[Flag]) -> Parsed:
+    if new.command and (name := earlier.text("bench")):
+        raise UsageError(f"bench {name} runs no command of yours, such as {new.command[0]!r}", "leave it out")
+    return layering.overriding(new, earlier, table)
 
 
 def _line_of(name: str | None) -> history.Line:

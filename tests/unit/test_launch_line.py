@@ -81,7 +81,8 @@ def test_a_benchmark_is_run_again_with_its_own_options(name, first, again, setti
     assert json.loads(plan["command"][-1]) == settings
 
 
-def test_a_benchmark_that_is_run_again_takes_no_command():
-    remember("launch", bench_flags.parse("synthetic", [], FLAGS), None)
+@pytest.mark.parametrize("verb", ["launch", "slurm", "k8s"])
+def test_a_benchmark_that_is_run_again_takes_no_command(verb):
+    remember(verb, bench_flags.parse("synthetic", [], FLAGS), None)
 
     refused(hvdctr("rerun --dry-run -- python train.py", status=2), "runs no command of yours")
