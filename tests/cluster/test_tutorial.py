@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from tests.harness import manual, needs, picture, promises, slurm
-from tests.harness.cluster import PATH, REPOSITORY, UID, eventually, remove_folder
+from tests.harness.cluster import PATH, REPOSITORY, UID, eventually, find, remove_folder
 from tests.harness.command import has_crashed, output
 
 pytestmark = pytest.mark.framework
@@ -16,7 +16,7 @@ PAGE = (REPOSITORY / "docs/tutorial.md").read_text()
 SECTIONS = {"cpu": "TensorFlow and Horovod", "pytorch": "PyTorch"}
 SITES = {"one machine": {}, "three hosts": {"127.0.0.1": "a", "127.0.0.2": "b", "127.0.0.3": "c"}}
 READER = "/home/shared/reader"  # a home that Slurm's nodes share
-NO_DOCKER = "#!/bin/sh\nexit 1\n"
+NO_DOCKER = f'#!/bin/sh\n[ "$1" = ps ] && exec {find("docker")} "$@"\n'  # but for the search for leftovers
 
 
 def steps(framework, hosts):

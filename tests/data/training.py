@@ -63,9 +63,8 @@ if style == "keras":
     if "accumulated" in words:
         how.update(backward_passes_per_step=2, average_aggregated_gradients=True)
     optimizer = hvd_keras.DistributedOptimizer(optimizer, **how) if averages else optimizer
-    model.compile(
-        optimizer, loss_of, steps_per_execution=12 if "long-calls" in words else 1, jit_compile="xla" in words
-    )
+    xla = {"jit_compile": True} if "xla" in words else {}  # which TensorFlow 2.5 does not know
+    model.compile(optimizer, loss_of, steps_per_execution=12 if "long-calls" in words else 1, **xla)
     callbacks = [hvd_keras.callbacks.BroadcastGlobalVariablesCallback(0)] if broadcasts else []
     model.fit(data, epochs=2, callbacks=callbacks, verbose=0)
 else:
