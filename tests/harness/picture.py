@@ -13,11 +13,12 @@ def write(path, session):
         rows += [(line, "#e6edf3") for line in printed.splitlines()]
     width, height = round(COLUMNS * CHARACTER) + 2 * MARGIN, LINE * len(rows) + 2 * MARGIN
     svg = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" width="{width}" xml:space="preserve"'
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" width="{width}"'
         ' font-family="monospace" font-size="14">',
         '<rect width="100%" height="100%" rx="8" fill="#161b22"/>',
     ]
     for number, (text, colour) in enumerate(rows, 1):
         shown = escape(text if len(text) <= COLUMNS else f"{text[: COLUMNS - 1]}…")
-        svg.append(f'<text x="{MARGIN}" y="{MARGIN + LINE * number - 5}" fill="{colour}">{shown}</text>')
+        place = f'x="{MARGIN}" y="{MARGIN + LINE * number - 5}"'
+        svg.append(f'<text xml:space="preserve" {place} fill="{colour}">{shown}</text>')
     path.write_text("\n".join([*svg, "</svg>\n"]))
