@@ -19,7 +19,8 @@ REFERENCE = REPOSITORY / "docs/commands.md"
 
 
 def documented():
-    for page in manual.PAGES:
+    """Less the tutorial's commands, which depend on each other, and which its own test runs."""
+    for page in (each for each in manual.PAGES if each.stem != "tutorial"):
         text = page.read_text()
         lines = "\n".join(manual.blocks(text)).replace("\\\n", "").splitlines()
         lines += re.findall(r"\| `(hvdctr .*--(?:job-file|image) .*)` \|", text)
