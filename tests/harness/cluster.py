@@ -136,7 +136,8 @@ class Host:
                 yield process
             finally:
                 if process.poll() is None:
-                    os.kill(process.inner, 9)
+                    with contextlib.suppress(ProcessLookupError):  # it has just ended
+                        os.kill(process.inner, 9)
 
     @contextlib.contextmanager
     def daemon(self, line, folder):
