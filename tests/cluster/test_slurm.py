@@ -195,14 +195,17 @@ def test_a_job_is_warned_saves_and_goes_on_in_the_same_log(cluster, login, submi
     eventually(lambda: not cluster.leftovers(), 15)
 
 
-@pytest.mark.parametrize("launcher", ["mpirun", "torch"])
+@pytest.mark.parametrize(("launcher", "controller_first"), [("mpirun", False), ("mpirun", True), ("torch", False)])
 @pytest.mark.thorough(launcher=["torch"])
-def test_ranks_have_their_grace_when_slurm_signals_every_process(login, submit, launcher):
+def test_ranks_have_their_grace_when_slurm_signals_every_process(login, submit, launcher, controller_first):
     login.write(f"{WHERE['cwd']}/saving.py", (DATA / "saving.py").read_text())
     submit(f"--name cut --nodes 2 --launcher {launcher} --max-restarts 1 --grace 20 python saving.py 5")
     until_logged(login, "cut", "up 1", 2)
 
-    login.run("scancel", "--me")
+    if controller_first:
+        login.run("sh", "-c", "scancel --me --batch --signal=TERM; sleep 0.3; scancel --me")
+    else:
+        login.run("scancel", "--me")
 
     assert login.hvdctr("logs -f cut", **WHERE).stdout.count("] saved") == 2
     eventually(lambda: not login.run("squeue", "-h").stdout, 60)

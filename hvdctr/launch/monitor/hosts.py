@@ -25,6 +25,7 @@ _MISSED_BEATS_SECONDS = 3.0
 _GATHER_SECONDS = 2.0  # for the other hosts to report the same cut
 _MENTION_SECONDS = 1.0  # ranks that take longer than this to end are waited for aloud
 _REVIEWS_TO_BE_SURE = 20
+_SWEEP_SECONDS = 2.0  # for Slurm's SIGTERM to reach all nodes
 _HOST_FIX = "see that it is up and that its link is; then start again, from a checkpoint"
 
 
@@ -61,6 +62,7 @@ class Watch:
         self._signal: int | None = None  # the one that ends the job
         self._is_swept = self.outlived_lease = False
         self._ctrl_cs, self._mention_at = 0, math.inf
+        self._sweep_ends = math.inf
         self._rankless_reviews = 0
         self._deadline: float | None = None  # set once the hosts have been told to end the job
         self._add(members)
@@ -200,7 +202,7 @@ class Watch:
         if self._blame_at and (time.monotonic() > self._blame_at or not self._live):
             self._blame()
         over = self._over and not self._blame_at  # it ended while cuts were gathered
-        if not self._deadline and (over or self._interrupted or self._monitor.must_end):
+        if not self._deadline and (over or self._interrupted or self._monitor.must_end) and not self._awaits_sweep():
             self._wind_down()
         if self._membership and not self._deadline:
             self._add(self._membership.changes())
@@ -213,6 +215,16 @@ class Watch:
             self._give_up_on_stragglers(time.monotonic() > self._deadline)
         else:
             self._mind_silence()
+
+    def _awaits_sweep(self) -> bool:
+        """Whether Slurm may be about to signal the ranks itself.
+
+        An agent that has our order first does not shield its ranks from Open MPI, which Slurm signals too.
+        """
+        if not self._primary.worker.patience or not (self._signal == signal.SIGTERM or self._is_swept):
+            return False
+        self._sweep_ends = min(self._sweep_ends, time.monotonic() + _SWEEP_SECONDS)
+        return time.monotonic() < self._sweep_ends
 
     def _require_a_rank(self, seconds: float) -> None:
         """End a job in which no rank has started. mpirun would wait for ever for a missing daemon."""
