@@ -60,7 +60,7 @@ class Scripted(Connection):
 
 
 def member_of(connection, index):
-    worker = SimpleNamespace(connection=connection, label=connection.host, host=connection.host)
+    worker = SimpleNamespace(connection=connection, label=connection.host, host=connection.host, patience=0)
     return Participant(worker, SimpleNamespace(index=index), 1)
 
 
