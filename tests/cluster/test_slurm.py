@@ -196,7 +196,7 @@ def test_a_job_is_warned_saves_and_goes_on_in_the_same_log(cluster, login, submi
 
 
 @pytest.mark.parametrize(("launcher", "controller_first"), [("mpirun", False), ("mpirun", True), ("torch", False)])
-@pytest.mark.thorough(launcher=["torch"])
+@pytest.mark.thorough(launcher=["mpirun"])  # which can fail on busy cores, by the race that docs/long-jobs.md names
 def test_ranks_have_their_grace_when_slurm_signals_every_process(login, submit, launcher, controller_first):
     login.write(f"{WHERE['cwd']}/saving.py", (DATA / "saving.py").read_text())
     submit(f"--name cut --nodes 2 --launcher {launcher} --max-restarts 1 --grace 20 python saving.py 5")
