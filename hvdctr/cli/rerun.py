@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from hvdctr.core import report
-from hvdctr.core.errors import HvdctrError, UsageError
+from hvdctr.core.errors import HvdctrError
 from hvdctr.jobs import history
 from hvdctr.settings import bench_flags, layering, mpirun_flags, values
 from hvdctr.settings.flags import Flag, Parsed, Use
@@ -63,8 +63,8 @@ def _launch_line(words: Sequence[str], earlier: Parsed) -> Parsed:
 
 
 def _submitted_line(new: Parsed, earlier: Parsed, table: Sequence[Flag]) -> Parsed:
-    if new.command and (name := earlier.text("bench")):
-        raise UsageError(f"bench {name} runs no command of yours, such as {new.command[0]!r}", "leave it out")
+    if name := earlier.text("bench"):
+        bench_flags.refuse_command(name, new)
     return layering.overriding(new, earlier, table)
 
 

@@ -68,10 +68,15 @@ def parse(name: str, words: Sequence[str], table: Sequence[Flag]) -> Parsed:
     table = beside(name, table)
     words, theirs = _without_theirs(words, table) if name == "cnn" else (words, [])
     given = flags.parse(table, words, mpirun_flags.flag)
-    if given.command and name != "cnn":
-        raise UsageError(f"bench {name} runs no command of yours, such as {given.command[0]!r}", "leave it out")
+    if name != "cnn":
+        refuse_command(name, given)
     more = {"bench": [Use("bench", (name,))], "parameters": [Use("parameters", (*theirs, *given.command))]}
     return replace(given, given=given.given | more, command=())
+
+
+def refuse_command(name: str, given: Parsed) -> None:
+    if given.command:
+        raise UsageError(f"bench {name} runs no command of yours, such as {given.command[0]!r}", "leave it out")
 
 
 def _without_theirs(words: Sequence[str], table: Sequence[Flag]) -> tuple[list[str], list[str]]:

@@ -41,7 +41,8 @@ def warned(done, *starts):
 
 def beyond_staging(stderr):
     """Less the notes of an image on its way. Whether a host has it already depends on which tests have run."""
-    return re.sub(r"(?m)^(passing \S+ on to .*|\S+: (sending|unpacking the|loading the image).*)\n", "", stderr)
+    steps = "sending|unpacking the (image|added packages)|loading the image"
+    return re.sub(rf"(?m)^(passing \S+ on to .*|\S+: ({steps}).*)\n", "", stderr)
 
 
 def output(*argv, **options):
