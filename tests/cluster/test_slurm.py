@@ -195,19 +195,26 @@ def test_a_job_is_warned_saves_and_goes_on_in_the_same_log(cluster, login, submi
     eventually(lambda: not cluster.leftovers(), 15)
 
 
-@pytest.mark.parametrize(("launcher", "controller_first"), [("mpirun", False), ("mpirun", True), ("torch", False)])
-@pytest.mark.thorough(launcher=["mpirun"])  # which can fail on busy cores, by the race that docs/long-jobs.md names
-def test_ranks_have_their_grace_when_slurm_signals_every_process(login, submit, launcher, controller_first):
+@pytest.mark.parametrize(
+    ("launcher", "order"), [("mpirun", "woken again"), ("mpirun", "controller first"), ("torch", "all at once")]
+)
+def test_ranks_have_their_grace_when_slurm_signals_every_process(hosts, login, submit, launcher, order):
     login.write(f"{WHERE['cwd']}/saving.py", (DATA / "saving.py").read_text())
     submit(f"--name cut --nodes 2 --launcher {launcher} --max-restarts 1 --grace 20 python saving.py 5")
     until_logged(login, "cut", "up 1", 2)
 
-    if controller_first:
+    if order == "controller first":
         login.run("sh", "-c", "scancel --me --batch --signal=TERM; sleep 0.3; scancel --me")
     else:
         login.run("scancel", "--me")
+    if order == "woken again":  # as by a late SIGCONT of Slurm's, which also cuts Open MPI's sleeps short
+        waking = 'for _ in 1 2 3; do sleep 0.2; kill -CONT "$@"; done; true'
+        for name in "ab":
+            hosts[name].run("sh", "-c", waking, "sh", *map(str, hosts[name].running("mpirun --allow", "orted -")))
 
-    assert login.hvdctr("logs -f cut", **WHERE).stdout.count("] saved") == 2
+    log = login.hvdctr("logs -f cut", **WHERE).stdout
+    assert log.count("] saved") == 2
+    assert order == "controller first" or log.count("heard 15") == 2
     eventually(lambda: not login.run("squeue", "-h").stdout, 60)
     assert jobs.described(login, "cut", **WHERE)["status"] == "stopped"
 

@@ -14,6 +14,7 @@ from hvdctr.core import report, signals
 from hvdctr.core.errors import HvdctrError
 from hvdctr.launch.elastic.membership import Membership, Participant
 from hvdctr.remote.common import wire
+from hvdctr.remote.common.reaper import SWEEP_SECONDS
 from hvdctr.remote.job.liveness import Lost
 from hvdctr.remote.job.runner import Signal, Stop, Swept
 from hvdctr.remote.monitor.job import Monitor
@@ -25,7 +26,6 @@ _MISSED_BEATS_SECONDS = 3.0
 _GATHER_SECONDS = 2.0  # for the other hosts to report the same cut
 _MENTION_SECONDS = 1.0  # ranks that take longer than this to end are waited for aloud
 _REVIEWS_TO_BE_SURE = 20
-_SWEEP_SECONDS = 2.0  # for Slurm's SIGTERM to reach all nodes
 _HOST_FIX = "see that it is up and that its link is; then start again, from a checkpoint"
 
 
@@ -217,13 +217,10 @@ class Watch:
             self._mind_silence()
 
     def _awaits_sweep(self) -> bool:
-        """Whether Slurm may be about to signal the ranks itself.
-
-        An agent that has our order first does not shield its ranks from Open MPI, which Slurm signals too.
-        """
+        """Whether Slurm may be about to signal the ranks itself, so that our order would give them two SIGTERMs."""
         if not self._primary.worker.patience or not (self._signal == signal.SIGTERM or self._is_swept):
             return False
-        self._sweep_ends = min(self._sweep_ends, time.monotonic() + _SWEEP_SECONDS)
+        self._sweep_ends = min(self._sweep_ends, time.monotonic() + SWEEP_SECONDS)
         return time.monotonic() < self._sweep_ends
 
     def _require_a_rank(self, seconds: float) -> None:

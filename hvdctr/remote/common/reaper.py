@@ -34,6 +34,7 @@ import time
 from typing import Any, Dict, List, Optional
 
 GRACE_SECONDS = 3.0
+SWEEP_SECONDS = 2.0  # for Slurm's SIGTERM to reach all processes of a job
 _TOUCH_SECONDS = 300
 _KILL_SECONDS = 10.0
 _PR_SET_CHILD_SUBREAPER = 36
@@ -147,9 +148,12 @@ class _Reaper:
                 self.exit_status = 128 + os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
 
     def _be_patient(self) -> None:
-        was_told = self.told_to_stop or self.exit_status == 128 + signal.SIGTERM
-        deadline = time.monotonic() + (self.settings.get("patience", 0) if was_told else 0)
-        while time.monotonic() < deadline and self._reap() and not self._lifeline_cut():
+        """Slurm signals one process after another, so the command may have ended of it before our turn has come."""
+        started, patience = time.monotonic(), self.settings.get("patience", 0)
+        while self._reap() and not self._lifeline_cut():
+            was_told = self.told_to_stop or self.exit_status == 128 + signal.SIGTERM
+            if time.monotonic() >= started + (patience if was_told else min(patience, SWEEP_SECONDS)):
+                return
             self._sleep(self.lifeline, 0.1)
 
     def _end_descendants(self) -> None:

@@ -47,8 +47,8 @@ def pass_on(shells: Iterable[int], number: int) -> None:
 
 
 class _Rank:
-    def __init__(self, shell: int, is_told: bool) -> None:
-        self._shell, self._is_told = shell, is_told
+    def __init__(self, shell: int) -> None:
+        self._shell = shell
         self._members: Dict[int, str] = {}  # the identity of each process, which stays ours once its parent has gone
         self._told: Set[int] = set()
         reaper.signal_all([shell], signal.SIGTERM)  # which notes that its rank was asked to end
@@ -63,7 +63,7 @@ class _Rank:
 
     def tell(self, live: List[int], family: Family) -> None:
         """Send SIGTERM to the rank's program; and once that has gone, to what it has left."""
-        if not self._is_told and self._told.isdisjoint(live):
+        if self._told.isdisjoint(live):
             children = {child for pid in live for child in family.get(pid, [])}
             receivers = _receivers((pid for pid in live if pid not in children), family, signal.SIGTERM)
             self._told.update(receivers)
@@ -74,11 +74,10 @@ class _Rank:
 class Grace:
     """The time from the ranks' SIGTERM until they are killed. It begins with the first `is_over`."""
 
-    def __init__(self, shells: Callable[[], Iterable[int]], seconds: float, are_told: bool) -> None:
-        """`are_told`: another has sent the SIGTERM, and to every process."""
-        self._shells, self._began, self._are_told = shells, time.monotonic(), are_told
-        if are_told:  # it would kill the ranks within two seconds
-            self.signal_open_mpi(signal.SIGSTOP)
+    def __init__(self, shells: Callable[[], Iterable[int]], seconds: float, are_swept: Callable[[], bool]) -> None:
+        """`are_swept`: whether another has sent SIGTERM to every process, before the grace or during it."""
+        self._shells, self._began, self._are_swept = shells, time.monotonic(), are_swept
+        self._open_mpi: Set[str] = set()  # identities, so that it is still found once its ranks have gone
         self.deadline = self._began + seconds
         self._ranks: Dict[int, _Rank] = {}
         self.killed: Set[int] = set()  # the shells of the ranks that have not ended in time
@@ -86,7 +85,8 @@ class Grace:
     def signal_open_mpi(self, number: int) -> None:
         """Signal mpirun or its daemon, if that has started the ranks here."""
         parents = {proc.status(each).parent for each in self._shells()}
-        reaper.signal_all([pid for pid in parents if proc.status(pid).name in _OPEN_MPI], number)
+        self._open_mpi.update(reaper.identity(pid) or "" for pid in parents if proc.status(pid).name in _OPEN_MPI)
+        reaper.signal_all(list(filter(None, map(reaper.live_pid, self._open_mpi))), number)
 
     def shorten(self, seconds: float) -> None:
         self.deadline = min(self.deadline, time.monotonic() + seconds)
@@ -98,9 +98,9 @@ class Grace:
 
     def is_over(self) -> bool:
         """Send the signals that are due, and say whether all ranks have gone or been killed."""
-        self._ranks.update(
-            {shell: _Rank(shell, self._are_told) for shell in self._shells() if shell not in self._ranks}
-        )
+        if self._are_swept():  # Open MPI would kill the ranks. Each time, since Slurm may send SIGCONT again.
+            self.signal_open_mpi(signal.SIGSTOP)
+        self._ranks.update({shell: _Rank(shell) for shell in self._shells() if shell not in self._ranks})
         family, is_late, is_empty = reaper.children_by_parent(), time.monotonic() >= self.deadline, True
         for shell, rank in self._ranks.items():
             live = rank.live(family)
@@ -108,6 +108,7 @@ class Grace:
                 self.killed.add(shell)
                 reaper.signal_all(live, signal.SIGKILL)
             elif live:
-                rank.tell(live, family)
+                if not self._are_swept():
+                    rank.tell(live, family)
                 is_empty = False
         return is_empty

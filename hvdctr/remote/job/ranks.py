@@ -86,6 +86,7 @@ class LocalRanks:
         self._inspector: Optional["Inspector"] = None
         self._hold: Optional[int] = None
         self.grace: Optional[grace.Grace] = None  # once they have been told to end
+        self.are_swept = False  # Slurm has sent SIGTERM to them, and to every other process here
 
     @property
     def inspector(self) -> "Inspector":
@@ -134,12 +135,12 @@ class LocalRanks:
     def signal(self, number: int) -> None:
         grace.pass_on(self._live_shells(), number)
 
-    def stop(self, seconds: float, are_told: bool = False) -> grace.Grace:
+    def stop(self, seconds: float) -> grace.Grace:
         """Begin the ranks' grace, or cut it to this length. Call `have_stopped` until it is over."""
         with contextlib.suppress(OSError):  # a full disk
             self.hold()
             (self._folder / rank_script.STOPPING).touch()
-        self.grace = self.grace or grace.Grace(self._live_shells, seconds, are_told)
+        self.grace = self.grace or grace.Grace(self._live_shells, seconds, lambda: self.are_swept)
         self.grace.shorten(seconds)
         return self.grace
 

@@ -31,6 +31,9 @@ _SCHEDULER_PREFIXES = ("SLURM_", "PBS_", "LSB_", "PE_HOSTFILE")
 _EXCLUDE_LISTS = ("OMPI_MCA_btl_tcp_if_exclude", "OMPI_MCA_oob_tcp_if_exclude")
 # By the time that a rank reads the saved variables, mpirun has had its say on Open MPI's own.
 _NOT_SAVED = ("OMPI_", "PMIX_")
+# Told to end, Open MPI 4 sleeps before it signals its ranks, and any signal takes up to a second off that sleep. The
+# default of one second can thus be none, which leaves no time to pause it.
+_SLOW_TO_KILL = {"OMPI_MCA_odls_base_sigkill_timeout": "10"}
 _MISSED_BEATS_SECONDS = 3.0
 _O_PATH = 0o10000000  # which conda's older Pythons lack
 
@@ -87,19 +90,19 @@ class _Job:
         if not conduct.launcher_recovers:
             self.ranks.hold()
         self._is_connected = self._is_heard = True
-        self._is_swept = False
         self._woken, waking = os.pipe()
         if conduct.patience:
             signal.signal(signal.SIGTERM, lambda *_: self._note_sweep(waking))
         hidden = _SCHEDULER_PREFIXES + _EXCLUDE_LISTS
         self.environment = {
+            **(_SLOW_TO_KILL if conduct.patience else {}),
             **{key: value for key, value in container.started_with(in_place).items() if not key.startswith(hidden)},
             **rank_script.folder_variables(self.folder, self._shared_memory),
         }
         session.cleanup.callback(self._end_unheard)
 
     def _note_sweep(self, waking: int) -> None:
-        self._is_swept = True
+        self.ranks.are_swept = True
         os.write(waking, b".")
 
     def _send(self, message: Any, data: bytes) -> None:
@@ -132,8 +135,8 @@ class _Job:
         while self._is_connected and not self.ranks.grace:
             watched = [self._session.incoming, self._losses.fd, self._woken, ended]
             ready = self.ranks.forward(watched, self._conduct.look_every)
-            if self._is_swept:
-                self.ranks.stop(self._conduct.grace, are_told=True)
+            if self.ranks.are_swept:
+                self.ranks.stop(self._conduct.grace)
                 self._send(Swept(), b"")
                 break
             if ended in ready:
