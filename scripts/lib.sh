@@ -55,12 +55,15 @@ install_packages() {
     packages=
 }
 
+# is_installed LOCK: whether .venv was made here from today's version of this lock file.
+is_installed() { [ "$(cat .venv/installed 2>/dev/null)" = "$(pwd; cksum pyproject.toml "$1")" ]; }
+
+# install_hvdctr LOCK [PIP'S OPTIONS]
 install_hvdctr() {
-    wanted=$(pwd; cksum pyproject.toml requirements.lock)
-    [ "$(cat .venv/installed 2>/dev/null)" != "$wanted" ] || return 0
-    say "Installing hvdctr and the Python packages in requirements.lock into $(pwd)/.venv"
+    ! is_installed "$1" || return 0
+    say "Installing hvdctr and the Python packages in $1 into $(pwd)/.venv"
     "$PYTHON" -m venv --clear .venv
-    .venv/bin/pip install --quiet --disable-pip-version-check --require-hashes -r requirements.lock
+    .venv/bin/pip install --quiet --disable-pip-version-check --require-hashes -r "$@"
     .venv/bin/pip install --quiet --disable-pip-version-check --no-deps --editable .
-    printf '%s\n' "$wanted" >.venv/installed
+    (pwd; cksum pyproject.toml "$1") >.venv/installed
 }

@@ -25,6 +25,8 @@ def files(folder: str = WORK_FOLDER) -> dict[str, str]:
     variables |= {"APT_CONFIG": f"{folder}/apt.conf", "PIP_DISABLE_PIP_VERSION_CHECK": "1"}
     # apt's own user cannot read the work folder, and does not exist in a user namespace.
     apt = 'APT::Sandbox::User "root";\nDpkg::Use-Pty "false";\n'
+    # As in Debian's own images. A step that is cut short is thrown away, so dpkg need not wait for the disk.
+    apt += 'Dpkg::Options:: "--force-unsafe-io";\nAcquire::Languages "none";\n'
     bundle = _ca_bundle()
     if bundle:
         variables |= dict.fromkeys(_BUNDLE_VARIABLES, f"{folder}/ca.pem")
