@@ -145,6 +145,8 @@ def random_faults(made, image, given):
                     f"launch {number}: {name}, {victim.name}, after {delay:.2f} s: {hung=}\n{str(left)[:500]}\n{said}",
                     flush=True,
                 )
+            elif given.max_restarts and job.returncode in (1, 2):
+                print(f"launch {number} failed in spite of restarts: {name}, {victim.name}\n{said}", flush=True)
             login.run("rm", "-rf", ".local/state/hvdctr/results")
             for host in made.hosts.values() if left else ():  # or the next launch would be blamed for it
                 host.run("rm", "-rf", ".local/share/hvdctr/results")

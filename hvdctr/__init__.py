@@ -1,3 +1,3 @@
 """Run Horovod, PyTorch, JAX and TensorFlow jobs on ssh hosts, Slurm or Kubernetes."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
