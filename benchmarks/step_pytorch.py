@@ -24,4 +24,5 @@ for number in range(80):
     times.append(time.perf_counter() - started)
 if dist.get_rank() == 0:
     print(f"milliseconds={1000 * statistics.median(times[20:]):.3f}")
+dist.barrier()  # a rank that exits right after its last step is at times aborted by a thread of Gloo's
 dist.destroy_process_group()
