@@ -47,7 +47,7 @@ def refusals(made, image, given):
         ("Another job's worker", 5, "-H a,b,c -p 2001 true", NOTHING, "not a worker with your keys"),
         ("A wrong key", 5, "-H a,b,c -i .ssh/id_ed25519 true", NOTHING, "does not accept your key"),
         ("A taken port", 5, f"{own} -p 2001 true", NOTHING, "port 2001"),
-        ("`-np` above the slots", 5, "-np 4 -H a,b,c true", NOTHING, "only 3 slots"),
+        ("`-np` above the slots", 5, "-np 4 -H a:1,b:1,c:1 true", NOTHING, "only 3 slots"),
         ("A missing script", 5, "-H a,b,c python3 train.py", NOTHING, "b: the container cannot read"),
         ("A missing mount", 5, f"{own} --mount data true", NOTHING, "b: there is no"),
         ("Differing images", 5, "-H a,b,c -p 2002 true", NOTHING, "b: its image differs"),

@@ -95,3 +95,5 @@ for _ in range(ROUNDS):
     rounds.append([statistics.mean(sorted(each)[: STEPS * 9 // 10]) for each in times])  # less the slowest tenth
 if rank == 0:
     print(json.dumps(rounds))
+if style == "pytorch":
+    sys.modules["torch"].distributed.barrier()  # as in step_pytorch.py

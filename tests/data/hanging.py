@@ -112,6 +112,7 @@ def main():
         if not (is_odd and KIND == "skip"):
             log(step)
     print("done")
+    time.sleep(0.1)  # for Gloo's threads, which abort a Python that exits under them
 
 
 main()
