@@ -48,6 +48,22 @@ def exit_on(*numbers: int) -> None:
             signal.signal(number, _terminate)
 
 
+def raise_again(dropped: "sys.UnraisableHookArgs") -> None:
+    """For `sys.unraisablehook`. Python drops a signal's exception if it lands in a finalizer, such as an import's."""
+    ending = dropped.exc_value
+    if not isinstance(ending, KeyboardInterrupt | SystemExit):
+        sys.__unraisablehook__(dropped)
+        return
+
+    def once_outside(_number: int, frame: Any) -> None:
+        if frame.f_code is not raise_again.__code__:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            raise ending
+
+    signal.signal(signal.SIGALRM, once_outside)
+    signal.setitimer(signal.ITIMER_REAL, 0.001, 0.001)
+
+
 def overlook(*numbers: int) -> None:
     for number in numbers:
         signal.signal(number, _overlook)
