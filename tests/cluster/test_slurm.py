@@ -202,6 +202,8 @@ def test_ranks_have_their_grace_when_slurm_signals_every_process(hosts, login, s
     login.write(f"{WHERE['cwd']}/saving.py", (DATA / "saving.py").read_text())
     submit(f"--name cut --nodes 2 --launcher {launcher} --max-restarts 1 --grace 20 python saving.py 5")
     until_logged(login, "cut", "up 1", 2)
+    open_mpi = {name: hosts[name].running("mpirun --allow", "orted -") for name in "ab"}
+    assert launcher != "mpirun" or all(open_mpi.values())
 
     if order == "controller first":
         login.run("sh", "-c", "scancel --me --batch --signal=TERM; sleep 0.3; scancel --me")
@@ -210,7 +212,7 @@ def test_ranks_have_their_grace_when_slurm_signals_every_process(hosts, login, s
     if order == "woken again":  # as by a late SIGCONT of Slurm's, which also cuts Open MPI's sleeps short
         waking = 'for _ in 1 2 3; do sleep 0.2; kill -CONT "$@"; done; true'
         for name in "ab":
-            hosts[name].run("sh", "-c", waking, "sh", *map(str, hosts[name].running("mpirun --allow", "orted -")))
+            hosts[name].run("sh", "-c", waking, "sh", *map(str, open_mpi[name]))
 
     log = login.hvdctr("logs -f cut", **WHERE).stdout
     assert log.count("] saved") == 2

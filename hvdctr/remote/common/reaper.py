@@ -9,7 +9,8 @@ Settings: argv, env and cwd of the command, and optionally
   lifeline  a FIFO; the reaper ends everything once nobody has it open for writing
   linger    wait for the command's descendants too, for a command that puts itself in the background
   tether    end everything once nobody reads the reaper's output, as when its ssh login has gone
-  patience  after a SIGTERM, wait this many seconds for the lifeline to be cut: Slurm sends one to every process
+  patience  after a SIGTERM, wait this many seconds for the lifeline to be cut: Slurm sends one to every process.
+            If the command ends first and leaves descendants, wait a moment for that SIGTERM.
   terminal  make stdin the command's controlling terminal, and hang it up at the end
   stop      a command that ends what is no descendant: a Docker container
   touch     files whose times are to show that the command still runs
