@@ -11,7 +11,7 @@ from hvdctr.core import report
 from hvdctr.core.errors import HvdctrError
 from hvdctr.jobs import history
 from hvdctr.settings import bench_flags, layering, mpirun_flags, values
-from hvdctr.settings.flags import Flag, Parsed, Use
+from hvdctr.settings.flags import Parsed, Use
 from hvdctr.settings.launch_flags import FLAGS
 
 _HELP = """\
@@ -50,22 +50,14 @@ def rerun(words: Sequence[str]) -> None:
     else:
         from hvdctr.cli import submit
 
-        submit.again(line.verb, words, lambda new, table: _said(_submitted_line(new, earlier, table)))
+        submit.carry_out(line.verb, _said(submit.changed_line(line.verb, earlier, words)))
 
 
 def _launch_line(words: Sequence[str], earlier: Parsed) -> Parsed:
-    """The words as the command that started the job would read them. tf_cnn_benchmarks' options add up."""
-    if not (name := earlier.text("bench")):
-        return mpirun_flags.parse(words)
-    new = bench_flags.parse(name, words, FLAGS)
-    both = (*bench_flags.parameters(earlier), *bench_flags.parameters(new))
-    return replace(new, given=new.given | {"parameters": [Use("parameters", both)]})
-
-
-def _submitted_line(new: Parsed, earlier: Parsed, table: Sequence[Flag]) -> Parsed:
+    """The words as the command that started the job would read them."""
     if name := earlier.text("bench"):
-        bench_flags.refuse_command(name, new)
-    return layering.overriding(new, earlier, table)
+        return bench_flags.with_parameters_of(earlier, bench_flags.parse(name, words, FLAGS))
+    return mpirun_flags.parse(words)
 
 
 def _line_of(name: str | None) -> history.Line:

@@ -30,10 +30,22 @@ def _parsed(verb: str, words: Sequence[str]) -> Parsed:
     return with_usual_job_file(_settings(verb).parse(words))
 
 
-def again(verb: str, words: Sequence[str], with_earlier: Callable[[Parsed, Sequence[Flag]], Parsed]) -> None:
-    """Submit a job that was submitted before, with these words as further settings."""
-    settings = _settings(verb)
-    {"slurm": _slurm, "k8s": _k8s}[verb](with_earlier(settings.parse(words), settings.TABLE))
+def changed_line(verb: str, earlier: Parsed, words: Sequence[str]) -> Parsed:
+    """The line of a job that was submitted before, with these words as further settings."""
+    from hvdctr.settings import bench_flags, layering
+    from hvdctr.settings.submit.line import benchmark_in
+
+    settings, earlier = _settings(verb), benchmark_in(earlier) or earlier
+    if name := earlier.text("bench"):
+        new = bench_flags.parse(name, words, settings.TABLE, settings.parse, settings.other_flag)
+        new = bench_flags.with_parameters_of(earlier, new)
+    else:
+        new = settings.parse(words)
+    return layering.overriding(new, earlier, settings.TABLE)
+
+
+def carry_out(verb: str, given: Parsed) -> None:
+    {"slurm": _slurm, "k8s": _k8s}[verb](given)
 
 
 def _slurm(given: Parsed) -> None:

@@ -1,7 +1,7 @@
 """The benchmarks' own flags, which go beside `launch`'s."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -61,32 +61,51 @@ def beside(name: str, table: Sequence[Flag]) -> list[Flag]:
     return [*own(name), *(flag for flag in table if flag.key not in _NOT_FOR_A_BENCHMARK)]
 
 
-def parse(name: str, words: Sequence[str], table: Sequence[Flag]) -> Parsed:
-    """Parse a benchmark's line. Its name is kept as `bench`, and tf_cnn_benchmarks' options as `parameters`."""
+def _parse_as_launch(words: Sequence[str], table: Sequence[Flag]) -> Parsed:
     from hvdctr.settings import mpirun_flags  # which is slow to load
 
+    return flags.parse(table, words, mpirun_flags.flag)
+
+
+def parse(
+    name: str,
+    words: Sequence[str],
+    table: Sequence[Flag],
+    parse_options: Callable[[Sequence[str], Sequence[Flag]], Parsed] = _parse_as_launch,
+    other: Callable[[str], Flag | None] = lambda _: None,
+) -> Parsed:
+    """Parse a benchmark's line. Its name is kept as `bench`, and tf_cnn_benchmarks' options as `parameters`.
+
+    For a line that mixes in a scheduler's options, `parse_options` is its parser, and `other` knows those of its flags
+    that the table does not.
+    """
     table = beside(name, table)
-    words, theirs = _without_theirs(words, table) if name == "cnn" else (words, [])
-    given = flags.parse(table, words, mpirun_flags.flag)
-    if name != "cnn":
-        refuse_command(name, given)
+    words, theirs = _without_theirs(words, table, other) if name == "cnn" else (words, [])
+    given = parse_options(words, table)
+    if "bench" in given or (given.command and name != "cnn"):
+        word = given.command[0] if given.command else "bench"
+        raise UsageError(f"bench {name} runs no command of yours, such as {word!r}", "leave it out")
     more = {"bench": [Use("bench", (name,))], "parameters": [Use("parameters", (*theirs, *given.command))]}
     return replace(given, given=given.given | more, command=())
 
 
-def refuse_command(name: str, given: Parsed) -> None:
-    if given.command:
-        raise UsageError(f"bench {name} runs no command of yours, such as {given.command[0]!r}", "leave it out")
+def with_parameters_of(earlier: Parsed, given: Parsed) -> Parsed:
+    """In a rerun, tf_cnn_benchmarks' options add up."""
+    both = (*parameters(earlier), *parameters(given))
+    return replace(given, given=given.given | {"parameters": [Use("parameters", both)]})
 
 
-def _without_theirs(words: Sequence[str], table: Sequence[Flag]) -> tuple[list[str], list[str]]:
+def _without_theirs(
+    words: Sequence[str], table: Sequence[Flag], other: Callable[[str], Flag | None]
+) -> tuple[list[str], list[str]]:
     """Split our options from tf_cnn_benchmarks', which are the unknown long ones and their values."""
-    counts = {each: len(flag.values.split()) for flag in table for each in flag.words}
+    known = {each: flag for flag in table for each in flag.words}
     ours, theirs, rest = [], [], list(words)
     while rest and rest[0].startswith("-") and rest[0] != "--":
         spelling, equals, _ = rest[0].partition("=")
-        if spelling in counts or not spelling.startswith("--"):
-            count = 1 + max(counts.get(spelling, 0) - bool(equals), 0)
+        flag = known.get(spelling) or other(spelling + equals)
+        if flag or not spelling.startswith("--"):
+            count = 1 + max(len(flag.values.split()) - bool(equals), 0) if flag else 1
             ours += rest[:count]
         else:
             count = 2 if not equals and rest[1:] and not re.match(r"-\D", rest[1]) else 1

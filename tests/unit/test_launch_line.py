@@ -1,5 +1,6 @@
 import json
 import random
+import re
 
 import pytest
 
@@ -7,6 +8,7 @@ from hvdctr.cli.launch import remember
 from hvdctr.core.errors import UsageError
 from hvdctr.settings import bench_flags, flags
 from hvdctr.settings.launch_flags import FLAGS
+from hvdctr.settings.submit import k8s, slurm
 from tests.harness.command import hvdctr, refused
 
 
@@ -81,8 +83,43 @@ def test_a_benchmark_is_run_again_with_its_own_options(name, first, again, setti
     assert json.loads(plan["command"][-1]) == settings
 
 
-@pytest.mark.parametrize("verb", ["launch", "slurm", "k8s"])
-def test_a_benchmark_that_is_run_again_takes_no_command(verb):
-    remember(verb, bench_flags.parse("synthetic", [], FLAGS), None)
+def remember_submitted(verb, line):
+    remember(verb, {"slurm": slurm, "k8s": k8s}[verb].parse(f"--image registry.example/cpu {line}".split()), None)
 
-    refused(hvdctr("rerun --dry-run -- python train.py", status=2), "runs no command of yours")
+
+@pytest.mark.parametrize("verb", ["slurm", "k8s"])
+@pytest.mark.parametrize(
+    ("first", "again", "whole"),
+    [
+        ("bench synthetic --steps 3 --xla", "--steps 5 --nodes 2", "--nodes 2 bench synthetic --steps 5 --xla"),
+        ("bench allreduce -x A=1 -np 1", "-np 2 --no-links", "bench allreduce -x A=1 -np 2 --no-links"),
+        ("bench cnn --script x --model=a", "--fp16 1 --nodes 2", "--nodes 2 bench cnn --script x --model=a --fp16 1"),
+    ],
+)
+def test_a_submitted_benchmark_is_run_again_with_its_own_options(verb, first, again, whole):
+    remember_submitted(verb, f"--name mine {first}")
+
+    wanted = hvdctr(f"submit {verb} --dry-run --image registry.example/cpu --name mine {whole}").stdout
+    made = hvdctr(f"rerun --dry-run {again}").stdout
+
+    assert re.sub("hvdctr/id: .*", "", made) == re.sub("hvdctr/id: .*", "", wanted)  # which is random
+
+
+def test_a_rerun_tells_sbatchs_options_from_those_of_tf_cnn_benchmarks():
+    remember_submitted("slurm", "bench cnn --script x")
+
+    script = hvdctr("rerun --dry-run -N 3 --model=a --mem 4G --batch_size 8").stdout
+
+    assert {"#SBATCH --nodes=3", "#SBATCH --mem=4G"} <= set(script.splitlines())
+    assert "--model=a --batch_size 8" in script
+
+
+@pytest.mark.parametrize("verb", ["launch", "slurm", "k8s"])
+@pytest.mark.parametrize("command", ["python train.py", "bench allreduce"])
+def test_a_benchmark_that_is_run_again_takes_no_command(verb, command):
+    if verb == "launch":
+        remember(verb, bench_flags.parse("synthetic", [], FLAGS), None)
+    else:
+        remember_submitted(verb, "bench synthetic")
+
+    refused(hvdctr(f"rerun --dry-run -- {command}", status=2), "runs no command of yours")

@@ -97,14 +97,14 @@ _SHOWN = "name cluster image np env sync-source sync-branch tensorboard job-file
 TABLE = [*OWN, *_IGNORED, *submit_line.launch_flags(without=[*(flag.key for flag in OWN), *_NOT_HERE])]
 
 
-def _other_flag(spelling: str) -> Flag | None:
+def other_flag(spelling: str) -> Flag | None:
     if spelling.rstrip("=") == "-e":
         return next(flag for flag in TABLE if flag.key == "env")
     return submit_line.other_flag(spelling)
 
 
-def parse(words: Sequence[str]) -> Parsed:
-    given = flags.parse(TABLE, words, _other_flag, getopt=True)
+def parse(words: Sequence[str], table: Sequence[Flag] = TABLE) -> Parsed:
+    given = flags.parse(table, words, other_flag, getopt=True)
     given.last("queue", _queue)
     return given
 

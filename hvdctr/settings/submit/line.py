@@ -53,12 +53,19 @@ def help_text(usage: str, own: Sequence[Flag], shown: Collection[str], more: str
     return f"Usage: {head} COMMAND...\n       {head} bench NAME [OPTIONS]\n{flags.help_text(table)}\n\n{more}"
 
 
-def unwrapped(given: Parsed, is_a_line: Callable[[str], bool] = lambda word: bool(word.split()[1:])) -> Parsed:
-    """Take a benchmark's or mpirun's flags out of the command, which may be one string, as for Arena."""
-    command, text = given.command, None
-    words = command[1:] if command[:1] == ("hvdctr",) else command
+def benchmark_in(given: Parsed) -> Parsed | None:
+    """If the command is a benchmark's line: the same settings, with that line's among them."""
+    words = given.command[1:] if given.command[:1] == ("hvdctr",) else given.command
     if words[:1] == ("bench",) and words[1:2] and words[1] in bench_flags.ABOUT:
         return bench_flags.parse(words[1], words[2:], launch_flags()).over(replace(given, command=()), FLAGS)
+    return None
+
+
+def unwrapped(given: Parsed, is_a_line: Callable[[str], bool] = lambda word: bool(word.split()[1:])) -> Parsed:
+    """Take a benchmark's or mpirun's flags out of the command, which may be one string, as for Arena."""
+    if benchmark := benchmark_in(given):
+        return benchmark
+    command, text = given.command, None
     if command and is_a_line(command[0]) and not os.path.exists(command[0]):
         text = f"{command[0]} {shlex.join(command[1:])}".replace("\\\n", "")
         try:

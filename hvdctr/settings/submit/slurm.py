@@ -41,10 +41,12 @@ _RIVALS = [re.compile(each) for each in ("gres|gpus(-per-.*)?", "mem(-per-.*)?",
 _SHOWN = "name cluster image env mount sync-source sync-branch tensorboard logdir job-file dry-run grace max-restarts"
 
 
-def _other_flag(spelling: str) -> Flag | None:
-    if found := sbatch_flags.flag(spelling):
-        return found
-    return submit_line.other_flag(spelling) or sbatch_flags.unknown_flag(spelling)
+def other_flag(spelling: str) -> Flag | None:
+    return sbatch_flags.flag(spelling) or submit_line.other_flag(spelling)
+
+
+def _any_flag(spelling: str) -> Flag | None:
+    return other_flag(spelling) or sbatch_flags.unknown_flag(spelling)
 
 
 def _in_a_file(spelling: str) -> Flag | None:
@@ -160,8 +162,8 @@ def _check_size(given: Parsed, job: JobSpec, gpus: int) -> None:
         report.note(f"as for sbatch, that is {in_all} GPUs in all; --gpus-per-node asks for so many on each node")
 
 
-def parse(words: Sequence[str]) -> Parsed:
-    typed = sorted_out(flags.parse(TABLE, words, _other_flag, getopt=True))
+def parse(words: Sequence[str], table: Sequence[Flag] = TABLE) -> Parsed:
+    typed = sorted_out(flags.parse(table, words, _any_flag, getopt=True))
     if line := typed.text("wrap"):
         if typed.command:
             raise UsageError("both --wrap and the last words are a command", "give one of them")
