@@ -53,7 +53,7 @@ def section(title: str, *flags: Flag) -> list[Flag]:
 class Use:
     name: str  # as the user wrote it
     values: tuple[str, ...]
-    place: str = ""  # the file and the line, if it is not from the command line
+    place: str = ""  # such as a file and its line, if it is not from the command line
 
     def read(self, read: Callable[..., Value]) -> Value:
         """Call a function with the values. Its ValueError says what it expects; any error gets this use's place."""

@@ -21,7 +21,7 @@ def with_usual_job_file(given: Parsed) -> Parsed:
     if not os.path.isfile(_USUAL_JOB_FILE):
         return given
     report.note(f"there is no command, so {_USUAL_JOB_FILE} is used")
-    return Parsed(given.given | {"job-file": [Use("--job-file", (_USUAL_JOB_FILE,))]})
+    return Parsed(given.given | {"job-file": [Use("--job-file", (_USUAL_JOB_FILE,), "the current folder")]})
 
 
 def names_files(given: Parsed) -> bool:

@@ -79,7 +79,7 @@ def test_flags_beat_the_job_file_which_beats_the_cluster(run, planned, tmp_path,
     plan, cluster = json.loads(said.out), f"{home}/config/clusters/lab.yaml"
     assert said.err.splitlines()[0] == "there is no command, so hvdctr.yaml is used"
     assert (plan["image"], plan["runtime"], plan["hosts"][0]["ranks"]) == ("mine", "apptainer", [0, 1])
-    assert plan["origins"]["np"] == ["the command line"]
+    assert (plan["origins"]["np"], plan["origins"]["job-file"]) == (["the command line"], ["the current folder"])
     assert plan["origins"]["env"] == [f"{cluster}, line 9", "hvdctr.yaml, line 4"]
     assert f"runtime: from {cluster}, line 5" in run("launch --dry-run").out
     assert planned("launch", "true")["image"] == "ngc-tf2"  # a command was given
