@@ -30,9 +30,8 @@ def main() -> None:
         if isinstance(stream, io.TextIOWrapper):  # names and paths are printed as they are, whatever the locale
             stream.reconfigure(encoding="utf-8" if stream.encoding == "ascii" else None, errors="surrogateescape")
     signals.exit_on(signal.SIGTERM, signal.SIGHUP)
-    sys.unraisablehook = signals.raise_again
     try:
-        with report.holding_last_words():
+        with signals.never_dropped(), report.holding_last_words():
             _run()
     finally:
         gc.freeze()  # or Python would search all objects for cycles as it exits

@@ -48,15 +48,25 @@ def exit_on(*numbers: int) -> None:
             signal.signal(number, _terminate)
 
 
-def raise_again(dropped: "sys.UnraisableHookArgs") -> None:
-    """For `sys.unraisablehook`. Python drops a signal's exception if it lands in a finalizer, such as an import's."""
+@contextlib.contextmanager
+def never_dropped() -> Iterator[None]:
+    """Python drops a signal's exception if it lands in a finalizer, such as an import's. Here it is raised again."""
+    sys.unraisablehook = _raise_again
+    try:
+        yield
+    finally:
+        sys.unraisablehook = sys.__unraisablehook__
+        signal.setitimer(signal.ITIMER_REAL, 0)  # or SIGALRM might kill a Python that is exiting
+
+
+def _raise_again(dropped: "sys.UnraisableHookArgs") -> None:
     ending = dropped.exc_value
     if not isinstance(ending, KeyboardInterrupt | SystemExit):
         sys.__unraisablehook__(dropped)
         return
 
     def once_outside(_number: int, frame: Any) -> None:
-        if frame.f_code is not raise_again.__code__:
+        if frame.f_code is not _raise_again.__code__:
             signal.setitimer(signal.ITIMER_REAL, 0)
             raise ending
 
