@@ -9,7 +9,6 @@ import os
 import select
 import threading
 import time
-from pathlib import Path
 from typing import Any, NamedTuple, Optional
 
 from ..common import wire
@@ -36,11 +35,15 @@ def run(session: Session, port: int, timeout: float, grace: float) -> str:
     raise HvdctrError("the worker has ended", "see who or what stopped it")
 
 
+def _path_of(port: int, fifo: str) -> str:
+    return str(workers.folder_of(port) / "shared" / fifo)
+
+
 def _relay(session: Session, port: int, timeout: float, grace: float) -> str:
-    shared, deadline = workers.folder_of(port) / "shared", time.monotonic() + timeout
+    deadline = time.monotonic() + timeout
     with contextlib.ExitStack() as opened:
-        answers = opened.enter_context(open(os.open(str(shared / FROM_AGENT), os.O_RDONLY | os.O_NONBLOCK), "rb", 0))
-        fd = _start_agent(session, shared, deadline)
+        answers = opened.enter_context(open(os.open(_path_of(port, FROM_AGENT), os.O_RDONLY | os.O_NONBLOCK), "rb", 0))
+        fd = _start_agent(session, port, deadline)
         if fd is None:
             return workers.log(session, port)
         calls = opened.enter_context(contextlib.closing(_Calls(fd)))
@@ -61,14 +64,14 @@ def _relay(session: Session, port: int, timeout: float, grace: float) -> str:
     return workers.log(session, port)
 
 
-def _start_agent(session: Session, shared: Path, deadline: float) -> Optional[int]:
+def _start_agent(session: Session, port: int, deadline: float) -> Optional[int]:
     """Returns its input."""
-    asking = _open_once_read(session, str(shared / NEW_AGENT), deadline)
+    asking = _open_once_read(session, port, NEW_AGENT, deadline)
     if asking is None:
         return None
     with contextlib.closing(_Calls(asking)) as line:
         line.write(b"\n")
-    return _open_once_read(session, str(shared / TO_AGENT), deadline)
+    return _open_once_read(session, port, TO_AGENT, deadline)
 
 
 class _Calls:
@@ -94,10 +97,10 @@ class _Calls:
             self.fd = -1
 
 
-def _open_once_read(session: Session, fifo: str, deadline: float) -> Optional[int]:
-    while time.monotonic() < deadline:
+def _open_once_read(session: Session, port: int, fifo: str, deadline: float) -> Optional[int]:
+    while time.monotonic() < deadline and workers.is_running(session, port):
         with contextlib.suppress(OSError):
-            fd = os.open(fifo, os.O_WRONLY | os.O_NONBLOCK)
+            fd = os.open(_path_of(port, fifo), os.O_WRONLY | os.O_NONBLOCK)
             os.set_blocking(fd, True)
             return fd
         session.check(0.005)
