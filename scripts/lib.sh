@@ -55,8 +55,10 @@ install_packages() {
     packages=
 }
 
+stamp() { pwd; cksum pyproject.toml "$1"; }
+
 # is_installed LOCK: whether .venv was made here from today's version of this lock file.
-is_installed() { [ "$(cat .venv/installed 2>/dev/null)" = "$(pwd; cksum pyproject.toml "$1")" ]; }
+is_installed() { [ "$(cat .venv/installed 2>/dev/null)" = "$(stamp "$1")" ]; }
 
 # install_hvdctr LOCK [PIP'S OPTIONS]
 install_hvdctr() {
@@ -65,5 +67,5 @@ install_hvdctr() {
     "$PYTHON" -m venv --clear .venv
     .venv/bin/pip install --quiet --disable-pip-version-check --require-hashes -r "$@"
     .venv/bin/pip install --quiet --disable-pip-version-check --no-deps --editable .
-    (pwd; cksum pyproject.toml "$1") >.venv/installed
+    stamp "$1" >.venv/installed
 }

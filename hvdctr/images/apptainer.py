@@ -5,10 +5,8 @@ image's entrypoint, and so run as a worker starts.
 """
 
 import json
-import os
 import re
 import shlex
-import stat
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -49,9 +47,7 @@ def render(info: ImageInfo) -> dict[str, str]:
 
 
 def scripts(image: Image, env: Mapping[str, str]) -> Scripts:
-    folder = image.find(_ENV)
-    names = sorted(map(os.fsdecode, image.listing(folder))) if folder and stat.S_ISDIR(folder.mode) else []
-    paths = [f"{_ENV}/{name}" for name in names if name.endswith(".sh") and name not in _APPTAINERS_OWN]
+    paths = [f"{_ENV}/{name}" for name in image.names_in(_ENV) if name.endswith(".sh") and name not in _APPTAINERS_OWN]
     for at, path in enumerate(paths):
         after = assigned(image.text(path, 1 << 20) or "", env)
         if after is None:

@@ -4,7 +4,6 @@ Files are read first and the variables of NGC images second, since a later layer
 """
 
 import fnmatch
-import os
 import posixpath
 import re
 import stat
@@ -33,7 +32,7 @@ def survey(image: Image, config: ImageConfig) -> Software:
     prefixes = list(dict.fromkeys([*(posixpath.dirname(each.rstrip("/")) for each in path), "/usr/local", "/usr"]))
     libraries = env.get("PYTHONPATH", "").split(":")
     libraries += _matches(image, prefixes, "lib*", "python*", "*-packages")
-    packages = [name for folder in filter(None, libraries) for name in _names(image, folder)]
+    packages = [name for folder in filter(None, libraries) for name in image.names_in(folder)]
     missing = missing_ssh_programs(image, config)
     return Software(
         tensorflow=_package(packages, r"(?:nvidia_|intel_)?tensorflow(?:_cpu|_gpu|_cpu_aws)?")
@@ -64,15 +63,10 @@ def _program_folders(config: ImageConfig) -> list[str]:
     return [folder for folder in config.environment["PATH"].split(":") if folder.startswith("/")]
 
 
-def _names(image: Image, folder: str) -> list[str]:
-    node = image.find(folder)
-    return [os.fsdecode(name) for name in image.listing(node)] if node and stat.S_ISDIR(node.mode) else []
-
-
 def _matches(image: Image, folders: list[str], *patterns: str) -> list[str]:
     """The paths below these folders that have one name for each pattern."""
     for pattern in patterns:
-        folders = [f"{each}/{name}" for each in folders for name in fnmatch.filter(_names(image, each), pattern)]
+        folders = [f"{each}/{name}" for each in folders for name in fnmatch.filter(image.names_in(each), pattern)]
     return folders
 
 

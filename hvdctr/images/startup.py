@@ -122,25 +122,20 @@ def _home(image: Image, config: "ImageConfig") -> str:
     return posixpath.normpath(config.env.get("HOME") or listed)
 
 
-def _children(image: Image, folder: str) -> list[str]:
-    node = image.find(folder)
-    return sorted(map(os.fsdecode, image.listing(node))) if node and stat.S_ISDIR(node.mode) else []
-
-
 def _home_files(image: Image, home: str, with_shell_files: bool) -> Iterator[tuple[str, bool]]:
     """Names in the image's home, each with whether it is small enough to copy.
 
     A large folder that programs write to is listed by its contents instead.
     """
     wanted = (*_USEFUL, *(_SHELL_FILES if with_shell_files else ()))
-    top = _children(image, home) if home.startswith("/") and home not in ("/", "/tmp") else []
+    top = image.names_in(home) if home.startswith("/") and home not in ("/", "/tmp") else []
     pending = [name for name in top if name in wanted or not name.startswith(".")][:_MOST_LINKS]
     for name in pending:
         node = image.find(f"{home}/{name}")
         if name == ".cache/pip" or not node:
             continue
         is_folder = stat.S_ISDIR(node.mode)
-        inside = [f"{name}/{each}" for each in _children(image, f"{home}/{name}")]
+        inside = [f"{name}/{each}" for each in image.names_in(f"{home}/{name}")]
         is_small = (
             folder(image, f"{home}/{name}", _SMALL_BYTES, _SMALL_FILES) if is_folder else node.size <= _SMALL_BYTES
         )

@@ -228,6 +228,11 @@ class Image:
                     trail.append(node)
         return trail[-1]
 
+    def names_in(self, folder: str) -> List[str]:
+        """The sorted names in the directory at a path; none if there is no directory."""
+        node = self.find(folder)
+        return sorted(map(os.fsdecode, self.listing(node))) if node and stat.S_ISDIR(node.mode) else []
+
     def _data_block(self, position: int, word: int) -> bytes:
         data = self._bytes(position, word % fmt.DATA_STORED)
         return data if word & fmt.DATA_STORED else self._decompress(data, self.superblock.block_size)
