@@ -11,4 +11,5 @@ for points, targets in faulty.batches(dist.get_rank(), dist.get_world_size()):
     torch.nn.functional.mse_loss(model(torch.tensor(points)), torch.tensor(targets)).backward()
     optimizer.step()
 faulty.report(dist.get_world_size(), layer.weight.detach())
+dist.barrier()  # a rank that exits right after its last step is at times aborted by a thread of Gloo's
 dist.destroy_process_group()

@@ -63,4 +63,5 @@ for epoch in range(4):
         torch.save(inner, "last.pt")
 print("weights", hashlib.sha256(b"".join(each.detach().numpy().tobytes() for each in inner.parameters())).hexdigest())
 if dist.is_initialized():
+    dist.barrier()  # as in train_pytorch.py
     dist.destroy_process_group()
