@@ -3,7 +3,8 @@
     python -m benchmarks.audit [--only function|keras|graph|pytorch]
 
 Two jobs differ by more than that cost, even side by side. So one job takes turns, step by step, between a step that has
-the audit's hooks and the same step without them. It needs root and bubblewrap.
+the audit's hooks and two without them, of which the second shows the noise. A job of one rank, which waits for no
+other, shows what the hooks themselves take. It needs root and bubblewrap.
 """
 
 import argparse
@@ -22,6 +23,14 @@ STYLES = {
 }
 
 
+def rounds(login, image, style, names):
+    line = f"launch --image {image} --runtime bwrap -H {names} --audit python turns.py {style}"
+    done = login.hvdctr(line, cwd="/home/shared")
+    if "learning rate 0.01" not in done.stderr:
+        raise SystemExit(f"the audit did not see the job:\n{done.stderr}")
+    return json.loads(done.stdout[4:])
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", choices=STYLES)
@@ -33,14 +42,18 @@ def main():
     with hosts("ab", next(iter(images.values()))) as made:
         made["login"].write("/home/shared/turns.py", (HERE / "turns.py").read_text())
         for style, image in images.items():
-            line = f"launch --image {image} --runtime bwrap -H a,b --audit python turns.py {style}"
-            done = made["login"].hvdctr(line, cwd="/home/shared")
-            if "the weights stay together" not in done.stderr:
-                raise SystemExit(f"the audit did not see the job:\n{done.stderr}")
-            rounds = json.loads(done.stdout[4:])
-            plain = statistics.median(without for _, without in rounds)
-            rows.append((STYLES[style], f"{plain:.2f}", spread([hooked / without for hooked, without in rounds], 3)))
-    print_table(("A step on 2 hosts", "Milliseconds without the hooks", "Ratio with them"), rows)
+            both, alone = (rounds(made["login"], image, style, names) for names in ("a,b", "a"))
+            plain = statistics.median(without for _, without, _ in both)
+            ratios = [spread([each[which] / each[1] for each in both], 3) for which in (0, 2)]
+            added = spread([1000 * (hooked - without) for hooked, without, _ in alone], 0)
+            rows.append((STYLES[style], f"{plain:.2f}", *ratios, added))
+    titles = (
+        "Milliseconds without the hooks",
+        "Ratio with them",
+        "Ratio without them, again",
+        "Microseconds more, alone",
+    )
+    print_table(("A step on 2 hosts", *titles), rows)
 
 
 if __name__ == "__main__":

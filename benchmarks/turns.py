@@ -1,4 +1,4 @@
-"""Prints a step's milliseconds with the audit's hooks and without, for each of some rounds: turns.py STYLE
+"""Prints a step's milliseconds with the audit's hooks and twice without, for each of some rounds: turns.py STYLE
 
 It runs in the image, on every rank, under --audit.
 """
@@ -17,13 +17,14 @@ ROUNDS, STEPS, WIDTHS = 5, 300, (512, 512, 10)
 inputs, wanted = (np.random.RandomState(rank).normal(size=(64, width)).astype("float32") for width in (512, 10))
 
 
-def both_ways(step, owner, name):
-    """The step with the audit's wrapper around this method, and with the method itself."""
+def each_way(step, owner, name):
+    """The step with the audit's wrapper around this method, and twice with the method itself."""
 
     def using(method):
         return lambda: (setattr(owner, name, method), step())
 
-    return using(vars(owner)[name]), using(vars(owner)[name].__wrapped__)
+    wrapper = vars(owner)[name]
+    return using(wrapper), using(wrapper.__wrapped__), using(wrapper.__wrapped__)
 
 
 def with_pytorch():
@@ -40,7 +41,7 @@ def with_pytorch():
         torch.nn.functional.mse_loss(model(torch.from_numpy(inputs)), torch.from_numpy(wanted)).backward()
         optimizer.step()
 
-    return both_ways(step, torch.optim.SGD, "step")
+    return each_way(step, torch.optim.SGD, "step")
 
 
 def with_tensorflow():
@@ -59,7 +60,7 @@ def with_tensorflow():
         optimizer = hvd.DistributedOptimizer(tf.compat.v1.train.GradientDescentOptimizer(0.01))
         operation = optimizer.minimize(tf.reduce_mean((model(tf.constant(inputs)) - wanted) ** 2))
         session = tf.compat.v1.train.MonitoredTrainingSession()
-        return both_ways(lambda: session.run(operation), tf.compat.v1.Session.__base__, "run")
+        return each_way(lambda: session.run(operation), tf.compat.v1.Session.__base__, "run")
     optimizer = tf.keras.optimizers.SGD(0.01)
     batches = iter(tf.data.Dataset.from_tensors((inputs, wanted)).repeat())
     if style == "keras":
@@ -80,15 +81,15 @@ def with_tensorflow():
 
     hooked = traced()
     Functions._is_tapping = lambda _: False
-    return hooked, traced()
+    return hooked, traced(), traced()
 
 
 steps, order, rounds = with_pytorch() if style == "pytorch" else with_tensorflow(), random.Random(0), []
 for _ in range(20):
     steps[0]()
 for _ in range(ROUNDS):
-    times = [], []
-    for which in (each for _ in range(STEPS) for each in order.sample((0, 1), 2)):
+    times = [], [], []
+    for which in (each for _ in range(STEPS) for each in order.sample(range(3), 3)):
         started = time.perf_counter()
         steps[which]()
         times[which].append(1000 * (time.perf_counter() - started))
