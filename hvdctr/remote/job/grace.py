@@ -74,8 +74,9 @@ class _Rank:
 class Grace:
     """The time from the ranks' SIGTERM until they are killed. It begins with the first `is_over`."""
 
-    def __init__(self, shells: Callable[[], Iterable[int]], seconds: float) -> None:
-        self._shells, self._began = shells, time.monotonic()
+    def __init__(self, shells: Callable[[], Iterable[int]], seconds: float, are_swept: Callable[[], bool]) -> None:
+        """`are_swept`: whether another has sent SIGTERM to every process. That can come at any moment of the grace."""
+        self._shells, self._began, self._are_swept = shells, time.monotonic(), are_swept
         self._open_mpi: Set[str] = set()  # identities, so that it is still found once its ranks have gone
         self.deadline = self._began + seconds
         self._ranks: Dict[int, _Rank] = {}
@@ -95,12 +96,9 @@ class Grace:
         """How long to wait before the next `is_over`."""
         return min(0.002 + (time.monotonic() - self._began) / 10, 0.2)
 
-    def is_over(self, are_swept: bool) -> bool:
-        """Send the signals that are due, and say whether all ranks have gone or been killed.
-
-        `are_swept`: whether another has sent SIGTERM to every process, before the grace or during it.
-        """
-        if are_swept:  # Open MPI would kill the ranks. Each time, since Slurm may send SIGCONT again.
+    def is_over(self) -> bool:
+        """Send the signals that are due, and say whether all ranks have gone or been killed."""
+        if self._are_swept():  # Open MPI would kill the ranks. Each time, since Slurm may send SIGCONT again.
             self.signal_open_mpi(signal.SIGSTOP)
         self._ranks.update({shell: _Rank(shell) for shell in self._shells() if shell not in self._ranks})
         family, is_late, is_empty = reaper.children_by_parent(), time.monotonic() >= self.deadline, True
@@ -110,7 +108,7 @@ class Grace:
                 self.killed.add(shell)
                 reaper.signal_all(live, signal.SIGKILL)
             elif live:
-                if not are_swept:
+                if not self._are_swept():
                     rank.tell(live, family)
                 is_empty = False
         return is_empty

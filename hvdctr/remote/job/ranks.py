@@ -140,12 +140,12 @@ class LocalRanks:
         with contextlib.suppress(OSError):  # a full disk
             self.hold()
             (self._folder / rank_script.STOPPING).touch()
-        self.grace = self.grace or grace.Grace(self._live_shells, seconds)
+        self.grace = self.grace or grace.Grace(self._live_shells, seconds, lambda: self.are_swept)
         self.grace.shorten(seconds)
         return self.grace
 
     def have_stopped(self) -> bool:
-        if not self.grace or not self.grace.is_over(self.are_swept):
+        if not self.grace or not self.grace.is_over():
             return False
         ranks = self._live_shells()
         for shell in sorted(self.grace.killed & ranks.keys()):
