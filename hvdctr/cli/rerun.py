@@ -20,7 +20,8 @@ Usage: hvdctr rerun [NAME] [OPTIONS] [COMMAND...]
   Run a job again, with today's code: the job of that name, or the last one that was started from this folder.
 
   The options are those of the command that started it, and take the place of the ones that it had. So does a command,
-  which goes after -- if no option comes before it. A named job's new run is called NAME-2, then NAME-3.
+  which goes after -- if no option comes before it; a benchmark takes none. A named job's new run is called NAME-2,
+  then NAME-3.
 
 Examples:
     hvdctr rerun
@@ -43,7 +44,8 @@ def rerun(words: Sequence[str]) -> None:
     if line.verb == "launch":
         from hvdctr.cli import launch
 
-        if "help" in (new := _launch_line(words, earlier)):
+        new = bench_flags.parse_rerun(earlier, words, FLAGS) if "bench" in earlier else mpirun_flags.parse(words)
+        if "help" in new:
             print(_HELP)
         else:
             launch.carry_out(_said(layering.overriding(new, earlier, FLAGS)), is_rerun=True)
@@ -51,13 +53,6 @@ def rerun(words: Sequence[str]) -> None:
         from hvdctr.cli import submit
 
         submit.carry_out(line.verb, _said(submit.changed_line(line.verb, earlier, words)))
-
-
-def _launch_line(words: Sequence[str], earlier: Parsed) -> Parsed:
-    """The words as the command that started the job would read them."""
-    if name := earlier.text("bench"):
-        return bench_flags.with_parameters_of(earlier, bench_flags.parse(name, words, FLAGS))
-    return mpirun_flags.parse(words)
 
 
 def _line_of(name: str | None) -> history.Line:

@@ -33,12 +33,10 @@ def _parsed(verb: str, words: Sequence[str]) -> Parsed:
 def changed_line(verb: str, earlier: Parsed, words: Sequence[str]) -> Parsed:
     """The line of a job that was submitted before, with these words as further settings."""
     from hvdctr.settings import bench_flags, layering
-    from hvdctr.settings.submit.line import benchmark_in
 
-    settings, earlier = _settings(verb), benchmark_in(earlier) or earlier
-    if name := earlier.text("bench"):
-        new = bench_flags.parse(name, words, settings.TABLE, settings.parse, settings.other_flag)
-        new = bench_flags.with_parameters_of(earlier, new)
+    settings = _settings(verb)
+    if "bench" in earlier:
+        new = bench_flags.parse_rerun(earlier, words, settings.TABLE, settings.parse, settings.schedulers_flag)
     else:
         new = settings.parse(words)
     return layering.overriding(new, earlier, settings.TABLE)
@@ -66,11 +64,12 @@ def _slurm(given: Parsed) -> None:
     print(request.record.name)
 
 
-def _k8s(given: Parsed) -> None:
+def _k8s(typed: Parsed) -> None:
     from hvdctr.jobs import reuse
     from hvdctr.jobs.schedulers.k8s import manifests
     from hvdctr.settings.submit import k8s as k8s_settings
 
+    given = typed if "help" in typed else k8s_settings.unwrapped(typed)
     if "help" in given:
         print(k8s_settings.help_text())
         return
@@ -84,7 +83,7 @@ def _k8s(given: Parsed) -> None:
 
     with reuse.name_freed(request.name):
         Kubernetes().submit(request)
-    launch.remember("k8s", given, request.name)
+    launch.remember("k8s", typed, request.name)
     print(request.name)
 
 

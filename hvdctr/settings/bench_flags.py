@@ -61,42 +61,54 @@ def beside(name: str, table: Sequence[Flag]) -> list[Flag]:
     return [*own(name), *(flag for flag in table if flag.key not in _NOT_FOR_A_BENCHMARK)]
 
 
+def parse(name: str, words: Sequence[str], table: Sequence[Flag]) -> Parsed:
+    """Parse a benchmark's line. Its name is kept as `bench`, and tf_cnn_benchmarks' options as `parameters`."""
+    table = beside(name, table)
+    words, theirs = _without_theirs(words, table) if name == "cnn" else (words, [])
+    given = _parse_as_launch(words, table)
+    if given.command and name != "cnn":
+        raise _runs_no_command(name, given.command[0])
+    return _as_benchmark(name, given, theirs)
+
+
 def _parse_as_launch(words: Sequence[str], table: Sequence[Flag]) -> Parsed:
     from hvdctr.settings import mpirun_flags  # which is slow to load
 
     return flags.parse(table, words, mpirun_flags.flag)
 
 
-def parse(
-    name: str,
+def parse_rerun(
+    earlier: Parsed,
     words: Sequence[str],
     table: Sequence[Flag],
     parse_options: Callable[[Sequence[str], Sequence[Flag]], Parsed] = _parse_as_launch,
     other: Callable[[str], Flag | None] = lambda _: None,
 ) -> Parsed:
-    """Parse a benchmark's line. Its name is kept as `bench`, and tf_cnn_benchmarks' options as `parameters`.
+    """Parse the words of a benchmark's rerun. tf_cnn_benchmarks' options are added to the earlier ones.
 
-    For a line that mixes in a scheduler's options, `parse_options` is its parser, and `other` knows those of its flags
-    that the table does not.
+    If it was submitted, `parse_options` is the scheduler's parser, and `other` knows the flags that its table lacks.
     """
+    name = earlier.text("bench") or ""
     table = beside(name, table)
     words, theirs = _without_theirs(words, table, other) if name == "cnn" else (words, [])
     given = parse_options(words, table)
-    if "bench" in given or (given.command and name != "cnn"):
-        word = given.command[0] if given.command else "bench"
-        raise UsageError(f"bench {name} runs no command of yours, such as {word!r}", "leave it out")
+    command = ("bench",) if "bench" in given else given.command
+    if command and not (name == "cnn" and command[0].startswith("-")):
+        raise _runs_no_command(name, command[0])
+    return _as_benchmark(name, given, [*parameters(earlier), *theirs])
+
+
+def _runs_no_command(name: str, word: str) -> UsageError:
+    return UsageError(f"bench {name} runs no command of yours, such as {word!r}", "leave it out")
+
+
+def _as_benchmark(name: str, given: Parsed, theirs: Sequence[str]) -> Parsed:
     more = {"bench": [Use("bench", (name,))], "parameters": [Use("parameters", (*theirs, *given.command))]}
     return replace(given, given=given.given | more, command=())
 
 
-def with_parameters_of(earlier: Parsed, given: Parsed) -> Parsed:
-    """In a rerun, tf_cnn_benchmarks' options add up."""
-    both = (*parameters(earlier), *parameters(given))
-    return replace(given, given=given.given | {"parameters": [Use("parameters", both)]})
-
-
 def _without_theirs(
-    words: Sequence[str], table: Sequence[Flag], other: Callable[[str], Flag | None]
+    words: Sequence[str], table: Sequence[Flag], other: Callable[[str], Flag | None] = lambda _: None
 ) -> tuple[list[str], list[str]]:
     """Split our options from tf_cnn_benchmarks', which are the unknown long ones and their values."""
     known = {each: flag for flag in table for each in flag.words}
@@ -105,7 +117,9 @@ def _without_theirs(
         spelling, equals, _ = rest[0].partition("=")
         flag = known.get(spelling) or other(spelling + equals)
         if flag or not spelling.startswith("--"):
-            count = 1 + max(len(flag.values.split()) - bool(equals), 0) if flag else 1
+            has_state = bool(rest[1:]) and rest[1].lower() in (flags.ON, flags.OFF)  # as a scheduler's switch may
+            values = len(flag.values.split()) if flag and flag.values else has_state
+            count = 1 + max(values - bool(equals), 0)
             ours += rest[:count]
         else:
             count = 2 if not equals and rest[1:] and not re.match(r"-\D", rest[1]) else 1

@@ -52,7 +52,7 @@ def script(line):
 
 
 def pod_request(line):
-    return k8s.request(k8s.parse(shlex.split(f"--image x {line}")))
+    return k8s.request(k8s.unwrapped(k8s.parse(shlex.split(f"--image x {line}"))))
 
 
 @pytest.mark.parametrize("program", PARSERS)

@@ -108,18 +108,35 @@ def test_a_submitted_benchmark_is_run_again_with_its_own_options(verb, first, ag
 def test_a_rerun_tells_sbatchs_options_from_those_of_tf_cnn_benchmarks():
     remember_submitted("slurm", "bench cnn --script x")
 
-    script = hvdctr("rerun --dry-run -N 3 --model=a --mem 4G --batch_size 8").stdout
+    script = hvdctr("rerun --dry-run -N 3 --requeue false --model=a --mem 4G --debugger cli -- --network=b").stdout
 
     assert {"#SBATCH --nodes=3", "#SBATCH --mem=4G"} <= set(script.splitlines())
-    assert "--model=a --batch_size 8" in script
+    assert "--model=a --debugger cli --network=b" in script
 
 
 @pytest.mark.parametrize("verb", ["launch", "slurm", "k8s"])
-@pytest.mark.parametrize("command", ["python train.py", "bench allreduce"])
-def test_a_benchmark_that_is_run_again_takes_no_command(verb, command):
+@pytest.mark.parametrize(("name", "command"), [("synthetic", "bench allreduce"), ("cnn", "python train.py")])
+def test_a_benchmark_that_is_run_again_takes_no_command(verb, name, command):
     if verb == "launch":
-        remember(verb, bench_flags.parse("synthetic", [], FLAGS), None)
+        remember(verb, bench_flags.parse(name, [], FLAGS), None)
     else:
-        remember_submitted(verb, "bench synthetic")
+        remember_submitted(verb, f"bench {name}")
 
     refused(hvdctr(f"rerun --dry-run -- {command}", status=2), "runs no command of yours")
+
+
+@pytest.mark.parametrize(("verb", "heading"), [("slurm", "#!/bin/"), ("k8s", "apiVersion:")])
+@pytest.mark.parametrize("line", ["bench synthetic {}", "mpirun {} true"])
+def test_dry_run_and_help_inside_the_command_submit_nothing(verb, heading, line):
+    def output_with(option):
+        return hvdctr(f"submit {verb} --image registry.example/cpu {line.format(option)}").stdout
+
+    assert output_with("--dry-run").startswith(heading)
+    assert output_with("--help").startswith("Usage: ")
+
+
+@pytest.mark.parametrize("verb", ["slurm", "k8s"])
+def test_a_reruns_name_beats_one_that_followed_the_benchmark(verb):
+    remember_submitted(verb, "bench synthetic --name first")
+
+    assert hvdctr("rerun --dry-run --name second").stderr.startswith("running the job again, as second")

@@ -97,19 +97,23 @@ _SHOWN = "name cluster image np env sync-source sync-branch tensorboard job-file
 TABLE = [*OWN, *_IGNORED, *submit_line.launch_flags(without=[*(flag.key for flag in OWN), *_NOT_HERE])]
 
 
-def other_flag(spelling: str) -> Flag | None:
-    if spelling.rstrip("=") == "-e":
-        return next(flag for flag in TABLE if flag.key == "env")
-    return submit_line.other_flag(spelling)
+def schedulers_flag(spelling: str) -> Flag | None:
+    """One of Arena's that the table lacks."""
+    return next(flag for flag in TABLE if flag.key == "env") if spelling.rstrip("=") == "-e" else None
+
+
+def _other_flag(spelling: str) -> Flag | None:
+    return schedulers_flag(spelling) or submit_line.other_flag(spelling)
 
 
 def parse(words: Sequence[str], table: Sequence[Flag] = TABLE) -> Parsed:
-    given = flags.parse(table, words, other_flag, getopt=True)
+    given = flags.parse(table, words, _other_flag, getopt=True)
     given.last("queue", _queue)
-    return given
+    return submit_line.benchmark_in(given) or given
 
 
-def _with_files(given: Parsed) -> Parsed:
+def unwrapped(given: Parsed) -> Parsed:
+    """With the options that are inside the command. This follows a rerun's changes, since --shell bears on it."""
     if given.command and given.command[0].split()[1:]:
         late = [word for word in given.command[1:] if any(word.partition("=")[0] in flag.words for flag in TABLE)]
         if late := [word for word in late if word.startswith("--")]:
@@ -117,9 +121,7 @@ def _with_files(given: Parsed) -> Parsed:
     files = [use for use in given.given.get("config-file", []) if ":/" in use.values[0]]  # Arena's, not horovodrun's
     others = [use for use in given.given.get("config-file", []) if use not in files]
     rest = {key: uses for key, uses in (given.given | {"config-file": others, "file": files}).items() if uses}
-    return submit_line.with_files(
-        submit_line.unwrapped(replace(given, given=rest)), SchedulerFlags("k8s", OWN, unused=_NOT_HERE)
-    )
+    return submit_line.unwrapped(replace(given, given=rest))
 
 
 def help_text() -> str:
@@ -127,7 +129,8 @@ def help_text() -> str:
 
 
 def request(typed: Parsed) -> Request:
-    given = _with_files(typed)
+    """`typed` has been through `unwrapped`."""
+    given = submit_line.with_files(typed, SchedulerFlags("k8s", OWN, unused=_NOT_HERE))
     for key, fix in _NOT_HERE.items():
         if key in given and given.given[key][-1].values not in ((flags.OFF,), ("auto",)):
             raise UsageError(f"{given.given[key][-1].name} does not apply on Kubernetes", fix)

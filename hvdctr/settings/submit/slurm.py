@@ -41,12 +41,13 @@ _RIVALS = [re.compile(each) for each in ("gres|gpus(-per-.*)?", "mem(-per-.*)?",
 _SHOWN = "name cluster image env mount sync-source sync-branch tensorboard logdir job-file dry-run grace max-restarts"
 
 
-def other_flag(spelling: str) -> Flag | None:
-    return sbatch_flags.flag(spelling) or submit_line.other_flag(spelling)
+def schedulers_flag(spelling: str) -> Flag | None:
+    """One of sbatch's that the table lacks."""
+    return sbatch_flags.flag(spelling)
 
 
-def _any_flag(spelling: str) -> Flag | None:
-    return other_flag(spelling) or sbatch_flags.unknown_flag(spelling)
+def _other_flag(spelling: str) -> Flag | None:
+    return schedulers_flag(spelling) or submit_line.other_flag(spelling) or sbatch_flags.unknown_flag(spelling)
 
 
 def _in_a_file(spelling: str) -> Flag | None:
@@ -163,7 +164,7 @@ def _check_size(given: Parsed, job: JobSpec, gpus: int) -> None:
 
 
 def parse(words: Sequence[str], table: Sequence[Flag] = TABLE) -> Parsed:
-    typed = sorted_out(flags.parse(table, words, _any_flag, getopt=True))
+    typed = sorted_out(flags.parse(table, words, _other_flag, getopt=True))
     if line := typed.text("wrap"):
         if typed.command:
             raise UsageError("both --wrap and the last words are a command", "give one of them")
