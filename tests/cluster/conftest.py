@@ -4,6 +4,8 @@ import hashlib
 import shutil
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -91,20 +93,19 @@ def environment_like(hosts):
     @functools.cache
     def environment_like(image):
         folder, login = hosts.shared / f"environment-{image.stem}", hosts["login"]
-        seen_at, tree = f"/home/shared/{folder.name}", hosts.folder / "packages"
+        seen_at = f"/home/shared/{folder.name}"
         wanted = ("opt/conda", IMAGES_PACKAGES, "usr/lib/*/libmpi_cxx*")  # Horovod needs the last
-        output(needs.program("unsquashfs"), "-q", "-n", "-no-xattrs", "-d", tree, image, *wanted)
-        if (tree / "opt/conda").exists():
-            (tree / "opt/conda").rename(folder)
-            lines = f"export CONDA_PREFIX={seen_at} PATH={seen_at}/bin:$PATH"
-        else:
+        with tempfile.TemporaryDirectory(dir=hosts.folder) as scratch:
+            tree = Path(scratch, "packages")
+            output(needs.program("unsquashfs"), "-q", "-n", "-no-xattrs", "-d", tree, image, *wanted)
+            if (tree / "opt/conda").exists():
+                (tree / "opt/conda").rename(folder)
+                return f"export CONDA_PREFIX={seen_at} PATH={seen_at}/bin:$PATH"
             mpi = needs.conda("openmpi4")
             login.run(mpi / "bin/python", "-m", "venv", "--without-pip", seen_at)
             (tree / IMAGES_PACKAGES).replace(folder / "lib/python3.11/site-packages")
             output("cp", "-P", *tree.glob("usr/lib/*/libmpi_cxx*"), folder / "lib")
-            lines = f"export PATH={mpi}/bin:$PATH LD_LIBRARY_PATH={mpi}/lib:{seen_at}/lib; . {seen_at}/bin/activate"
-        shutil.rmtree(tree)
-        return lines
+        return f"export PATH={mpi}/bin:$PATH LD_LIBRARY_PATH={mpi}/lib:{seen_at}/lib; . {seen_at}/bin/activate"
 
     return environment_like
 

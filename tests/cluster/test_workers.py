@@ -2,13 +2,13 @@ import contextlib
 import fcntl
 import json
 import os
+import shutil
 import signal
 import threading
 from pathlib import Path
 
 import pytest
 
-from hvdctr.remote.host.images import digest_of
 from tests.cluster.conftest import need_runtime
 from tests.harness import hardware, needs
 from tests.harness.cluster import HOME, UID, eventually
@@ -56,14 +56,12 @@ def test_a_tree_that_other_hosts_hold_for_long_is_waited_for(cluster, login, sta
     assert all(lock.closed for lock in locks)
 
 
-def test_a_node_starts_its_own_worker_with_keys_that_it_was_sent(cluster, login, start, image):
-    start("-H b")  # only to get the image there
-    login.hvdctr("stop-worker -H b")
+def test_a_node_starts_its_own_worker_with_keys_that_it_was_sent(cluster, login, image):
     login.hvdctr("keys distribute -H b")
     node = cluster["b"]
-    staged = f"{HOME}/.cache/hvdctr/staged/{digest_of(str(image))}.sqsh"
+    shutil.copyfile(image, node.path("work/image.sqsh"))
 
-    node.hvdctr(f"start-worker --runtime bwrap --image {staged}", cwd="work")
+    node.hvdctr(f"start-worker --runtime {need_runtime(cluster, 'bwrap')} --image ./image.sqsh", cwd="work")
 
     assert sorted(path.name for path in node.path(".config/hvdctr/keys").glob("[!.]*")) == [
         "authorized_keys",
