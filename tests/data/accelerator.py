@@ -1,6 +1,12 @@
 """As `sitecustomize`, makes the CPU pass for two accelerators: the DDP programs of pytorch/examples insist on those."""
 
+import atexit
+import time
+
 import torch
+
+# On the CPU they get Gloo, whose threads abort a Python that exits right after its last step.
+atexit.register(time.sleep, 1)
 
 torch.accelerator.is_available = lambda: True
 torch.accelerator.device_count = lambda: 2
