@@ -23,10 +23,11 @@ STYLES = {
 }
 
 
-def rounds(login, image, style, names):
+def rounds(login, image, style, names, reported):
+    """`reported`: words of the audit's that show that it saw the job."""
     line = f"launch --image {image} --runtime bwrap -H {names} --audit python turns.py {style}"
     done = login.hvdctr(line, cwd="/home/shared")
-    if "learning rate 0.01" not in done.stderr:
+    if reported not in done.stderr:
         raise SystemExit(f"the audit did not see the job:\n{done.stderr}")
     return json.loads(done.stdout[4:])
 
@@ -42,7 +43,8 @@ def main():
     with hosts("ab", next(iter(images.values()))) as made:
         made["login"].write("/home/shared/turns.py", (HERE / "turns.py").read_text())
         for style, image in images.items():
-            both, alone = (rounds(made["login"], image, style, names) for names in ("a,b", "a"))
+            both = rounds(made["login"], image, style, "a,b", "the weights stay together")
+            alone = rounds(made["login"], image, style, "a", "learning rate 0.01")
             plain = statistics.median(without for _, without, _ in both)
             ratios = [spread([each[which] / each[1] for each in both], 3) for which in (0, 2)]
             added = spread([1000 * (hooked - without) for hooked, without, _ in alone], 0)
