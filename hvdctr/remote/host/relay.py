@@ -98,9 +98,10 @@ class _Calls:
 
 
 def _open_once_read(session: Session, port: int, fifo: str, deadline: float) -> Optional[int]:
+    path = _path_of(port, fifo)
     while time.monotonic() < deadline and workers.is_running(session, port):
         with contextlib.suppress(OSError):
-            fd = os.open(_path_of(port, fifo), os.O_WRONLY | os.O_NONBLOCK)
+            fd = os.open(path, os.O_WRONLY | os.O_NONBLOCK)
             os.set_blocking(fd, True)
             return fd
         session.check(0.005)
